@@ -1,0 +1,143 @@
+"""What both engines take and give."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+"""Like `np.empty`. The caller chooses where results live: shared memory, for one."""
+
+HEADER, FOOTER = 12, 4
+FRAMING = HEADER + FOOTER
+
+# What `Engine.read` returns, besides an errno.
+READ_OK, READ_CHANGED, READ_DAMAGED = 0, -1, -2
+
+
+class Check(IntEnum):
+    """How much of a record to verify. Each level includes the ones before it."""
+
+    NOTHING = 0
+    HEADERS = 1
+    PAYLOADS = 2
+
+
+class Kind(IntEnum):
+    """The list that a feature holds, by its field number."""
+
+    BYTES = 1
+    FLOAT = 2
+    INT64 = 3
+
+    def __str__(self) -> str:
+        return f"{self.name.lower()}_list"
+
+
+class Key(NamedTuple):
+    """A feature, or a SequenceExample's feature list, to read."""
+
+    name: str
+    kind: Kind
+    is_list: bool = False
+
+
+class Query:
+    """The keys to read from each record. No two may share both name and `is_list`."""
+
+    def __init__(self, keys: Iterable[Key], *, sequence: bool = False) -> None:
+        self.keys = tuple(keys)
+        # An Example has no feature lists, so their field is skipped unread unless it is wanted.
+        self.sequence = sequence or any(key.is_list for key in self.keys)
+        names = [key.name.encode() for key in self.keys]
+        starts = accumulate(map(len, names), initial=0)
+        self.names = b"".join(names)
+        self.table = np.array(
+            [(s, len(n), *key[1:]) for key, n, s in zip(self.keys, names, starts, strict=False)],
+            np.int64,
+        )
+
+
+class FileTable:
+    """Local files, each with the size and time in nanoseconds that it must still have, or -1."""
+
+    def __init__(self, files: Iterable[tuple[str, int, int]]) -> None:
+        paths, stamps = bytearray(), []
+        for path, size, mtime_ns in files:
+            stamps.append((len(paths), size, mtime_ns))
+            paths += os.fsencode(path) + b"\0"
+        self.paths = bytes(paths)
+        self.stamps = np.array(stamps, np.int64)
+
+    def path(self, file: int) -> str:
+        start = int(self.stamps[file, 0])
+        return os.fsdecode(self.paths[start : self.paths.index(0, start)])
+
+
+@dataclass(slots=True)
+class Column:
+    """One key's values over a batch. A row is a record or, in a feature list, a step."""
+
+    values: Array
+    """int64 or float32 `[n]`. For bytes, `[n, 2]`: where each value starts and ends in `data`."""
+    data: Array
+    counts: Array
+    """The number of values in each row."""
+    width: int | None
+    """The count that all rows share, if they do."""
+    steps: Array | None = None
+    """For a feature list, the number of rows in each record."""
+
+
+class Parsed(NamedTuple):
+    columns: list[Column]
+    has_others: bool
+    """Whether some record holds a key that the query did not ask for."""
+
+
+class ParseError(Exception):
+    """A record is malformed (`key` is None), or holds the kind `found` under `key`."""
+
+    def __init__(self, record: int, key: Key | None = None, found: Kind | None = None) -> None:
+        super().__init__(record, key, found)
+        self.record, self.key, self.found = record, key, found
+
+
+class Engine(Protocol):
+    """An engine is a module. Record i, framing included, is `data[starts[i]:ends[i]]`."""
+
+    NAME: str
+
+    def scan(self, data: Array, limit: int) -> Array:
+        """Return the ends of up to `limit` whole records with sound headers at the start."""
+
+    def check(self, data: Array, starts: Array, ends: Array, level: Check) -> int | None:
+        """Return the first record that fails the check."""
+
+    def read(
+        self, table: FileTable, files: Array, offsets: Array, sizes: Array, level: Check, out: Array
+    ) -> tuple[int, int]:
+        """Read and check ranges, end to end into `out`. Return a status, and the range it is of.
+
+        Files are opened one at a time and closed again, so any number of them needs one
+        descriptor, and nothing is left to share across a fork.
+        """
+
+    def gather(self, data: Array, starts: Array, ends: Array, out: Array) -> None:
+        """Copy spans of `data` end to end into the contiguous array `out`, filling it."""
+
+    def parse(
+        self, data: Array, starts: Array, ends: Array, query: Query, allocate: Allocate
+    ) -> Parsed:
+        """Return a column for each key, or raise `ParseError` for the first bad record."""
+
+
+def common_count(counts: Array) -> int | None:
+    """Return the value that all `counts` have, if there is one."""
+    return int(counts[0]) if len(counts) and (counts == counts[0]).all() else None

@@ -1,0 +1,182 @@
+"""The reference engine: plain Python on protobuf and crc32c. It defines what is right."""
+
+import errno
+import os
+import struct
+from itertools import groupby
+from typing import Any, BinaryIO
+
+import numpy as np
+from crc32c import crc32c
+from google.protobuf.message import DecodeError
+
+from . import messages
+from .interface import (
+    FOOTER,
+    FRAMING,
+    HEADER,
+    READ_CHANGED,
+    READ_DAMAGED,
+    READ_OK,
+    Allocate,
+    Array,
+    Check,
+    Column,
+    FileTable,
+    Key,
+    Kind,
+    Parsed,
+    ParseError,
+    Query,
+    common_count,
+)
+
+NAME = "python"
+
+_KINDS = {str(kind): kind for kind in Kind}
+
+
+def mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def frame(payload: bytes) -> tuple[bytes, bytes]:
+    """Return the header and the footer that make a payload a record."""
+    length = struct.pack("<Q", len(payload))
+    header = length + struct.pack("<I", mask(crc32c(length)))
+    return header, struct.pack("<I", mask(crc32c(payload)))
+
+
+def payload_length(data: Array | bytes, at: int = 0) -> int | None:
+    """Return the length in the header at `at`, or None if that is cut short or fails its CRC."""
+    header = bytes(data[at : at + HEADER])
+    if len(header) < HEADER:
+        return None
+    length, crc = struct.unpack("<QI", header)
+    return int(length) if crc == mask(crc32c(header[:8])) else None
+
+
+def _is_sound(record: Array, level: Check) -> bool:
+    if level >= Check.HEADERS and payload_length(record) != len(record) - FRAMING:
+        return False
+    return level < Check.PAYLOADS or (
+        mask(crc32c(record[HEADER:-FOOTER].data)) == int.from_bytes(record[-FOOTER:].data, "little")
+    )
+
+
+def scan(data: Array, limit: int) -> Array:
+    ends: list[int] = []
+    at = 0
+    while len(ends) < limit:
+        length = payload_length(data, at)
+        if length is None or at + length + FRAMING > len(data):
+            break
+        at += length + FRAMING
+        ends.append(at)
+    return np.array(ends, np.int64)
+
+
+def check(data: Array, starts: Array, ends: Array, level: Check) -> int | None:
+    for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        if not _is_sound(data[start:end], level):
+            return i
+    return None
+
+
+def _read_range(file: BinaryIO, offset: int, out: Array, level: Check) -> int:
+    file.seek(offset)
+    if file.readinto(out.data) < len(out):  # type: ignore[attr-defined]
+        return READ_CHANGED
+    return READ_OK if _is_sound(out, level) else READ_DAMAGED
+
+
+def read(
+    table: FileTable, files: Array, offsets: Array, sizes: Array, level: Check, out: Array
+) -> tuple[int, int]:
+    bounds = [0, *np.cumsum(sizes).tolist()]
+    for number, group in groupby(range(len(files)), files.tolist().__getitem__):
+        ranges = list(group)
+        try:
+            with open(table.path(number), "rb") as file:
+                for i in ranges:
+                    status = _read_range(file, offsets[i], out[bounds[i] : bounds[i + 1]], level)
+                    if status != READ_OK:
+                        break
+                now = os.fstat(file.fileno())
+        except OSError as error:
+            return error.errno or errno.EIO, ranges[0]
+        _, size, mtime_ns = table.stamps[number].tolist()
+        if size not in (-1, now.st_size) or mtime_ns not in (-1, now.st_mtime_ns):
+            return READ_CHANGED, ranges[0]
+        if status != READ_OK:
+            return status, i
+    return READ_OK, len(files)
+
+
+def gather(data: Array, starts: Array, ends: Array, out: Array) -> None:
+    if len(starts):
+        spans = [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        np.concatenate(spans, out=out.reshape(-1).view(np.uint8))
+
+
+def entries(payload: Array | bytes, sequence: bool) -> dict[tuple[bytes, bool], Any] | None:
+    """Map each `(name, is_list)` in a payload to its Feature messages: one, or one a step.
+
+    Returns None for a malformed payload.
+    """
+    try:
+        message = (messages.SequenceExample if sequence else messages.Example).FromString(
+            bytes(payload)
+        )
+    except DecodeError:
+        return None
+    found = {(entry.key, False): [entry.value] for entry in message.features.entry}
+    if sequence:
+        found |= {(entry.key, True): entry.value.feature for entry in message.feature_lists.entry}
+    return found
+
+
+def contents(feature: Any) -> tuple[Kind | None, Any]:
+    """Return a Feature message's kind and values."""
+    field = feature.WhichOneof("kind")
+    return (None, ()) if field is None else (_KINDS[field], getattr(feature, field).value)
+
+
+def parse(data: Array, starts: Array, ends: Array, query: Query, allocate: Allocate) -> Parsed:
+    wanted = [(key.name.encode(), key.is_list) for key in query.keys]
+    rows: list[list[Any]] = [[] for _ in wanted]
+    steps: list[list[int]] = [[] for _ in wanted]
+    has_others = False
+    for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        found = entries(data[start + HEADER : end - FOOTER], query.sequence)
+        if found is None:
+            raise ParseError(i)
+        for k, key in enumerate(query.keys):
+            features = found.pop(wanted[k], ())
+            for kind, values in map(contents, features):
+                if kind not in (None, key.kind):
+                    raise ParseError(i, key, kind)
+                rows[k].append(values)
+            if key.is_list:
+                steps[k].append(len(features))
+            elif not features:
+                rows[k].append(())
+        has_others |= bool(found)
+    columns = [_column(key, rows[k], steps[k], allocate) for k, key in enumerate(query.keys)]
+    return Parsed(columns, has_others)
+
+
+def _column(key: Key, rows: list[Any], steps: list[int], allocate: Allocate) -> Column:
+    counts = np.array([len(row) for row in rows], np.int64)
+    flat = [value for row in rows for value in row]
+    data = np.empty(0, np.uint8)
+    if key.kind is Kind.BYTES:
+        data = np.frombuffer(b"".join(flat), np.uint8)
+        bounds = np.cumsum([0, *map(len, flat)], dtype=np.int64)
+        values = np.stack([bounds[:-1], bounds[1:]], axis=1)
+    else:
+        values = allocate((len(flat),), np.dtype("f4" if key.kind is Kind.FLOAT else "i8"))
+        values[:] = flat
+    return Column(
+        values, data, counts, common_count(counts), np.array(steps, np.int64) if key.is_list else None
+    )
