@@ -1,0 +1,103 @@
+"""Records in memory, each knowing where it came from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import codec
+from ..codec.interface import FOOTER, FRAMING, HEADER, Array, Check
+from ..codec.reference import payload_length
+from ..errors import CorruptRecordError, TFRecordError, place
+from . import memory
+
+WAY_OUT = (
+    'Restore the file, or read past the damage with TFRecordStream(on_error="skip"). '
+    "`torchrec-io verify` lists every damaged place."
+)
+
+
+class Records:
+    """Framed records in one buffer, with no Python object for any one of them.
+
+    The rows of `table` are each record's start and end in `data`, its file (an index into
+    `names`), its number in that file, and its offset there (after inflating).
+    """
+
+    __slots__ = ("data", "names", "table")
+
+    def __init__(self, data: Array, table: Array, names: Sequence[str]) -> None:
+        self.data, self.table, self.names = data, table, names
+
+    @property
+    def starts(self) -> Array:
+        return self.table[0]  # type: ignore[no-any-return]
+
+    @property
+    def ends(self) -> Array:
+        return self.table[1]  # type: ignore[no-any-return]
+
+    @property
+    def nbytes(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def __len__(self) -> int:
+        return int(self.table.shape[1])
+
+    def __getitem__(self, which: slice | Array) -> "Records":
+        return Records(self.data, np.ascontiguousarray(self.table[:, which]), self.names)
+
+    def payload(self, i: int) -> bytes:
+        return self.data[self.table[0, i] + HEADER : self.table[1, i] - FOOTER].tobytes()
+
+    def place(self, i: int) -> str:
+        file, number, offset = self.table[2:, i].tolist()
+        return place(self.names[file], number, offset)
+
+    def verify(self) -> None:
+        """Raise for the first record that fails a checksum."""
+        bad = codec.active().check(self.data, self.starts, self.ends, Check.PAYLOADS)
+        if bad is not None:
+            raise self.damage(bad)
+
+    def sift(self) -> tuple["Records", list[int]]:
+        """Return the records that pass their checksums, and the positions of the others."""
+        damaged: list[int] = []
+        check, at = codec.active().check, 0
+        while (i := check(self.data, self.starts[at:], self.ends[at:], Check.PAYLOADS)) is not None:
+            damaged.append(at + i)
+            at += i + 1
+        return self[np.delete(np.arange(len(self)), damaged)] if damaged else self, damaged
+
+    def damage(self, i: int) -> CorruptRecordError:
+        """Word the error for a record that failed its check."""
+        start, end = self.table[:2, i].tolist()
+        length, expected = payload_length(self.data[start:end]), end - start - FRAMING
+        if length == expected:
+            return CorruptRecordError(f"{self.place(i)}: the payload fails its checksum. {WAY_OUT}")
+        found = "a header that fails its checksum" if length is None else f"one of {length:,}"
+        return CorruptRecordError(
+            f"{self.place(i)}: the index has a record of {expected:,} bytes here, but the file has "
+            f"{found}. If the file was rewritten, run build_index again. Otherwise: {WAY_OUT}"
+        )
+
+
+def join(parts: Sequence[Records]) -> Records:
+    """Copy records, in order, into one new buffer."""
+    table = np.concatenate([part.table for part in parts], axis=1)
+    sizes = table[1] - table[0]
+    np.cumsum(sizes, out=table[1])
+    table[0] = table[1] - sizes
+    data = memory.empty_bytes(int(sizes.sum()))
+    at = 0
+    for part in parts:
+        end = at + part.nbytes
+        codec.active().gather(part.data, part.starts, part.ends, data[at:end])
+        at = end
+    return Records(data, table, parts[0].names)
+
+
+def too_large(where: str, length: int, limit: int) -> TFRecordError:
+    return TFRecordError(
+        f"{where}: the record has {length:,} bytes, over the limit of {limit:,}. "
+        "Raise max_record_bytes to read it."
+    )

@@ -1,0 +1,147 @@
+"""Reading one stretch of one shard, in order."""
+
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..errors import CorruptRecordError, place
+from .batch import WAY_OUT, Records, join
+from .index_format import Index
+from .patterns import Selection
+from .scanner import Scanner
+
+
+class Piece(NamedTuple):
+    """Of a shard's records `start` to `stop`, those whose number is `turn` modulo `sharers`."""
+
+    shard: int
+    start: int
+    stop: int | None
+    sharers: int = 1
+    turn: int = 0
+
+
+@dataclass(frozen=True)
+class Shards:
+    """What all of a stream's cursors share."""
+
+    selection: Selection
+    names: list[str]
+    indexes: list[Index] | None
+    max_record_bytes: int
+    skip_damage: bool
+    verify: bool
+
+    def count(self, shard: int) -> int | None:
+        if self.selection.counts is not None:
+            return self.selection.counts[shard]
+        return None if self.indexes is None else self.indexes[shard].header.records
+
+
+class Cursor:
+    """Yields a piece's records. How reads happen to fall never changes what `take` returns."""
+
+    def __init__(self, shards: Shards, piece: Piece, at: tuple[int, int] | None = None) -> None:
+        """`at` is the `position` to go on from."""
+        self._shards, self._piece = shards, piece
+        self._scanner: Scanner | None = None
+        self._at = at
+        self.ended = False
+
+    @property
+    def position(self) -> tuple[int, int] | None:
+        return (self._scanner.number, self._scanner.offset) if self._scanner else self._at
+
+    def take(self, count: int, max_bytes: int) -> list[Records]:
+        """Return `count` records: fewer if they reach `max_bytes`, or if the piece ends."""
+        scanner = self._scanner = self._scanner or self._open()
+        shard, _, stop, sharers, turn = self._piece
+        parts = []
+        while count > 0 and max_bytes > 0 and not self.ended:
+            # Up to and including this reader's last wanted record.
+            wanted = (turn - scanner.number) % sharers + (count - 1) * sharers + 1
+            if stop is not None:
+                wanted = min(wanted, stop - scanner.number)
+            try:
+                records = (
+                    scanner.take(wanted, max_bytes, self._shards.names, shard)
+                    if wanted > 0
+                    else None
+                )
+            except CorruptRecordError as error:
+                self._pass_over(scanner, error)
+                continue
+            if records is None:
+                self._end(scanner)
+                continue
+            if sharers > 1:  # Copied, so as not to hold the others' records in memory.
+                records = join([records[(turn - int(records.table[3, 0])) % sharers :: sharers]])
+            if self._shards.skip_damage and self._shards.verify:
+                good, damaged = records.sift()
+                for i in damaged:
+                    _warn(records.damage(i))
+                records = good
+            if len(records):
+                parts.append(records)
+                count, max_bytes = count - len(records), max_bytes - records.nbytes
+        if not self.ended and stop is not None and scanner.number >= stop:
+            self._end(scanner)
+        return parts
+
+    def _open(self) -> Scanner:
+        shard, start = self._piece[:2]
+        number, offset = self._at or (0, 0)
+        if self._at is None and start and self._shards.indexes:
+            number, offset = start, int(self._shards.indexes[shard].offsets(start, 1)[0])
+        source = self._shards.selection.shards[shard]
+        scanner = Scanner(source, self._shards.max_record_bytes, number=number, offset=offset)
+        while scanner.number < start:
+            try:
+                if not len(scanner.skip(start - scanner.number)):
+                    break
+            except CorruptRecordError as error:
+                if not self._shards.skip_damage:
+                    raise
+                scanner.recover(error)
+        return scanner
+
+    def _pass_over(self, scanner: Scanner, error: CorruptRecordError) -> None:
+        if not self._shards.skip_damage:
+            raise error
+        is_own = scanner.number % self._piece.sharers == self._piece.turn
+        scanner.recover(error)
+        if is_own:
+            _warn(error)
+
+    def _end(self, scanner: Scanner) -> None:
+        """Finish, checking the count that the plan relied on against the file."""
+        self.ended = True
+        shard, stop = self._piece.shard, self._piece.stop
+        count = self._shards.count(shard)
+        if count is None or stop is None:
+            return
+        if scanner.number < stop:
+            error = self._miscount(scanner, scanner.number, count)
+            if not self._shards.skip_damage:
+                raise error
+            _warn(error)
+        elif stop == count:
+            try:
+                has_more = len(scanner.skip(1)) > 0
+            except CorruptRecordError as error:
+                self._pass_over(scanner, error)
+                return
+            if has_more:
+                raise self._miscount(scanner, f"more than {count}", count)
+
+    def _miscount(self, scanner: Scanner, found: int | str, count: int) -> CorruptRecordError:
+        if self._shards.selection.counts is not None:
+            return self._shards.selection.miscount(self._piece.shard, found)
+        return CorruptRecordError(
+            f"{place(scanner.source.name, scanner.number, scanner.offset)}: the file has {found} "
+            f"records, but its index says {count}. Restore the file, or run build_index again."
+        )
+
+
+def _warn(error: CorruptRecordError) -> None:
+    warnings.warn(f"Skipped: {str(error).removesuffix(WAY_OUT).rstrip()}", stacklevel=1)

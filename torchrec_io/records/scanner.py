@@ -1,0 +1,217 @@
+"""Reading one file from front to back."""
+
+import sys
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .. import codec
+from ..codec.interface import FRAMING, HEADER, Array
+from ..codec.reference import payload_length
+from ..errors import CorruptRecordError, place
+from . import compression, memory, resync
+from .batch import WAY_OUT, Records, too_large
+from .storage import Source
+
+MAX_RECORD_BYTES = 2**31
+
+_SEARCH = 1 << 24  # How far past a damaged header to look at once.
+_NOTHING = np.empty(0, np.uint8)
+
+
+class Scanner:
+    """Frames the records of a plain or compressed file, checking their headers.
+
+    Payload checksums are left to the caller, who may never need the record. Where the framing is
+    damaged, `take` and `skip` first return the records before the damage and then raise; `recover`
+    moves on. A damaged stretch counts as one record.
+
+    Attributes:
+        number: The number of the next record.
+        offset: Where it begins, after inflating.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        max_record_bytes: int = MAX_RECORD_BYTES,
+        *,
+        number: int = 0,
+        offset: int = 0,
+    ) -> None:
+        self.source = source
+        self.number, self.offset = number, offset
+        self.compression = compression.detect(source.head)
+        self._limit = max_record_bytes
+        self._buffer = _NOTHING  # The bytes from `offset` on, as far as they have been read.
+        self._typical = 0  # A generous guess at the size of a record.
+        self._ended = False
+        self._damage_report: str | None = None
+        self._failure: str | None = None  # Why inflating ended early.
+        self._inflated = self._inflate(self.compression) if self.compression else None
+        self._spare = _NOTHING  # Inflated, but not yet in the buffer.
+
+    def take(
+        self,
+        count: int,
+        max_bytes: int = sys.maxsize,
+        names: Sequence[str] | None = None,
+        file: int = 0,
+    ) -> Records | None:
+        """Return 1 to `count` records, stopping once they reach `max_bytes`; None at the end.
+
+        The records call this file `names[file]`.
+        """
+        self._fill(min(count * self._typical, max_bytes, 1 << 26))
+        while not len(ends := self._scan(count)):
+            if (size := self._next_size(self.source.piece)) is None:
+                return None
+            self._require(size)
+        if ends[-1] > max_bytes:
+            ends = ends[: ends.searchsorted(max_bytes) + 1]
+        table = np.empty((5, len(ends)), np.int64)
+        table[0, 0], table[0, 1:], table[1] = 0, ends[:-1], ends
+        table[2] = file
+        table[3] = np.arange(self.number, self.number + len(ends))
+        table[4] = table[0] + self.offset
+        size = int(ends[-1])
+        records = Records(self._buffer, table, names or [self.source.name])
+        self._typical = (size + size // 16) // len(ends) + 1
+        self._advance(size, len(ends))
+        return records
+
+    def skip(self, count: int = sys.maxsize) -> Array:
+        """Pass 1 to `count` records, or none at the end, and return the offsets of their ends."""
+        while not len(ends := self._scan(count)):
+            # After a large record, the next is likely to be large too: read only its header.
+            large = self.source.piece // 4
+            size = self._next_size(HEADER if self._typical >= large else self.source.piece)
+            if size is None:
+                return ends
+            self._typical = size
+            if size >= large and not self.compression:
+                ends = np.array([size], np.int64)
+                break
+            self._require(size)
+        offsets = ends + self.offset
+        self._advance(int(ends[-1]), len(ends))
+        return offsets
+
+    def recover(self, error: CorruptRecordError) -> None:
+        """Move past the damage that `error` reports.
+
+        Raises it again if it is no damage: the file is of another format, or has changed.
+        """
+        if error.args != (self._damage_report,):
+            raise error
+        self.number += 1
+        if payload_length(self._buffer) is not None:  # The header is sound, so the file is cut.
+            rest = len(self._buffer) if self.compression else self.source.size - self.offset
+            self._advance(rest, 0)
+        while len(self._buffer):
+            self._fill(_SEARCH + 1)
+            found = resync.next_record(self._buffer[:_SEARCH], len(self._buffer) <= _SEARCH)
+            self._advance(_SEARCH - HEADER if found is None else found, 0)
+            if found is not None:
+                break
+        if not len(self._buffer):
+            self._failure = None
+
+    def _scan(self, count: int) -> Array:
+        ends = codec.active().scan(self._buffer, count)
+        if len(ends) and ends[-1] > self._limit:
+            over = np.flatnonzero(np.diff(ends, prepend=0) - FRAMING > self._limit)
+            return ends[: over[0]] if len(over) else ends
+        return ends
+
+    def _advance(self, size: int, count: int) -> None:
+        self._buffer = self._buffer[size:]
+        self.offset += size
+        self.number += count
+
+    def _next_size(self, read_ahead: int) -> int | None:
+        """Return the size of the next record, or None at a clean end."""
+        self._fill(HEADER, read_ahead)
+        if not len(self._buffer) and not self._failure:
+            return None
+        length = payload_length(self._buffer)
+        if length is None:
+            if self.offset == 0:
+                self._refuse_other_formats()
+            if len(self._buffer) >= HEADER:
+                raise self._damage("the header fails its checksum")
+            raise self._damage(self._failure or "the file is cut short inside the header")
+        if not self.compression and self.offset + length + FRAMING > self.source.size:
+            raise self._cut(length + FRAMING, self.source.size - self.offset)
+        if length > self._limit:
+            raise too_large(self._place(), length, self._limit)
+        return length + FRAMING
+
+    def _require(self, size: int) -> None:
+        self._fill(size)
+        if len(self._buffer) < size:
+            raise self._cut(size, len(self._buffer))
+
+    def _fill(self, size: int, read_ahead: int | None = None) -> None:
+        """Have `size` bytes in the buffer, or all that is left."""
+        held = len(self._buffer)
+        if held >= size or self._ended:
+            return
+        size = max(size, read_ahead or self.source.piece)
+        if self._inflated is None:
+            size = min(size, self.source.size - self.offset)
+            self._ended = self.offset + size == self.source.size
+        # Records handed out still point into the old buffer, so it is never written again.
+        buffer = memory.empty_bytes(size)
+        buffer[:held] = self._buffer
+        if self._inflated is not None:
+            buffer = buffer[: held + self._inflate_into(buffer[held:], self._inflated)]
+        elif size > held:
+            self.source.read_into(buffer[held:], self.offset + held)
+        self._buffer = buffer
+
+    def _inflate(self, kind: str) -> Iterator[Array]:
+        # Holds no reference to `self`, so a scanner that is dropped frees its buffers at once.
+        pieces, unwanted = compression.inflate(self.source, kind), self.offset
+
+        def from_offset() -> Iterator[Array]:
+            nonlocal unwanted
+            for piece in pieces:
+                yield np.frombuffer(piece, np.uint8)[unwanted:]
+                unwanted = max(0, unwanted - len(piece))
+
+        return from_offset()
+
+    def _inflate_into(self, out: Array, pieces: Iterator[Array]) -> int:
+        filled = 0
+        try:
+            while filled < len(out):
+                piece = self._spare if len(self._spare) else next(pieces)
+                size = min(len(piece), len(out) - filled)
+                out[filled : filled + size], self._spare = piece[:size], piece[size:]
+                filled += size
+        except StopIteration:
+            self._ended = True
+        except compression.InflateError as error:
+            self._ended, self._failure = True, str(error)
+        return filled
+
+    def _place(self) -> str:
+        return place(self.source.name, self.number, self.offset)
+
+    def _damage(self, problem: str) -> CorruptRecordError:
+        self._damage_report = f"{self._place()}: {problem}. {WAY_OUT}"
+        return CorruptRecordError(self._damage_report)
+
+    def _cut(self, size: int, left: int) -> CorruptRecordError:
+        return self._damage(
+            f"{self._failure or 'the file is cut short'}: "
+            f"the record takes {size:,} bytes, but only {left:,} remain"
+        )
+
+    def _refuse_other_formats(self) -> None:
+        if seems := compression.recognise(self._buffer[:512].tobytes()):
+            inside = f"inside its {self.compression} compression, " if self.compression else ""
+            raise CorruptRecordError(
+                f"{self._place()}: this is no TFRecord file; {inside}it seems to be {seems}."
+            )
