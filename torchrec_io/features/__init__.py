@@ -1,0 +1,1 @@
+"""What a record means: specs, raw arrays, TensorProto, images, inference, TFDS, encoding."""

@@ -1,0 +1,149 @@
+"""What Raw, SerializedTensor and Image share: one bytes value that holds an array."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import codec
+from ..codec.interface import Allocate, Array, Column, Kind
+from . import dtypes
+from .spec import Context, Spec, Stored, checked_pad, frozen
+from .values import Misfit, Values, collect, rows_of, stack
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Blob(Spec):
+    default: Any = None
+    pad: Any = None
+    stack: bool = True
+
+    def __post_init__(self) -> None:
+        """Subclasses settle their own fields first."""
+        super().__post_init__()
+        self._set("default", frozen(self.default))
+        self._set("pad", checked_pad(self.pad, self._dtype))
+        if self.pad is not None and not self.stack:
+            raise ValueError("Give pad= or stack=False, not both.")
+        if self.default is not None:
+            try:
+                self._default()
+            except (ValueError, Misfit) as error:
+                raise ValueError(f"Bad default for {self!r}: {str(error).rstrip('.')}.") from None
+
+    @property
+    def _kind(self) -> Kind:
+        return Kind.BYTES
+
+    @property
+    def _stacks(self) -> bool:
+        return self.stack
+
+    @property
+    @abstractmethod
+    def _dtype(self) -> str | None:
+        """The dtype of a sample, if the spec fixes it as a number."""
+
+    @property
+    @abstractmethod
+    def _shape(self) -> tuple[int | None, ...] | None:
+        """The shape of a sample, as far as the spec fixes it."""
+
+    @abstractmethod
+    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
+        """Decode `data[start:end]` for each of one or more spans."""
+
+    @abstractmethod
+    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes: ...
+
+    def _no_items(self) -> Array:
+        shape = [dim or 0 for dim in self._shape or ()]
+        return np.empty((0, *shape), dtypes.DTYPES[self._dtype or "float32"])
+
+    def _default(self) -> Any:
+        if isinstance(self.default, bytes):
+            if self._siblings:
+                raise ValueError("bytes have no shape here, so give numbers")
+            data, spans = np.frombuffer(self.default, np.uint8), np.array([[0, len(self.default)]])
+            siblings: dict[str, Column] = {}
+            context = Context(np.empty, siblings.__getitem__)
+            return rows_of(self._decode_blobs(data, spans, context))[0]
+        if self._dtype is None:
+            raise ValueError("it needs a numeric dtype")
+        array = dtypes.exactly(self.default, dtypes.DTYPES[self._dtype])
+        if array.ndim == 0:
+            return np.broadcast_to(array, [1 if n is None else n for n in self._shape or ()])
+        self._check_shape(array.shape)
+        return array
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        wanted = self._shape
+        if wanted is not None and (
+            len(shape) != len(wanted)
+            or any(dim not in (None, found) for dim, found in zip(wanted, shape, strict=True))
+        ):
+            raise ValueError(f"its shape is {shape}, not {wanted}")
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        counts, spans = column.counts, column.values
+        if not len(counts):
+            return self._no_items()
+        if column.width != 1:
+            bad = counts != 1 if self.default is None else counts > 1
+            if counts[row := int(bad.argmax())] > 1:
+                raise Misfit(row, f"holds {counts[row]} values, not one. Use VarLen({self!r}).")
+            if bad[row]:
+                raise Misfit(row, "has no value.", missing=True)
+        if self.default is None:
+            return self._decode_blobs(column.data, spans, context)
+
+        # An empty string is one more way in which real files say "none".
+        filled = spans[:, 1] > spans[:, 0]
+        rows = np.flatnonzero(counts)[filled]
+        samples = [self._default()] * len(counts)
+        if len(rows):
+            owners = rows if context.owners is None else context.owners[rows]
+            try:
+                found = self._decode_blobs(
+                    column.data, spans[filled], context._replace(owners=owners)
+                )
+            except Misfit as misfit:
+                misfit.row = int(rows[misfit.row])
+                raise
+            if len(rows) == len(counts):
+                return found
+            for row, sample in zip(rows.tolist(), rows_of(found), strict=True):
+                samples[row] = sample
+        return collect(samples, len(samples), context.allocate)
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        return stack(values, self.pad, allocate) if self._stacks else rows_of(values)
+
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
+        return [self._encode_blob(value, siblings)]
+
+
+def each_blob(
+    decode: Callable[[Array], Any], data: Array, spans: Array, allocate: Allocate
+) -> Values:
+    """Decode blobs one at a time. A ValueError from `decode` becomes that row's `Misfit`."""
+
+    def samples() -> Iterator[Any]:
+        for row, (start, end) in enumerate(spans.tolist()):
+            try:
+                yield decode(data[start:end])
+            except ValueError as error:
+                raise Misfit(row, str(error)) from None
+
+    return collect(samples(), len(spans), allocate)
+
+
+def copy_arrays(data: Array, starts: Array, ends: Array, out: Array) -> Array:
+    """Fill `out` with spans of `data`, which need not be aligned."""
+    raw = out.reshape(-1).view(np.uint8)
+    codec.active().gather(data, starts, ends, raw)
+    if out.dtype == np.bool_:
+        np.minimum(raw, 1, out=raw)  # Any byte but zero is true, yet torch assumes 0 or 1.
+    return out

@@ -1,0 +1,94 @@
+"""From records to each feature's values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from .. import codec
+from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
+from ..records.batch import Records
+from . import explain
+from .fields import Field, flatten
+from .spec import Context, Features
+from .values import Misfit, Values
+
+
+@dataclass(slots=True)
+class Decoded:
+    """The values of each field, for some records."""
+
+    records: Records
+    fields: list[Field]
+    columns: list[Values]
+
+    def batched(self, allocate: Allocate) -> list[Values]:
+        """Return each field's values in the form that its spec promises for a batch."""
+        batches = []
+        for field, values in zip(self.fields, self.columns, strict=True):
+            try:
+                batches.append(field.spec._batch(values, allocate))
+            except Misfit as misfit:
+                raise explain.misfit_error(self.records, field, misfit) from None
+        return batches
+
+
+class Decoder(Protocol):
+    @property
+    def features(self) -> Any: ...
+
+    def decode(self, records: Records, allocate: Allocate) -> Decoded:
+        """Raises `FeatureError` for a record that does not fit."""
+
+
+class SpecDecoder:
+    """Decodes by the specs that it is given."""
+
+    def __init__(self, features: Features, *, sequence: bool = False) -> None:
+        self.fields = flatten(features)
+        self.features = features
+        keys: dict[tuple[str, bool], Key] = {}
+        for key in self._keys():
+            if (other := keys.setdefault((key.name, key.is_list), key)) != key:
+                raise ValueError(
+                    f'Feature "{key.name}" is read both as {other.kind!s} and as {key.kind!s}.'
+                )
+        self._query = Query(keys.values(), sequence=sequence)
+        self._positions = {name: position for position, name in enumerate(keys)}
+        # Each field's column, and whether an earlier field has it too.
+        positions = [self._positions[field.key, field.spec._is_list] for field in self.fields]
+        firsts = {position: i for i, position in reversed(list(enumerate(positions)))}
+        self._sources = [(position, firsts[position] < i) for i, position in enumerate(positions)]
+
+    def _keys(self) -> Iterable[Key]:
+        for field in self.fields:
+            yield Key(field.key, field.spec._kind, field.spec._is_list)
+            yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
+
+    def decode(self, records: Records, allocate: Allocate) -> Decoded:
+        try:
+            parsed = self.parse(records, allocate)
+        except ParseError as error:
+            raise explain.parse_error(records, error) from None
+        return self.shape(records, parsed.columns, allocate)
+
+    def parse(self, records: Records, allocate: Allocate) -> Parsed:
+        engine = codec.active()
+        return engine.parse(records.data, records.starts, records.ends, self._query, allocate)
+
+    def shape(self, records: Records, columns: list[Column], allocate: Allocate) -> Decoded:
+        def sibling(name: str) -> Column:
+            found = [columns[self._positions[key, False]] for key in field.siblings[name]]
+            return next((column for column in found if len(column.values)), found[0])
+
+        context, decoded = Context(allocate, sibling), []
+        for field, (position, shared) in zip(self.fields, self._sources, strict=True):
+            column = columns[position]
+            if shared:  # Editing one result in place must not change another.
+                column = replace(column, values=np.array(column.values))
+            try:
+                decoded.append(field.spec._decode(column, context))
+            except Misfit as misfit:
+                raise explain.misfit_error(records, field, misfit) from None
+        return Decoded(records, self.fields, decoded)

@@ -1,0 +1,106 @@
+"""Element types, by name, and conversions between them that never change a value silently."""
+
+from typing import Any
+
+import numpy as np
+
+from ..codec.interface import Array
+
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+"""NumPy has no bfloat16, so its bits travel under a type that nothing can mistake for numbers."""
+
+_NAMES = (
+    "uint8 int8 uint16 int16 float16 uint32 int32 float32 uint64 int64 float64 complex64 "
+    "complex128 bool"
+)
+DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NAMES.split()}
+DTYPES["bfloat16"] = BFLOAT16
+
+
+def name_of(dtype: object) -> str:
+    """Return the name of a torch dtype, a NumPy dtype or a name; "bytes" and "str" included."""
+    if dtype is bytes or dtype is str:
+        return dtype.__name__
+    name = str(dtype).removeprefix("torch.")
+    if name in DTYPES or name in ("bytes", "str"):
+        return name
+    try:
+        found = np.dtype(dtype) if dtype is not None else None  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        found = None
+    if found == BFLOAT16 and found is not None:
+        return "bfloat16"
+    if found is None or found.name not in DTYPES:
+        raise TypeError(f"{dtype!r} is not a dtype. Use one of {', '.join(DTYPES)}, bytes or str.")
+    if not found.isnative:
+        raise TypeError(f"{dtype!r} has a byte order. Give that as Raw(..., byteorder=).")
+    return str(found.name)
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fV"
+
+
+def as_array(value: Any) -> Array:
+    """Convert a tensor, an array or nested numbers, without importing torch."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().resolve_conj()
+        if str(value.dtype) == "torch.bfloat16":
+            return (value.float().numpy().view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)  # type: ignore[no-any-return]
+        value = value.numpy()
+    array = np.asarray(value)
+    if array.dtype.name == "bfloat16":  # ml_dtypes, as JAX and TensorFlow use.
+        return array.view(BFLOAT16)
+    if array.dtype.kind not in "biufc" and array.dtype != BFLOAT16:
+        raise ValueError(f"expected numbers, but found {type(value).__name__} {value!r:.60}")
+    return array
+
+
+def numbers(array: Array) -> Array:
+    """Return an array that NumPy can compute with."""
+    if array.dtype != BFLOAT16:
+        return array
+    return np.asarray(array.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
+def convert(array: Array, dtype: np.dtype[Any]) -> tuple[Array, int | None]:
+    """Return `array` as `dtype`, and the flat position of the first value that does not fit.
+
+    Floats may be rounded to a narrower float, but not overflow it.
+    """
+    if array.dtype == dtype:
+        return array, None
+    source = numbers(array)
+    real = source if dtype.kind == "c" else source.real
+    with np.errstate(all="ignore"):
+        result = _to_bfloat16(real) if dtype == BFLOAT16 else real.astype(dtype)
+        if source.dtype.kind in "iu" and dtype.kind in "iub":
+            info = np.iinfo(dtype) if dtype.kind != "b" else None
+            low, high = (info.min, info.max) if info else (0, 1)
+            if not source.size or (low <= int(source.min()) and int(source.max()) <= high):
+                return result, None
+            bad = (result.astype(source.dtype) != source) | ((result < 0) != (source < 0))
+        elif dtype.kind in "iub":
+            bad = result != source
+        else:
+            bad = (np.isinf(numbers(result)) & np.isfinite(source)) | (
+                real is not source and source.imag != 0
+            )
+    return result, int(bad.argmax()) if bad.any() else None
+
+
+def exactly(value: Any, dtype: np.dtype[Any]) -> Array:
+    """Convert a value that the user gave, or raise ValueError."""
+    array = as_array(value)
+    result, bad = convert(array, dtype)
+    if bad is not None:
+        raise ValueError(f"{numbers(array).flat[bad]} does not fit {name_of(dtype)}")
+    return result
+
+
+def _to_bfloat16(array: Array) -> Array:
+    floats = array.astype(np.float32).reshape(-1)
+    bits = floats.view(np.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # To nearest, ties to even.
+    rounded[np.isnan(floats)] = 0x7FC0
+    return rounded.astype(np.uint16).view(BFLOAT16).reshape(array.shape)

@@ -1,0 +1,78 @@
+"""Wording the errors about a record's features."""
+
+import difflib
+
+from ..codec import reference
+from ..codec.interface import Key, Kind, ParseError
+from ..errors import FeatureError, printable
+from ..records.batch import Records
+from .fields import Field
+from .lists import STORED_DTYPES
+from .values import Misfit
+
+_AS_BYTES = "Read its payloads with features=bytes, and parse them in a transform."
+
+
+def is_foreign(payload: bytes) -> bool:
+    """Whether a payload is something other than an Example or a SequenceExample.
+
+    Many other protos do parse as one, with their fields unknown or taken for names.
+    """
+    found = reference.entries(payload, True)
+    if found is None:
+        found = reference.entries(payload, False)
+        if not found:
+            return True
+    if any(reference.contents(feature)[0] for steps in found.values() for feature in steps):
+        return False
+    if not found:
+        return payload not in (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0")
+    return not all(name.decode(errors="surrogateescape").isprintable() for name, _ in found)
+
+
+def not_an_example(records: Records, row: int) -> FeatureError:
+    return FeatureError(
+        f"{records.place(row)}: the record is no Example or SequenceExample; it begins "
+        f"{records.payload(row)[:16]!r}. {_AS_BYTES}"
+    )
+
+
+def parse_error(records: Records, error: ParseError) -> FeatureError:
+    if error.key is None or error.found is None:
+        return not_an_example(records, error.record)
+    way_out = f"Read it as {STORED_DTYPES[error.found]}"
+    if error.found is Kind.BYTES:
+        way_out += ", or with Raw, SerializedTensor or Image"
+    return FeatureError(
+        f"{records.place(error.record)}: {_describe(error.key)} holds "
+        f"{'an' if error.found is Kind.INT64 else 'a'} {error.found!s}, but its spec reads "
+        f"{'an' if error.key.kind is Kind.INT64 else 'a'} {error.key.kind!s}. {way_out}."
+    )
+
+
+def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError:
+    key = Key(field.key, field.spec._kind, field.spec._is_list)
+    problem = f"{_describe(key)} {misfit.problem}"
+    if misfit.missing:
+        problem = _missing(records.payload(misfit.row), key)
+    return FeatureError(f"{records.place(misfit.row)}: {problem}")
+
+
+def _describe(key: Key) -> str:
+    return f'feature{" list" * key.is_list} "{printable(key.name)}"'
+
+
+def _missing(payload: bytes, key: Key) -> str:
+    optional = "Pass default= if the feature is optional."
+    if is_foreign(payload):
+        return f"no {_describe(key)}: the record seems to be no Example at all. {_AS_BYTES}"
+    found = reference.entries(payload, True) or reference.entries(payload, False) or {}
+    if (key.name.encode(), False) in found:
+        return f"{_describe(key)} has no value. {optional}"
+    if (key.name.encode(), True) in found:
+        return f"no {_describe(key)}, but a feature list of that name. Read it with FeatureList."
+    names = sorted(printable(name.decode(errors="replace")) for name, _ in found)
+    close = difflib.get_close_matches(key.name, names, 1)
+    guess = f' Did you mean "{close[0]}"?' if close else ""
+    listed = ", ".join(names[:30] + ["..."] * (len(names) > 30)) or "no features"
+    return f"no {_describe(key)}.{guess} The record has: {listed}. {optional}"

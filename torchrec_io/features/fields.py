@@ -1,0 +1,59 @@
+"""A nested dict of specs, as a flat list."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from .spec import Features, Spec
+
+Path: TypeAlias = tuple[str, ...]
+
+
+class Field(NamedTuple):
+    path: Path
+    """Where its value goes in a sample."""
+    key: str
+    """Its name in the file."""
+    spec: Spec
+    siblings: Mapping[str, tuple[str, ...]] = {}
+    """For each name in its shape, the keys that may be meant, the nearest first."""
+
+
+def flatten(features: Features, prefix: Path = ()) -> list[Field]:
+    if not isinstance(features, Mapping):
+        raise TypeError(f"features must be a dict of specs, None or bytes, not {features!r}.")
+
+    def key_of(name: str) -> str:
+        key = getattr(features.get(name), "key", None)
+        return "/".join((*prefix, name)) if key is None else key
+
+    fields = []
+    for name, spec in features.items():
+        if not isinstance(name, str):
+            raise TypeError(f"A feature's name must be a string, not {name!r}.")
+        if isinstance(spec, Mapping):
+            fields += flatten(spec, (*prefix, name))
+        elif isinstance(spec, Spec):
+            siblings = {
+                other: (key_of(other),)
+                if other in features or not prefix
+                else (key_of(other), other)
+                for other in spec._siblings
+            }
+            fields.append(Field((*prefix, name), key_of(name), spec, siblings))
+        else:
+            raise TypeError(
+                f'Feature "{name}" is {spec!r}, not a spec such as Fixed(torch.int64), VarLen, '
+                "Raw, SerializedTensor, Image or FeatureList."
+            )
+    return fields
+
+
+def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
+    """Build nested dicts from paths and values."""
+    tree: dict[str, Any] = {}
+    for path, value in items:
+        branch = tree
+        for name in path[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[path[-1]] = value
+    return tree

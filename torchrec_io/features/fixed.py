@@ -1,0 +1,107 @@
+"""A feature with the same number of values in every record."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ..codec.interface import Allocate, Array, Column, Kind
+from . import dtypes, lists
+from .spec import Context, Spec, Stored, as_shape, frozen
+from .values import Misfit, Values, nested, rows_of, stack
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fixed(Spec):
+    """Exactly `prod(shape)` values. A sample has `shape`, and a batch `[B, *shape]`.
+
+    Args:
+        dtype: A torch or NumPy dtype, or its name. Integers and bool read an `int64_list`, and
+            floats a `float_list`. `bytes` and `str` read a `bytes_list`, and batch as a list.
+        shape: The shape of a sample.
+        default: Serves for a missing, kind-less or empty feature. A scalar is broadcast.
+        key: The name in the file, if it is not the name in `features`.
+
+    Example:
+        >>> tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed(torch.int64)})[3]
+        {'label': tensor(3)}
+    """
+
+    dtype: Any
+    shape: Any = ()
+    _: KW_ONLY
+    default: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("dtype", dtypes.name_of(self.dtype))
+        rule = "dimensions must be positive. Use VarLen where the number of values varies"
+        self._set("shape", as_shape(self.shape, lambda n: isinstance(n, int) and n > 0, rule))
+        self._set("default", frozen(self.default))
+        if self._kind and self.default is not None:
+            try:
+                self._default()
+            except ValueError as error:
+                raise ValueError(f"Bad default for {self!r}: {error}.") from None
+
+    @property
+    def _kind(self) -> Kind:
+        return lists.kind_of(self.dtype)
+
+    @property
+    def _stacks(self) -> bool:
+        return self.dtype in dtypes.DTYPES
+
+    def _default(self) -> Any:
+        """Return the default as the flat values of one row."""
+        size = math.prod(self.shape)
+        values: Any
+        if self._stacks:
+            values = dtypes.exactly(self.default, dtypes.DTYPES[self.dtype]).reshape(-1)
+        else:
+            values = lists.flat_strings(self.default)[0]
+            values = [value.decode() for value in values] if self.dtype == "str" else values
+        if len(values) != size and isinstance(self.default, tuple):
+            raise ValueError(f"it has {len(values)} values, not {size}")
+        return values if self._stacks else values * (size // len(values))
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        size, rows = math.prod(self.shape), len(column.counts)
+        present = None if column.width == size or not rows else self._present(column.counts, size)
+        if not self._stacks:
+            strings = lists.read_strings(column, self.dtype)
+            if present is not None:
+                found, default = iter(nested(strings, [size])), self._default()
+                strings = [s for has in present for s in (next(found) if has else default)]
+            return nested(strings, self.shape)
+        values = lists.read_numbers(column, self.dtype)
+        if present is not None:
+            full = context.allocate((rows, size), values.dtype)
+            full[~present] = self._default()
+            full[present] = values.reshape(-1, size)
+            values = full
+        return values.reshape(rows, *self.shape)
+
+    def _present(self, counts: Array, size: int) -> Array:
+        """Return which rows have their values, if the default serves for all the others."""
+        present: Array = counts == size
+        bad = ~present if self.default is None else ~present & (counts != 0)
+        if not bad.any():
+            return present
+        row = int(bad.argmax())
+        if counts[row] == 0:
+            raise Misfit(row, "has no value.", missing=True)
+        raise Misfit(
+            row,
+            f"holds {counts[row]:,} value{'s' * int(counts[row] > 1)}, but {self!r} needs "
+            f"{size:,}. Correct the shape, or use VarLen if the number varies.",
+        )
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        return stack(values, None, allocate) if self._stacks else rows_of(values)
+
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
+        stored, shape = lists.write(value, self.dtype)
+        # Flat values are unambiguous. Any other shape may be a transposed one.
+        if len(stored) != math.prod(self.shape) or (len(shape) > 1 and shape != self.shape):
+            raise ValueError(f"its shape is {shape}, not {self.shape}")
+        return stored

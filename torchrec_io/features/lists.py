@@ -1,0 +1,84 @@
+"""Reading and writing a feature's own list of numbers or byte strings."""
+
+from typing import Any
+
+import numpy as np
+
+from ..codec.interface import Array, Column, Kind
+from . import dtypes
+from .spec import Stored
+from .values import Misfit, owner
+
+STORED_DTYPES = {Kind.BYTES: "bytes", Kind.FLOAT: "float32", Kind.INT64: "int64"}
+
+
+def kind_of(dtype: str) -> Kind:
+    if dtype in ("bytes", "str"):
+        return Kind.BYTES
+    if dtype.startswith("complex"):
+        raise TypeError(f"No list holds {dtype}. Use Raw or SerializedTensor.")
+    return Kind.FLOAT if "float" in dtype else Kind.INT64
+
+
+def read_numbers(column: Column, dtype: str) -> Array:
+    values, bad = dtypes.convert(column.values, dtypes.DTYPES[dtype])
+    if bad is not None:
+        raise Misfit(
+            owner(column.counts, bad),
+            f"holds {column.values[bad]}, which does not fit {dtype}. "
+            f"Read it as {column.values.dtype}.",
+        )
+    return values
+
+
+def read_strings(column: Column, dtype: str) -> list[Any]:
+    data = column.data.data
+    strings: list[Any] = [data[start:end].tobytes() for start, end in column.values.tolist()]
+    if dtype == "str":
+        for i, string in enumerate(strings):
+            try:
+                strings[i] = string.decode()
+            except UnicodeDecodeError:
+                problem = f"holds {string[:24]!r}, which is not UTF-8. Read it as bytes."
+                raise Misfit(owner(column.counts, i), problem) from None
+    return strings
+
+
+def is_text(value: Any) -> bool:
+    """Whether a value is a string, or a nest of them."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "SUO"
+    return isinstance(value, bytes | bytearray | memoryview | str)
+
+
+def flat_strings(value: Any) -> tuple[list[bytes], tuple[int, ...]]:
+    """Return the strings in a regular nest of lists, and its shape."""
+    if isinstance(value, str):
+        return [value.encode()], ()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return [bytes(value)], ()
+    if isinstance(value, np.ndarray):
+        return flat_strings(value.tolist())
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"expected bytes or str, but found {type(value).__name__}")
+    parts = [flat_strings(item) for item in value]
+    if len(shapes := {shape for _, shape in parts}) > 1:
+        raise ValueError("its lists differ in length")
+    return [s for strings, _ in parts for s in strings], (len(parts), *next(iter(shapes), ()))
+
+
+def write(value: Any, dtype: str) -> tuple[Stored, tuple[int, ...]]:
+    """Return a value as a list will hold it, and the shape it had."""
+    kind = kind_of(dtype)
+    if kind is Kind.BYTES:
+        strings, shape = flat_strings(value)
+        for string in strings if dtype == "str" else ():
+            string.decode()
+        return strings, shape
+    array = dtypes.exactly(value, dtypes.DTYPES[dtype])
+    stored = dtypes.exactly(array, np.dtype(np.float32 if kind is Kind.FLOAT else np.int64))
+    if dtype == "float64" and not np.array_equal(stored, array, equal_nan=True):
+        raise ValueError("a float_list holds float32, which would round it. Use Raw('float64')")
+    return stored.reshape(-1), array.shape

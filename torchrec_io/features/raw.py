@@ -1,0 +1,155 @@
+"""An array saved with `tobytes()`."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ..codec.interface import Array, Column, common_count
+from . import dtypes
+from .blob import Blob, copy_arrays
+from .spec import Context, as_shape
+from .values import Misfit, Values, offsets_of
+
+_MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Raw(Blob):
+    """One bytes value that holds an array, as `tf.io.decode_raw` reads it.
+
+    Args:
+        dtype: A torch or NumPy dtype, or its name.
+        shape: Each dimension is an int, one `-1`, or the name of an integer feature of the same
+            record. A single name takes the whole shape from that feature.
+        byteorder: "little" or "big".
+        default: Serves for a missing or empty feature. A scalar is broadcast.
+        pad: Pads a batch's arrays with this value, in every dimension, to the largest.
+        stack: False makes a batch a list.
+        key: The name in the file, if it is not the name in `features`.
+
+    Example:
+        >>> spec = tio.Raw(torch.uint8, shape=("height", "width", 3))
+        >>> tio.TFRecordDataset("train.tfrecord", {"image": spec})[0]["image"].shape
+        torch.Size([8, 8, 3])
+    """
+
+    dtype: Any
+    shape: Any = (-1,)
+    _: KW_ONLY
+    byteorder: Literal["little", "big"] = "little"
+
+    def __post_init__(self) -> None:
+        self._set("dtype", dtypes.name_of(self.dtype))
+        if self.dtype not in dtypes.DTYPES:
+            raise TypeError(f"Raw holds numbers. Use Fixed({self.dtype}) for a string.")
+        if self.byteorder not in ("little", "big"):
+            raise ValueError(f'byteorder must be "little" or "big", not {self.byteorder!r}.')
+        if not isinstance(self.shape, str):
+            rule = "a dimension is a size, one -1, or the name of an integer feature"
+            shape = as_shape(self.shape, _is_dimension, rule)
+            if shape.count(-1) > 1:
+                raise ValueError(f"Bad shape {shape}: {rule}.")
+            self._set("shape", shape)
+        super().__post_init__()
+
+    @property
+    def _dtype(self) -> str:
+        return str(self.dtype)
+
+    @property
+    def _shape(self) -> tuple[int | None, ...] | None:
+        if isinstance(self.shape, str):
+            return None
+        return tuple(None if isinstance(dim, str) or dim < 0 else dim for dim in self.shape)
+
+    @property
+    def _siblings(self) -> tuple[str, ...]:
+        dims = [self.shape] if isinstance(self.shape, str) else self.shape
+        return tuple(dim for dim in dims if isinstance(dim, str))
+
+    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
+        dtype, (starts, ends) = dtypes.DTYPES[self.dtype], spans.T.copy()
+        sizes, shapes = ends - starts, self._stored_shapes(len(spans), context)
+        if len(shapes) == 1 and (size := common_count(sizes)) is not None:
+            out = context.allocate((len(spans), *self._fit(shapes[0], size, 0)), dtype)
+            return self._reorder(copy_arrays(data, starts, ends, out))
+        arrays = []
+        for row, size in enumerate(sizes.tolist()):
+            out = np.empty(self._fit(shapes[row % len(shapes)], size, row), dtype)
+            arrays.append(self._reorder(copy_arrays(data, starts[row, None], ends[row, None], out)))
+        return arrays
+
+    def _stored_shapes(self, rows: int, context: Context) -> list[list[int]]:
+        """Return each row's shape with the names filled in, or the one that all rows have."""
+        whole = isinstance(self.shape, str)
+        dims = [self.shape] if whole else self.shape
+        columns = {name: context.sibling(name) for name in self._siblings}
+        if all(map(_is_constant, columns.values())):
+            records, offsets = [0], {name: [0, c.width] for name, c in columns.items()}
+        else:
+            records = list(range(rows)) if context.owners is None else context.owners.tolist()
+            offsets = {name: offsets_of(c.counts).tolist() for name, c in columns.items()}
+        shapes: list[list[int]] = []
+        for row, record in enumerate(records):
+            shapes.append([])
+            for dim in dims:
+                if isinstance(dim, int):
+                    shapes[-1].append(dim)
+                    continue
+                found = (
+                    columns[dim].values[offsets[dim][record] : offsets[dim][record + 1]].tolist()
+                )
+                if not found or (len(found) > (_MAX_RANK if whole else 1)) or min(found) < 0:
+                    has = f"holds {found!r:.60}" if found else "is missing or empty"
+                    raise Misfit(row, f'takes its shape from "{dim}", which {has}. Correct shape=.')
+                shapes[-1] += found
+        return shapes
+
+    def _fit(self, shape: list[int], size: int, row: int) -> tuple[int, ...]:
+        """Return the shape with any -1 worked out, if it accounts for exactly `size` bytes."""
+        count = math.prod(dim for dim in shape if dim != -1)
+        needs = count * dtypes.DTYPES[self.dtype].itemsize
+        if -1 in shape:
+            if needs and size % needs == 0:
+                return tuple(size // needs if dim == -1 else dim for dim in shape)
+        elif needs == size and math.prod(filter(None, shape)) < 2**40:
+            return tuple(shape)
+        fits = {1: "uint8", 2: "float16 or int16", 4: "float32 or int32", 8: "float64 or int64"}
+        advice = "Check its dtype and shape. If it is a JPEG or PNG, use Image."
+        if -1 not in shape and count and size % count == 0 and size // count in fits:
+            advice = f"It would fit {fits[size // count]}."
+        here = f", here {tuple(shape)}," if self._siblings else ""
+        multiple = "a multiple of " * (-1 in shape)
+        raise Misfit(
+            row, f"holds {size:,} bytes, but {self!r}{here} needs {multiple}{needs:,}. {advice}"
+        )
+
+    def _reorder(self, array: Array) -> Array:
+        return array.byteswap(inplace=True) if self.byteorder == "big" else array
+
+    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
+        array = dtypes.exactly(value, dtypes.DTYPES[self.dtype])
+        if self.shape != (-1,):
+            self._check_shape(array.shape)
+        if isinstance(self.shape, str):
+            if not array.ndim:
+                raise ValueError(f'a scalar has no shape to store in "{self.shape}"')
+            needed = [(self.shape, list(array.shape))]
+        else:
+            pairs = zip(self.shape, array.shape, strict=False)
+            needed = [(dim, [size]) for dim, size in pairs if isinstance(dim, str)]
+        for name, sizes in needed:
+            if siblings.setdefault(name, sizes) != sizes:
+                raise ValueError(f'its shape is {array.shape}, but "{name}" is {siblings[name]}')
+        return (array.byteswap() if self.byteorder == "big" else array).tobytes()
+
+
+def _is_dimension(dim: object) -> bool:
+    return isinstance(dim, str) or (isinstance(dim, int) and dim >= -1)
+
+
+def _is_constant(column: Column) -> bool:
+    first = column.values[: column.width].tobytes()
+    return column.width is not None and column.values.tobytes() == first * len(column.counts)

@@ -1,0 +1,215 @@
+"""Features whose length varies: VarLen, and a SequenceExample's FeatureList."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..codec.interface import Allocate, Array, Column, Kind
+from . import dtypes, lists
+from .blob import Blob
+from .fixed import Fixed
+from .spec import Context, Spec, Stored, as_shape, checked_pad
+from .values import (
+    Flat,
+    Misfit,
+    Values,
+    concatenate,
+    nested,
+    offsets_of,
+    owner,
+    rows_of,
+    split,
+    stack,
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Sequence(Spec):
+    """Any number of items in each record."""
+
+    pad: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        item = self._item
+        if self.key is None:
+            self._set("key", item.key)
+        if self.pad is not None and not self._stacks:
+            raise ValueError(f"{self!r} gives lists, which cannot be padded.")
+        dtype = item._dtype if isinstance(item, Blob) else getattr(item, "dtype", None)
+        self._set("pad", checked_pad(self.pad, dtype))
+
+    @property
+    @abstractmethod
+    def _item(self) -> Spec: ...
+
+    @property
+    def _kind(self) -> Kind:
+        return self._item._kind
+
+    @property
+    def _siblings(self) -> tuple[str, ...]:
+        return self._item._siblings
+
+    @property
+    def _stacks(self) -> bool:
+        return self._item._stacks and not isinstance(self._item, _Sequence)
+
+    @property
+    def _item_pad(self) -> Any:
+        """What evens out items of different shapes."""
+        own = getattr(self._item, "pad", None)
+        return self.pad if own is None else own
+
+    def _decode_items(self, items: Column, counts: Array, context: Context, noun: str) -> Values:
+        """Decode a column with a row for each item, and give each record its `counts` of them."""
+        if self._siblings:
+            owners = np.arange(len(counts)) if context.owners is None else context.owners
+            context = context._replace(owners=owners.repeat(counts))
+        offsets = offsets_of(counts)
+        try:
+            values = self._item._decode(items, context)
+            if not self._stacks:
+                return split(rows_of(values), counts)
+            if isinstance(values, np.ndarray):
+                return Flat(values, offsets)
+            assert isinstance(self._item, Blob)
+            samples = []
+            for first, group in zip(offsets.tolist(), split(rows_of(values), counts), strict=False):
+                try:
+                    empty = self._item._no_items()
+                    samples.append(stack(group, self._item_pad, np.empty) if group else empty)
+                except Misfit as misfit:
+                    misfit.row += first
+                    raise
+            return samples
+        except Misfit as misfit:
+            row = owner(counts, misfit.row)
+            problem = misfit.problem + " Pass default= if that is allowed." * misfit.missing
+            raise Misfit(row, f"at {noun} {misfit.row - offsets[row]} {problem}") from None
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        if not self._stacks:
+            return rows_of(values)
+        flat = concatenate(values, self._item_pad, allocate)
+        return flat if self.pad is None else stack(flat, self.pad, allocate)
+
+    def _encode_items(self, value: Any, siblings: dict[str, list[int]]) -> list[Stored]:
+        if isinstance(value, bytes | str) or not np.iterable(value):
+            raise ValueError(f"expected a sequence, but found {type(value).__name__}")
+        items = rows_of(value) if isinstance(value, np.ndarray) else value
+        return [self._item._encode(item, siblings) for item in items]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class VarLen(_Sequence):
+    """Any number of items. A sample is `[n, *shape]`, and a batch a `Ragged`. Missing is empty.
+
+    Args:
+        dtype: As for `Fixed`; or a `Raw`, `SerializedTensor` or `Image` for each bytes value.
+        shape: The shape of one item.
+        pad: Makes a batch `[B, longest, *shape]`, padded with this value.
+        key: The name in the file, if it is not the name in `features`.
+
+    Example:
+        >>> dataset = tio.TFRecordDataset("train.tfrecord", {"tokens": tio.VarLen("int64", pad=-1)})
+        >>> dataset[[1, 3]]["tokens"]
+        tensor([[ 0, -1, -1],
+                [ 0,  1,  2]])
+    """
+
+    dtype: Any
+    shape: Any = ()
+
+    def __post_init__(self) -> None:
+        rule = "dimensions must be positive. The first, which varies, is left out"
+        self._set("shape", as_shape(self.shape, lambda n: isinstance(n, int) and n > 0, rule))
+        if not isinstance(self.dtype, Spec):
+            self._set("dtype", dtypes.name_of(self.dtype))
+            self._set("_fixed", Fixed(self.dtype, self.shape))
+        elif not isinstance(self.dtype, Blob) or self.shape:
+            raise TypeError(
+                "VarLen takes a dtype and a shape, or one Raw, SerializedTensor or Image; "
+                f"not {self!r}."
+            )
+        super().__post_init__()
+
+    @property
+    def _item(self) -> Spec:
+        return vars(self).get("_fixed", self.dtype)  # type: ignore[no-any-return]
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        counts = column.counts
+        if isinstance(self.dtype, Blob):
+            items = Column(column.values, column.data, np.ones(len(column.values), np.int64), 1)
+            return self._decode_items(items, counts, context, "value")
+        if (size := math.prod(self.shape)) > 1:
+            counts, rest = np.divmod(counts, size)
+            if rest.any():
+                row = int(np.flatnonzero(rest)[0])
+                raise Misfit(
+                    row,
+                    f"holds {column.counts[row]:,} values, but {self!r} needs a multiple of "
+                    f"{size:,}. Correct the shape.",
+                )
+        if self.dtype not in dtypes.DTYPES:
+            return split(nested(lists.read_strings(column, self.dtype), self.shape), counts)
+        values = lists.read_numbers(column, self.dtype)
+        return Flat(values.reshape(-1, *self.shape), offsets_of(counts))
+
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
+        if isinstance(self.dtype, Blob):
+            return [blob for item in self._encode_items(value, siblings) for blob in item]
+        stored, shape = lists.write(value, self.dtype)
+        if len(stored) % math.prod(self.shape) or (len(shape) > 1 and shape[1:] != self.shape):
+            raise ValueError(f"its shape is {shape}, not any number of {self.shape}")
+        return stored
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FeatureList(_Sequence):
+    """A SequenceExample's feature list. A sample is `[steps, ...]`, and a batch a `Ragged`.
+
+    Steps that are `bytes`, `str` or `VarLen` come as lists. A missing list has no steps.
+
+    Args:
+        spec: What each step holds.
+        pad: Makes a batch `[B, longest, ...]`, padded with this value.
+        key: The name in the file, if it is not the name in `features`.
+
+    Example:
+        >>> features = {"moves": tio.FeatureList(tio.Fixed(torch.float32, shape=(2,)))}
+        >>> with tio.TFRecordWriter("episodes.tfrecord", features) as writer:
+        ...     writer.write({"moves": torch.zeros(5, 2)})
+        >>> tio.TFRecordDataset("episodes.tfrecord", features)[0]["moves"].shape
+        torch.Size([5, 2])
+    """
+
+    spec: Spec
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.spec, Fixed | VarLen | Blob):
+            raise TypeError(
+                f"FeatureList takes the spec of a step, such as Fixed; not {self.spec!r}."
+            )
+        if isinstance(self.spec, VarLen) and self.spec.pad is not None:
+            raise ValueError("VarLen steps come as lists, which cannot be padded.")
+        super().__post_init__()
+
+    @property
+    def _item(self) -> Spec:
+        return self.spec
+
+    @property
+    def _is_list(self) -> bool:
+        return True
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        assert column.steps is not None
+        return self._decode_items(column, column.steps, context, "step")
+
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[Stored]:
+        return self._encode_items(value, siblings)

@@ -1,0 +1,127 @@
+"""`features=None`: every feature, as it is stored."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..codec import reference
+from ..codec.interface import Allocate, Kind, ParseError
+from ..errors import TFRecordError
+from ..records.batch import Records
+from ..records.scanner import Scanner
+from ..records.storage import Source
+from . import explain
+from .decoder import Decoded, SpecDecoder
+from .fields import Field
+from .lists import STORED_DTYPES
+from .sequences import FeatureList, VarLen
+from .spec import Spec
+
+Kinds: TypeAlias = dict[tuple[str, bool], set[Kind]]
+"""The kinds seen under each `(name, is_list)`."""
+
+_PROBE_RECORDS, _PROBE_BYTES, _PROBE_FILES = 1000, 1 << 23, 8
+
+
+def survey(records: Records, kinds: Kinds) -> Kinds:
+    """Return `kinds` together with what these records hold."""
+    kinds = {key: set(seen) for key, seen in kinds.items()}
+    for row in range(len(records)):
+        payload = records.payload(row)
+        found = reference.entries(payload, True)
+        # Among Examples, one that has only unknown fields is just an empty one.
+        if found is None or (not any(kinds.values()) and explain.is_foreign(payload)):
+            raise explain.not_an_example(records, row)
+        for (name, is_list), steps in found.items():
+            try:
+                seen = kinds.setdefault((name.decode(), is_list), set())
+            except UnicodeDecodeError:
+                raise explain.not_an_example(records, row) from None
+            seen.update(kind for kind, _ in map(reference.contents, steps) if kind)
+    return kinds
+
+
+def name_in_sample(name: str, is_list: bool, kinds: Kinds) -> str:
+    """A feature list that shares its name with a context feature moves aside."""
+    while is_list and (name, False) in kinds:
+        name = f"feature_lists/{name}"
+    return name
+
+
+def stored_spec(name: str, is_list: bool, kinds: Kinds) -> tuple[str, Spec]:
+    """Return a name for the sample, and the spec that reads a key as it is."""
+    label = name_in_sample(name, is_list, kinds)
+    dtype = STORED_DTYPES[min(kinds[name, is_list], default=Kind.BYTES)]
+    key = None if label == name else name
+    return label, FeatureList(VarLen(dtype), key=key) if is_list else VarLen(dtype, key=key)
+
+
+def as_stored(kinds: Kinds) -> SpecDecoder:
+    """Return a decoder for the keys that have at most one kind."""
+    keys = sorted(key for key, seen in kinds.items() if len(seen) <= 1)
+    return SpecDecoder(dict(stored_spec(*key, kinds) for key in keys), sequence=True)
+
+
+class StoredDecoder:
+    """Gives all that a record holds, without first reading all records to learn their keys.
+
+    The keys of the first records are in every result, so that results look alike. A key that
+    turns up later is in the results that have it.
+    """
+
+    def __init__(self, shards: list[Source]) -> None:
+        self._shards = shards[:_PROBE_FILES]
+
+    @cached_property
+    def _known(self) -> tuple[Kinds, SpecDecoder]:
+        kinds: Kinds = {}
+        for records in islice(self._first_records(), _PROBE_RECORDS):
+            with suppress(TFRecordError):  # It is raised when that record is asked for.
+                records.verify()
+                kinds = survey(records, kinds)
+        return kinds, as_stored(kinds)
+
+    def _first_records(self) -> Iterator[Records]:
+        room = _PROBE_BYTES
+        for shard in self._shards:
+            with suppress(TFRecordError):
+                scanner = Scanner(shard)
+                while room > 0 and (records := scanner.take(1)):
+                    room -= records.nbytes
+                    yield records
+
+    @property
+    def features(self) -> Any:
+        return self._known[1].features
+
+    def decode(self, records: Records, allocate: Allocate) -> Decoded:
+        kinds, decoder = self._known
+        with suppress(ParseError):
+            columns, has_others = decoder.parse(records, allocate)
+            if any(kinds.values()) and not has_others:
+                return decoder.shape(records, columns, allocate)
+        kinds = survey(records, kinds)
+        decoded = as_stored(kinds).decode(records, allocate)
+        for (name, is_list), seen in kinds.items():
+            if len(seen) > 1:  # Its kind differs between records, so it batches as strings do.
+                path = (name_in_sample(name, is_list, kinds),)
+                decoded.fields.append(Field(path, name, VarLen(bytes)))
+                decoded.columns.append(_read_each(records, name, is_list))
+        return decoded
+
+
+def _read_each(records: Records, name: str, is_list: bool) -> list[Any]:
+    def read(feature: Any) -> Any:
+        kind, values = reference.contents(feature)
+        return list(values) if kind in (None, Kind.BYTES) else np.array(values, STORED_DTYPES[kind])
+
+    samples = []
+    for row in range(len(records)):
+        found = reference.entries(records.payload(row), True) or {}
+        steps = [read(feature) for feature in found.get((name.encode(), is_list), ())]
+        samples.append(steps[0] if steps and not is_list else steps)
+    return samples

@@ -1,0 +1,227 @@
+"""A TensorProto, as `tf.io.serialize_tensor` writes it."""
+
+import functools
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from .. import codec
+from ..codec.interface import Array, common_count
+from ..codec.messages import TensorProto
+from . import dtypes, lists, wire
+from .blob import Blob, copy_arrays, each_blob
+from .spec import Context, as_shape
+from .values import Values, nested
+
+# TensorFlow's number for each dtype, and the field that holds its values outside tensor_content.
+_TYPES = {
+    1: ("float32", "float_val"),
+    2: ("float64", "double_val"),
+    3: ("int32", "int_val"),
+    4: ("uint8", "int_val"),
+    5: ("int16", "int_val"),
+    6: ("int8", "int_val"),
+    7: ("bytes", "string_val"),
+    8: ("complex64", "scomplex_val"),
+    9: ("int64", "int64_val"),
+    10: ("bool", "bool_val"),
+    14: ("bfloat16", "half_val"),
+    17: ("uint16", "int_val"),
+    18: ("complex128", "dcomplex_val"),
+    19: ("float16", "half_val"),
+    22: ("uint32", "uint32_val"),
+    23: ("uint64", "uint64_val"),
+}
+_NUMBERS = {name: number for number, (name, _) in _TYPES.items()}
+_MAX_RANK = 30
+_NOT_A_TENSOR = "is no serialized tensor. For an array saved with tobytes(), use Raw."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SerializedTensor(Blob):
+    """One bytes value that holds a TensorProto, as `tf.io.parse_tensor` reads it.
+
+    Args:
+        dtype: The dtype that it must have, or None for any. `bytes` and `str` read a string
+            tensor as nested lists.
+        shape: The shape that it must have, where None stands for any size or, alone, any shape.
+        max_fill_bytes: A TensorProto can ask for its last value to be repeated, so a few bytes
+            can stand for terabytes. Such a tensor may not be larger than this.
+        default: Serves for a missing or empty feature. A scalar is broadcast.
+        pad: Pads a batch's tensors with this value, in every dimension, to the largest.
+        stack: False makes a batch a list.
+        key: The name in the file, if it is not the name in `features`.
+
+    Example:
+        >>> features = {"mask": tio.SerializedTensor(torch.bool, shape=(None, 2))}
+        >>> with tio.TFRecordWriter("masks.tfrecord", features) as writer:
+        ...     writer.write({"mask": torch.tensor([[True, False]])})
+        >>> tio.TFRecordDataset("masks.tfrecord", features)[0]
+        {'mask': tensor([[ True, False]])}
+    """
+
+    dtype: Any = None
+    shape: Any = None
+    _: KW_ONLY
+    max_fill_bytes: int = 1 << 26
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            self._set("dtype", dtypes.name_of(self.dtype))
+        if self.shape is not None:
+            rule = "a dimension is a size, or None for any"
+            shape = as_shape(self.shape, lambda n: n is None or (type(n) is int and n >= -1), rule)
+            self._set("shape", tuple(None if dim == -1 else dim for dim in shape))
+        super().__post_init__()
+
+    @property
+    def _dtype(self) -> str | None:
+        return self.dtype if self.dtype in dtypes.DTYPES else None
+
+    @property
+    def _shape(self) -> tuple[int | None, ...] | None:
+        return self.shape  # type: ignore[no-any-return]
+
+    @property
+    def _stacks(self) -> bool:
+        return self.stack and self.dtype not in ("bytes", "str")
+
+    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
+        starts, ends = spans.T.copy()
+        # Nearly always, all have the same few bytes in front of their numbers.
+        layout = common_count(ends - starts) and _plain_layout(data[starts[0] : ends[0]])
+        if layout and self._accepts(*layout[1:]):
+            size, dtype, shape = layout
+            headers = np.empty((len(spans), size), np.uint8)
+            codec.active().gather(data, starts, starts + size, headers)
+            if headers.tobytes() == headers[0].tobytes() * len(spans):
+                out = context.allocate((len(spans), *shape), dtypes.DTYPES[dtype])
+                return copy_arrays(data, starts + size, ends, out)
+        return each_blob(self._decode_one, data, spans, context.allocate)
+
+    def _accepts(self, dtype: str, shape: tuple[int, ...]) -> bool:
+        try:
+            self._check_shape(shape)
+        except ValueError:
+            return False
+        return self.dtype in (None, dtype) or (self.dtype, dtype) == ("str", "bytes")
+
+    def _decode_one(self, blob: Array) -> Any:
+        proto, dtype, shape = parse(blob)
+        if not self._accepts(dtype, shape):
+            raise ValueError(
+                f"holds {dtype} of shape {shape}, which is not {self!r}. Correct that."
+            )
+        count, content = math.prod(shape), proto.tensor_content
+        if content and dtype != "bytes":
+            if len(content) != (size := count * dtypes.DTYPES[dtype].itemsize):
+                raise ValueError(
+                    f"holds a damaged tensor: {len(content):,} bytes, where {dtype} of shape "
+                    f"{shape} needs {size:,}."
+                )
+            array = np.frombuffer(content, np.uint8 if dtype == "bool" else dtypes.DTYPES[dtype])
+            return (array != 0 if dtype == "bool" else array).reshape(shape)
+
+        values: Any = getattr(proto, _TYPES[proto.dtype][1])
+        values = list(values) if dtype == "bytes" else _numbers(values, dtype)
+        if len(values) > count or content:
+            raise ValueError(f"holds a damaged tensor, whose values do not fit the shape {shape}.")
+        # Even with no values, a string tensor's nest of lists takes memory.
+        size = 64 * math.prod(filter(None, shape)) if dtype == "bytes" else count * values.itemsize
+        if (len(values) < count or not count) and size > self.max_fill_bytes:
+            raise ValueError(
+                f"asks for {len(values)} values to be repeated to shape {shape}, {size:,} bytes, "
+                f"over the limit of {self.max_fill_bytes:,}. Raise max_fill_bytes= to read it."
+            )
+        if dtype == "bytes":
+            return self._strings(values + (values[-1:] or [b""]) * (count - len(values)), shape)
+        out = np.zeros(count, values.dtype)
+        if len(values):
+            out[: len(values)], out[len(values) :] = values, values[-1]
+        return out.reshape(shape)
+
+    def _strings(self, strings: list[Any], shape: tuple[int, ...]) -> Any:
+        if self.dtype == "str":
+            try:
+                strings = [string.decode() for string in strings]
+            except UnicodeDecodeError:
+                raise ValueError("holds a string that is not UTF-8. Read it as bytes.") from None
+        return nested(strings, shape)[0] if strings else np.empty(shape).tolist()
+
+    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
+        if self.dtype in ("bytes", "str") or (self.dtype is None and lists.is_text(value)):
+            strings, shape = lists.flat_strings(value)
+            dtype, body = "bytes", b"".join(wire.field(8, string) for string in strings)
+        else:
+            array = dtypes.as_array(value)
+            dtype = self.dtype or dtypes.name_of(array.dtype.newbyteorder("="))
+            array, shape = dtypes.exactly(array, dtypes.DTYPES[dtype]), array.shape
+            body = wire.field(4, array.tobytes()) if array.size else b""
+        self._check_shape(shape)
+        dims = b"".join(wire.field(2, b"\x08" + wire.varint(n) if n else b"") for n in shape)
+        return b"".join([bytes([8, _NUMBERS[dtype]]), wire.field(2, dims), body])
+
+
+def parse(blob: Array | bytes) -> tuple[Any, str, tuple[int, ...]]:
+    """Return a TensorProto with its dtype and shape, or raise ValueError."""
+    try:
+        proto = TensorProto.FromString(bytes(blob))
+    except DecodeError:
+        raise ValueError(_NOT_A_TENSOR) from None
+    if not proto.dtype:
+        raise ValueError(_NOT_A_TENSOR)
+    if proto.dtype not in _TYPES:
+        raise ValueError(f"holds TensorFlow's dtype number {proto.dtype}. Read it as Fixed(bytes).")
+    shape = tuple(dim.size for dim in proto.tensor_shape.dim[: _MAX_RANK + 1])
+    if (
+        proto.tensor_shape.unknown_rank
+        or len(shape) > _MAX_RANK
+        or min(shape, default=0) < 0
+        or math.prod(filter(None, shape)) >= 2**48
+    ):
+        raise ValueError(f"holds a damaged tensor, with the shape {shape}.")
+    return proto, _TYPES[proto.dtype][0], shape
+
+
+def _numbers(field: Any, dtype: str) -> Array:
+    if dtype.startswith("complex"):
+        parts = np.array(field, np.float32 if dtype == "complex64" else np.float64)
+        if len(parts) % 2:
+            raise ValueError("holds a damaged tensor, with half a complex number.")
+        return parts.view(dtype)
+    if dtype in ("float16", "bfloat16"):  # Stored as bit patterns.
+        return np.array(field, np.int32).astype(np.uint16).view(dtypes.DTYPES[dtype])
+    if dtypes.DTYPES[dtype].itemsize >= 4:
+        return np.array(field, dtype)
+    values, bad = dtypes.convert(np.array(field, np.int32), dtypes.DTYPES[dtype])
+    if bad is not None:
+        raise ValueError(f"holds a damaged tensor: {field[bad]} does not fit {dtype}.")
+    return values
+
+
+def _plain_layout(blob: Array) -> tuple[int, str, tuple[int, ...]] | None:
+    """If the blob is a dtype, a shape and content, return where that starts, and the other two."""
+    head = blob[:144].tobytes()
+    if len(head) < 4 or head[0] != 0x08 or head[2] != 0x12 or head[3] > 127:
+        return None
+    layout = _layout_after(head[: 4 + head[3]])
+    if layout is None or not head.startswith(layout[0]) or len(blob) != layout[1]:
+        return None
+    return len(layout[0]), layout[2], layout[3]
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_after(fields: bytes) -> tuple[bytes, int, str, tuple[int, ...]] | None:
+    """Return the header and the length that a tensor starting with these two fields should have."""
+    try:
+        _, dtype, shape = parse(fields)
+    except ValueError:
+        return None
+    if dtype == "bytes":
+        return None
+    size = math.prod(shape) * dtypes.DTYPES[dtype].itemsize
+    header = fields + b"\x22" + wire.varint(size)
+    return (header, len(header) + size, dtype, shape) if size else None

@@ -1,0 +1,163 @@
+"""A TFDS folder: its version, its splits, and the records that a split names."""
+
+import json
+import re
+from itertools import accumulate
+from typing import Any
+
+from ...errors import TFRecordError, printable
+from ...records.index_format import decode_text
+from ...records.patterns import Selection, Span, open_all
+from ...records.storage import Location
+
+_INFO = "dataset_info.json"
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
+_SLICE = re.compile(rf"([\w-]+)(?:\[\s*{_BOUND}\s*(:)?\s*{_BOUND}\s*\])?")
+
+
+class Folder:
+    def __init__(self, location: Location) -> None:
+        self.location = _find_version(location)
+        info = self.json(_INFO)
+        try:
+            self._name = str(info["name"])
+            file_format = str(info.get("fileFormat", info.get("file_format", "tfrecord")))
+            self._formats = [file_format, *info.get("alternativeFileFormats", [])]
+            self._splits = {split["name"]: split for split in info.get("splits", [])}
+            self._lengths = {
+                name: [int(n) for n in split.get("shardLengths", split.get("shard_lengths", []))]
+                for name, split in self._splits.items()
+            }
+            if any(n < 0 for lengths in self._lengths.values() for n in lengths):
+                raise ValueError("shardLengths has a negative count")
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise self.broken(_INFO, error) from None
+        if "tfrecord" not in self._formats:
+            name = "ArrayRecord" if file_format == "array_record" else printable(file_format)
+            raise TFRecordError(
+                f"{self.location.name} holds {name} files, not TFRecord files. Prepare the data "
+                'set with file_format="tfrecord".'
+            )
+
+    def text(self, name: str) -> str | None:
+        file = (self.location / name).open()
+        return decode_text(file.read()) if file else None
+
+    def lines(self, name: str) -> list[str]:
+        return [line.strip() for line in (self.text(name) or "").split("\n") if line.strip()]
+
+    def json(self, name: str) -> Any:
+        """Return a metadata file's content, or None if there is no such file."""
+        text = self.text(name)
+        try:
+            return text if text is None else json.loads(text) or {}
+        except (ValueError, RecursionError) as error:
+            raise self.broken(name, error) from None
+
+    def broken(self, name: str, error: Exception) -> TFRecordError:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else printable(str(error))
+        return TFRecordError(
+            f"{(self.location / name).name} is broken: {reason}. Restore it, or read the shards "
+            "without from_tfds."
+        )
+
+    def select(self, split: str) -> Selection:
+        """Open the shards that hold a split's records. The syntax and rounding are TFDS's."""
+        shards: dict[tuple[str, int], int] = {}
+        spans = []
+        for part in str(split).split("+"):
+            for name, low, high in self._parse(part.strip()):
+                lengths = self._lengths[name]
+                for number, first in enumerate(accumulate(lengths[:-1], initial=0)):
+                    start, stop = max(low - first, 0), min(high - first, lengths[number])
+                    # A shard that is said to be empty is opened too, to check that it is.
+                    if start < stop or (low, high) == (0, sum(lengths)):
+                        spans.append(
+                            Span(shards.setdefault((name, number), len(shards)), start, stop)
+                        )
+        if not spans:
+            raise ValueError(f"The split {split!r} has no records.")
+        locations = [self.location / self._shard_name(*shard) for shard in shards]
+        sources = open_all(locations, f"The split {split!r} of {self.location.name}")
+        return Selection(sources, spans, [self._lengths[name][number] for name, number in shards])
+
+    def _parse(self, part: str) -> list[tuple[str, int, int]]:
+        match = _SLICE.fullmatch(part)
+        unreadable = ValueError(
+            f'Cannot read the split {part!r}. Examples: "train", "train[:90%]", "train[10:20]", '
+            '"train[:2shard]", "train+test", "all".'
+        )
+        if match is None:
+            raise unreadable
+        name, low, low_unit, colon, high, high_unit = match.groups()
+        if part != "all" and name not in self._lengths:
+            raise ValueError(
+                f"{self.location.name} has no split {name!r}. It has: {list(self._lengths)}."
+            )
+        for checked in self._lengths if part == "all" else [name]:
+            if not self._lengths[checked]:
+                raise self.broken(_INFO, ValueError(f"the split {checked!r} has no shardLengths"))
+        if part == "all":
+            return [(name, 0, sum(lengths)) for name, lengths in self._lengths.items()]
+        lengths, unit = self._lengths[name], low_unit or high_unit
+        total = sum(lengths)
+        is_one_shard = unit == "shard" and not high
+        if (part != name and not colon and not is_one_shard) or high_unit not in (None, unit):
+            raise unreadable
+        start: Any
+        stop: Any
+        try:
+            start, stop = (n and (float(n) if unit == "%" else int(n)) for n in (low, high))
+        except ValueError:
+            raise unreadable from None
+        if unit == "shard":
+            stop = stop if colon else start + 1
+            stop = stop or None  # TFDS counts a stop of 0 from the end.
+            return [(name, sum(lengths[: start or 0]), sum(lengths[:stop]))]
+        if unit == "%":
+            start, stop = (None if n is None else round(n * total / 100) for n in (start, stop))
+        if max(abs(start or 0), abs(stop or 0)) > total:
+            raise ValueError(f"The split {part!r} reaches past its {total:,} records.")
+        return [(name, *slice(start, stop).indices(total)[:2])]
+
+    def _shard_name(self, split: str, number: int) -> str:
+        count = len(self._lengths[split])
+        index, total = (f"{n:0{max(5, len(str(count)))}d}" for n in (number, count))
+        values = {
+            "DATASET": self._name,
+            "SPLIT": split,
+            "FILEFORMAT": "tfrecord",
+            "SHARD_INDEX": index,
+            "NUM_SHARDS": total,
+            "SHARD_X_OF_Y": f"{index}-of-{total}",
+        }
+        template = str(self._splits[split].get("filepathTemplate") or _TEMPLATE)
+        return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), template)
+
+
+def _find_version(location: Location, depth: int = 0) -> Location:
+    """Go down from a data set's folder, through its only config, to its latest version."""
+    if (location / _INFO).open():
+        return location
+    children = location.children()
+    inside = [child for child in children or () if not child.basename.startswith(".")]
+    versions = [child for child in inside if re.fullmatch(r"\d+\.\d+\.\d+", child.basename)]
+    versions.sort(key=lambda child: tuple(map(int, child.basename.split("."))), reverse=True)
+    for version in versions:
+        if (version / _INFO).open():
+            return version
+    found = {}
+    for child in inside[:100] if depth == 0 else ():
+        try:
+            found[child.basename] = _find_version(child, 1)
+        except FileNotFoundError:
+            continue
+    if len(found) > 1:
+        raise ValueError(f"{location.name} holds several data sets. Choose one: {list(found)}.")
+    if not found:
+        problem = (
+            "does not exist" if children is None else f"has no {_INFO}, nor a version with one"
+        )
+        raise FileNotFoundError(f"The TFDS folder {location.name} {problem}.")
+    return found.popitem()[1]

@@ -1,0 +1,291 @@
+"""From `features.json`, in either dialect, to specs."""
+
+import json
+import math
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import printable
+from ...records.patterns import Selection
+from ...records.scanner import MAX_RECORD_BYTES
+from .. import dtypes
+from ..blob import Blob
+from ..fields import Field, Path
+from ..fixed import Fixed
+from ..image import Image
+from ..infer import Census, read_all
+from ..raw import Raw
+from ..sequences import VarLen
+from ..spec import Spec
+from .folder import Folder
+from .specs import EncodedTensor, FloatImage, Nested, Viewed
+
+_FILE = "features.json"
+_MAX_DEPTH = 64
+_INFER_FROM = 256
+# In the current dialect, the field that holds a feature's content says what it is. The old one
+# has only the class name.
+_CONTENTS = {
+    "featuresDict": ("FeaturesDict",),
+    "sequence": ("Sequence", "Dataset"),
+    "tensor": ("Tensor", "Scalar"),
+    "classLabel": ("ClassLabel",),
+    "image": ("Image", "LabeledImage"),
+    "video": ("Video",),
+    "audio": ("Audio",),
+    "boundingBox": ("BBoxFeature",),
+    "text": ("Text",),
+    "translation": ("Translation", "TranslationVariableLanguages"),
+}
+_MODES: dict[str, dict[int | None, str]] = {
+    "uint8": {1: "L", 2: "LA", 3: "RGB", 4: "RGBA", None: "RGB"},
+    "uint16": {1: "I;16", 3: "RGB;16", 4: "RGBA;16"},
+}
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass
+class Schema:
+    fields: list[Field] = field(default_factory=list)
+    label_files: dict[str, str] = field(default_factory=dict)
+    """The file that may hold each ClassLabel's names."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """A warning for each field that comes as stored."""
+
+
+class _Unsupported(Exception):
+    pass
+
+
+class _Place(NamedTuple):
+    path: Path
+    lengths: Shape
+    """The length of each sequence that it lies in."""
+
+    @property
+    def key(self) -> str:
+        return "/".join(self.path)
+
+    def inside(self, name: str) -> "_Place":
+        return self._replace(path=(*self.path, name))
+
+    def repeated(self, length: Any) -> "_Place":
+        return self._replace(lengths=(*self.lengths, *_shape([length])))
+
+
+def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Schema:
+    root = folder.json(_FILE)
+    reader = _Reader(selection, max_inflated_bytes)
+    if root is None:
+        warnings.warn(
+            f"{folder.location.name} has no {_FILE}, so specs are inferred from the first "
+            f"{_INFER_FROM} records, and arrays are flat. Pass features= to correct any.",
+            stacklevel=4,
+        )
+        features = reader.census().features()
+        for key, spec in features.items():
+            # A name cannot be both a feature and a group.
+            nests = not any(key.startswith(f"{other}/") for other in features)
+            reader.schema.fields.append(
+                Field(tuple(key.split("/")) if nests else (key,), key, spec)
+            )
+            reader.schema.label_files[key] = f"{key.replace('/', '-')}.labels.txt"
+        return reader.schema
+    try:
+        reader.visit(root, _Place((), ()))
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise folder.broken(_FILE, error) from None
+    return reader.schema
+
+
+class _Reader:
+    def __init__(self, selection: Selection, max_inflated_bytes: int) -> None:
+        self.schema = Schema()
+        self._selection, self._limit = selection, max_inflated_bytes
+        self._census: Census | None = None
+
+    def census(self) -> Census:
+        if self._census is None:
+            self._census = Census()
+            for records in read_all(self._selection.shards, _INFER_FROM, MAX_RECORD_BYTES):
+                self._census.add(records)
+        return self._census
+
+    def visit(self, node: Any, place: _Place) -> None:
+        if len(place.path) + len(place.lengths) > _MAX_DEPTH:
+            raise ValueError(f"its features nest more than {_MAX_DEPTH} deep")
+        name, content, is_old = _open(node)
+        if name == "FeaturesDict":
+            for child, value in sorted(
+                (content if is_old else content.get("features", {})).items()
+            ):
+                self.visit(value, place.inside(child))
+        elif name in ("Sequence", "Dataset"):
+            self.visit(
+                content["feature"], place.repeated(content.get("length", -1 if is_old else 0))
+            )
+        elif name == "Translation":
+            for language in sorted(content["languages"]):
+                self._leaf("Text", {}, place.inside(language))
+        elif name == "TranslationVariableLanguages":
+            for child in ("language", "translation"):
+                self._leaf("Text", {}, place.inside(child).repeated(None))
+        elif name == "Video":
+            frames, *frame = _shape(content.get("shape")) or (None, None, None, 3)
+            self._leaf("Image", {**content, "shape": frame}, place.repeated(frames))
+        else:
+            self._leaf(name, content, place)
+
+    def _leaf(self, name: str, content: Any, place: _Place) -> None:
+        if not place.path:
+            raise ValueError(f"it begins with a {name}, not a FeaturesDict")
+        try:
+            spec = self._spec(name, content, place)
+        except _Unsupported as reason:
+            self._as_stored(place, str(reason))
+            return
+        self.schema.fields.append(Field(place.path, place.key, spec))
+        if name in ("ClassLabel", "LabeledImage"):
+            stem = "-".join(part.replace("/", ".") for part in place.path)
+            self.schema.label_files[place.key] = f"{stem}.labels.txt"
+
+    def _as_stored(self, place: _Place, reason: str) -> None:
+        summaries = self.census().summaries
+        keys = [key for key, _ in summaries if f"{key}/".startswith(f"{place.key}/")]
+        for key in [place.key] if place.key in keys or not keys else keys:
+            summary = summaries.get((key, False))
+            spec = VarLen(summary.stored_dtype if summary else "bytes", key=key)
+            path = place.path if key == place.key else (*place.path, key[len(place.key) + 1 :])
+            self.schema.fields.append(Field(path, key, spec))
+            self.schema.notes[key] = printable(f'Feature "{key}" comes as stored: {reason}.')
+
+    def _spec(self, name: str, content: Any, place: _Place) -> Spec:
+        if name in ("Image", "LabeledImage"):
+            return _items(_image(content), place, place.key)
+        if name == "ClassLabel":
+            return _listed("int64", (), place)
+        if name == "BBoxFeature":
+            return _listed("float32", (4,), place)
+        if name == "Text":
+            if content.get("use_encoder"):
+                return _listed("int64", (None,), place)
+            # features.json does not record that a Text is optional.
+            return _listed("str", (), place, default="")
+        if name == "Audio" and content.get("lazyDecode", content.get("lazy_decode")):
+            raise _Unsupported("it is an encoded audio file")
+        if name not in ("Tensor", "Scalar", "Audio"):
+            raise _Unsupported(f"{name} is no feature type that torchrec_io knows")
+
+        dtype, shape = _dtype(content["dtype"]), _shape(content.get("shape"))
+        encoding = (content.get("encoding") or "none").lower()
+        default = _missing_value(dtype) if content.get("optional") else None
+        if encoding == "none":
+            return _listed(dtype, shape, place, default)
+        if encoding not in ("bytes", "zlib") or dtype == "bytes":
+            raise _Unsupported(f"its encoding is {encoding}")
+        dynamic = shape.count(None) > 1
+        if encoding == "bytes" and not dynamic:
+            dims = [-1 if dim is None else dim for dim in shape]
+            return _items(
+                Raw(dtype, dims, default=default, stack=None not in shape), place, place.key
+            )
+        blob = EncodedTensor(
+            dtype,
+            shape,
+            compressed=encoding == "zlib",
+            shape_key=_flat_key(f"{place.key}/shape", place) if dynamic else None,
+            max_inflated_bytes=self._limit,
+            default=default,
+            stack=None not in shape,
+        )
+        return _items(blob, place, f"{place.key}/value" if dynamic else place.key)
+
+
+def _open(node: Any) -> tuple[str, Any, bool]:
+    """Return a feature's class name and content, and whether the content is in the old dialect."""
+    if "type" in node:
+        content = node["content"]
+        content = json.loads(content) if isinstance(content, str) else content
+        return node["type"].rpartition(".")[2], content, "proto_cls" not in node
+    name = node["pythonClassName"].rpartition(".")[2]
+    if "jsonFeature" in node:
+        return name, json.loads(node["jsonFeature"]["json"]), True
+    for content, names in _CONTENTS.items():
+        if content in node:
+            # A subclass of a container is laid out as its base. Any other may decode its own way.
+            is_container = content in ("featuresDict", "sequence")
+            return names[0] if is_container else name, node[content], False
+    raise ValueError(f"the feature {name} has no content")
+
+
+def _shape(shape: Any) -> Shape:
+    dims = shape.get("dimensions", []) if isinstance(shape, dict) else shape or []
+    return tuple(None if dim is None or int(dim) < 0 else int(dim) for dim in dims)
+
+
+def _dtype(name: str) -> str:
+    if name in ("string", "object", "str"):
+        return "bytes"
+    if name not in dtypes.DTYPES:
+        raise _Unsupported(f"its dtype is {name}")
+    return name
+
+
+def _missing_value(dtype: str) -> Any:
+    """What TFDS gives for an optional tensor that is absent."""
+    if dtype in ("bytes", "bool"):
+        return b"" if dtype == "bytes" else False
+    if dtype == "bfloat16":
+        return -(2 - 2**-7) * 2**127
+    return float(np.finfo(dtype).min) if "float" in dtype else int(np.iinfo(dtype).min)
+
+
+def _image(content: Any) -> Blob:
+    dtype, shape = content.get("dtype") or "uint8", _shape(content.get("shape"))
+    channels = shape[-1] if shape else 3
+    if len(shape) not in (0, 3):
+        raise _Unsupported(f"it is an image of shape {shape}")
+    if dtype == "float32":
+        return FloatImage()
+    if (mode := _MODES.get(dtype, {}).get(channels)) is None:
+        raise _Unsupported(f"it is a {dtype} image with {channels} channels")
+    return Image(mode)
+
+
+def _flat_key(key: str, place: _Place) -> str:
+    return f"{key}/ragged_flat_values" if len(place.lengths) > 1 else key
+
+
+def _in_sequences(items: Spec, place: _Place, key: str) -> Spec:
+    """Given a spec for all of a feature's items end to end, put them in their sequences."""
+    if len(place.lengths) > 1:
+        lengths = tuple(f"{key}/ragged_row_lengths_{i}" for i in range(len(place.lengths) - 1))
+        return Nested(items, lengths, key=_flat_key(key, place))
+    return items if key == place.key else replace(items, key=key)
+
+
+def _items(blob: Blob, place: _Place, key: str) -> Spec:
+    """Return the spec for a feature that has a bytes value for each item."""
+    return _in_sequences(VarLen(blob) if place.lengths else blob, place, key)
+
+
+def _listed(dtype: str, shape: Shape, place: _Place, default: Any = None) -> Spec:
+    """Return the spec for a tensor whose values are in the feature's own list."""
+    outer = (None,) if len(place.lengths) > 1 else place.lengths
+    shape, stored = (*outer, *shape), "int64" if dtype == "uint64" else dtype
+    if shape.count(None) > 1 or 0 in shape or dtype.startswith("complex"):
+        raise _Unsupported(f"it is {dtype} of shape {shape}, in a plain list")
+    spec: Spec
+    if None not in shape:
+        spec = Fixed(stored, shape, default=default)
+    elif shape[0] is None:
+        spec = VarLen(stored, shape[1:])
+    elif dtype in dtypes.DTYPES:
+        return Viewed(VarLen(stored, math.prod(filter(None, shape))), dtype, shape)
+    else:
+        raise _Unsupported(f"it is strings of shape {shape}")
+    return _in_sequences(spec if stored == dtype else Viewed(spec, dtype), place, place.key)

@@ -1,0 +1,186 @@
+"""Specs for the layouts that only TFDS writes. They read, but do not write."""
+
+import math
+import zlib
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ...codec.interface import Allocate, Array, Column, Kind
+from .. import dtypes
+from ..blob import Blob
+from ..image import Image
+from ..spec import Context, Spec
+from ..values import Flat, Misfit, Values, collect, offsets_of, row_of, rows_of
+
+MAX_INFLATED_BYTES = 1 << 30
+_READ_ONLY = "a TFDS layout cannot be written"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FloatImage(Image):
+    """A float32 image `[1, H, W]`, whose four bytes a pixel are stored as an RGBA PNG."""
+
+    mode: str = "RGBA"
+
+    def _decode_one(self, blob: Array) -> Array:
+        pixels = np.ascontiguousarray(super()._decode_one(blob).transpose(1, 2, 0))
+        return pixels.view(np.float32).transpose(2, 0, 1)
+
+    def _no_items(self) -> Array:
+        return np.empty((0, 1, 0, 0), np.float32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EncodedTensor(Blob):
+    """A tensor's bytes, perhaps compressed. `shape_key` holds each one's shape, end to end."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    _: KW_ONLY
+    compressed: bool = False
+    shape_key: str | None = None
+    max_inflated_bytes: int = MAX_INFLATED_BYTES
+
+    @property
+    def _dtype(self) -> str:
+        return self.dtype
+
+    @property
+    def _shape(self) -> tuple[int | None, ...]:
+        return self.shape
+
+    @property
+    def _siblings(self) -> tuple[str, ...]:
+        return (self.shape_key,) if self.shape_key else ()
+
+    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
+        owners = np.arange(len(spans)) if context.owners is None else context.owners
+        places = np.arange(len(spans)) - owners.searchsorted(owners)  # Within each record.
+        shapes = None
+        if self.shape_key:
+            column = context.sibling(self.shape_key)
+            shapes = Flat(column.values, offsets_of(column.counts))
+
+        def arrays() -> Any:
+            rank, room = len(self.shape), 0
+            for row, (start, end) in enumerate(spans.tolist()):
+                shape = [-1 if dim is None else dim for dim in self.shape]
+                if shapes is not None:
+                    shape = shapes[owners[row]][places[row] * rank :][:rank].tolist()
+                room = self.max_inflated_bytes if places[row] == 0 else room
+                try:
+                    content = (
+                        _inflate(data[start:end], room) if self.compressed else data[start:end]
+                    )
+                    room -= len(content)
+                    if shapes is not None:
+                        self._check_shape(tuple(shape))
+                    yield self._as_array(content, shape)
+                except OverflowError:
+                    raise Misfit(
+                        row,
+                        f"inflates to over {self.max_inflated_bytes:,} bytes in one record. "
+                        "Raise max_inflated_bytes= in from_tfds to read it.",
+                    ) from None
+                except (ValueError, zlib.error) as error:
+                    raise Misfit(
+                        row, f"is not the tensor that features.json says: {error}."
+                    ) from None
+
+        return collect(arrays(), len(spans), context.allocate)
+
+    def _as_array(self, content: Any, shape: list[int]) -> Array:
+        if self.dtype == "bool":
+            return np.frombuffer(content, np.uint8).reshape(shape) != 0  # type: ignore[no-any-return]
+        return np.frombuffer(content, dtypes.DTYPES[self.dtype]).reshape(shape)
+
+    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
+        raise ValueError(_READ_ONLY)
+
+
+def _inflate(blob: Array, limit: int) -> bytearray:
+    inflater, out = zlib.decompressobj(), bytearray()
+    for at in range(0, len(blob), 1 << 14):  # Each step then yields 17 MB at most.
+        out += inflater.decompress(blob[at : at + (1 << 14)].data)
+        if len(out) > limit:
+            raise OverflowError
+    if not inflater.eof:
+        raise ValueError("its zlib data is cut short")
+    return out
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Wrapper(Spec):
+    spec: Spec
+
+    @property
+    def _kind(self) -> Kind:
+        return self.spec._kind
+
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
+        raise ValueError(_READ_ONLY)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Viewed(_Wrapper):
+    """What `spec` reads, with its bits as `dtype` and, if given, in `shape`, which has a None."""
+
+    dtype: str
+    shape: tuple[int | None, ...] | None = None
+
+    @property
+    def _stacks(self) -> bool:
+        return self.shape is None
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        values, dtype = self.spec._decode(column, context), dtypes.DTYPES[self.dtype]
+        if isinstance(values, np.ndarray):
+            return values.view(dtype)
+        assert isinstance(values, Flat)
+        values = Flat(values.values.view(dtype), values.offsets)
+        if self.shape is None:
+            return values
+        size = math.prod(filter(None, self.shape))
+        return [
+            row.reshape([row.size // size if dim is None else dim for dim in self.shape])
+            for row in rows_of(values)
+        ]
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        return self.spec._batch(values, allocate) if self._stacks else rows_of(values)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Nested(_Wrapper):
+    """Sequences of sequences, as lists. `spec` reads the items, and `lengths` cut them up."""
+
+    lengths: tuple[str, ...]
+
+    @property
+    def _siblings(self) -> tuple[str, ...]:
+        return self.spec._siblings + self.lengths
+
+    @property
+    def _stacks(self) -> bool:
+        return False
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        values = self.spec._decode(column, context)
+        samples = [row_of(values, row) for row in range(len(values))]
+        for key in reversed(self.lengths):
+            found = context.sibling(key)
+            lengths = Flat(found.values, offsets_of(found.counts))
+            for row, items in enumerate(samples):
+                sizes = lengths[row].tolist()
+                if min(sizes, default=0) < 0 or sum(sizes) != len(items):
+                    raise Misfit(row, f'has {len(items)} items, which "{key}" does not add up to.')
+                ends = offsets_of(sizes).tolist()[1:]
+                samples[row] = [
+                    items[end - size : end] for end, size in zip(ends, sizes, strict=True)
+                ]
+        return samples
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        return rows_of(values)

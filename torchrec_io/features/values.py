@@ -1,0 +1,171 @@
+"""One feature's values over many records, and how they become a batch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..codec.interface import Allocate, Array, common_count
+from . import dtypes
+
+
+@dataclass(slots=True)
+class Flat:
+    """Rows of different lengths, end to end: row i is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: Array
+    offsets: Array
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> Array:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+
+Values: TypeAlias = Array | Flat | list[Any]
+"""Which of the three it is depends on the data. A spec's `_batch` gives the one it promises."""
+
+
+class Misfit(Exception):
+    """A row does not fit its spec. `problem` completes the sentence 'feature "name" ...'."""
+
+    def __init__(self, row: int, problem: str, *, missing: bool = False) -> None:
+        super().__init__(problem)
+        self.row, self.problem, self.missing = row, problem, missing
+
+
+def row_of(values: Values, row: int) -> Any:
+    # The ellipsis keeps a single number an array, and a view.
+    return values[row, ...] if isinstance(values, np.ndarray) else values[row]
+
+
+def rows_of(values: Values) -> list[Any]:
+    return values if isinstance(values, list) else [row_of(values, i) for i in range(len(values))]
+
+
+def offsets_of(counts: Array | Sequence[int]) -> Array:
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return offsets
+
+
+def owner(counts: Array, position: int) -> int:
+    """Return the row that holds the value at `position`."""
+    return int(np.cumsum(counts).searchsorted(position, "right"))
+
+
+def split(items: list[Any], counts: Array) -> list[list[Any]]:
+    return [items[start:end] for start, end in pairwise(offsets_of(counts).tolist())]
+
+
+def nested(items: list[Any], shape: Sequence[int]) -> list[Any]:
+    """Group a flat list into lists of `shape`, as `reshape(-1, *shape)` would."""
+    for size in reversed(shape):
+        items = [items[at : at + size] for at in range(0, len(items), size or 1)]
+    return items
+
+
+def collect(arrays: Iterable[Any], count: int, allocate: Allocate) -> Values:
+    """Copy arrays into one as they come, or into a list if they turn out to differ."""
+    out: Array | None = None
+    rest = iter(arrays)
+    for i, array in enumerate(rest):
+        if out is None and isinstance(array, np.ndarray):
+            out = allocate((count, *array.shape), array.dtype)
+        if out is None or _form(array) != (out.shape[1:], out.dtype):
+            done = [] if out is None else [row.copy() for row in rows_of(out[:i])]
+            return done + [a.copy() if isinstance(a, np.ndarray) else a for a in (array, *rest)]
+        out[i] = array
+    return [] if out is None else out
+
+
+def stack(values: Values, pad: Any, allocate: Allocate) -> Array:
+    """Return one array with a row for each value, padded to the largest unless `pad` is None."""
+    if isinstance(values, np.ndarray):
+        return values
+    if isinstance(values, Flat):
+        return _pad_flat(values, pad, allocate)
+    shape = _common_shape(values, pad, 0)
+    out = allocate((len(values), *shape), values[0].dtype)
+    if any(array.shape != shape for array in values):
+        out[...] = _padding(pad, out)
+    for i, array in enumerate(values):
+        if array.size:
+            out[i, ...][tuple(map(slice, array.shape))] = array
+    return out
+
+
+def concatenate(values: Values, pad: Any, allocate: Allocate) -> Flat:
+    """Join arrays along their first dimension. `pad` evens out the others."""
+    if isinstance(values, Flat):
+        return values
+    if isinstance(values, np.ndarray):
+        rows, length, *shape = values.shape
+        return Flat(values.reshape(rows * length, *shape), np.arange(rows + 1) * length)
+    shape = list(_common_shape(values, pad, 1)[1:])
+    offsets = offsets_of([len(array) for array in values])
+    out = allocate((int(offsets[-1]), *shape), _first_filled(values).dtype)
+    if any(list(array.shape[1:]) != shape for array in values if len(array)):
+        out[...] = _padding(pad, out)
+    for array, (start, end) in zip(values, pairwise(offsets.tolist()), strict=True):
+        if array.size:
+            out[(slice(start, end), *map(slice, array.shape[1:]))] = array
+    return Flat(out, offsets)
+
+
+def _form(array: Any) -> object:
+    return (array.shape, array.dtype) if isinstance(array, np.ndarray) else None
+
+
+def _first_filled(arrays: list[Array]) -> Array:
+    return next((array for array in arrays if len(array)), arrays[0])
+
+
+def _common_shape(arrays: list[Any], pad: Any, free: int) -> tuple[int, ...]:
+    """Return a shape that holds each array. The first `free` dimensions may differ unpadded."""
+    for row, array in enumerate(arrays):
+        if not isinstance(array, np.ndarray) or array.ndim < free:
+            raise Misfit(row, f"is {array!r:.40}, which cannot be batched as its spec says.")
+    # A sequence without items says nothing about their shape or type.
+    model = _first_filled(arrays) if free else arrays[0]
+    shapes = []
+    for row, array in enumerate(arrays):
+        if free and not len(array):
+            continue
+        if array.dtype != model.dtype:
+            found, first = dtypes.name_of(array.dtype), dtypes.name_of(model.dtype)
+            raise Misfit(row, f"is {found}, but another is {first}. Pass stack=False for a list.")
+        if array.ndim != model.ndim or (pad is None and array.shape[free:] != model.shape[free:]):
+            raise Misfit(
+                row,
+                f"has shape {array.shape[free:]}, but another has {model.shape[free:]}, so they "
+                "cannot be stacked. Pass pad=value to pad to the largest, stack=False for a "
+                "list, or size=(h, w) to resize an Image.",
+            )
+        shapes.append(array.shape)
+    return tuple(map(max, zip(*shapes or [model.shape], strict=True)))
+
+
+def _padding(pad: Any, out: Array) -> Array:
+    try:
+        return dtypes.exactly(pad, out.dtype)
+    except ValueError as error:
+        raise Misfit(0, f"cannot be padded: {error}.") from None
+
+
+def _pad_flat(flat: Flat, pad: Any, allocate: Allocate) -> Array:
+    lengths, item = np.diff(flat.offsets), flat.values.shape[1:]
+    if (length := common_count(lengths)) is not None:
+        return flat.values.reshape(len(flat), length, *item)
+    longest = int(lengths.max(initial=0))
+    out = allocate((len(flat), longest, *item), flat.values.dtype)
+    out[...] = _padding(pad, out)
+    if item or longest > 256:  # A mask is slow for each value, a loop for each row.
+        for i, (start, end) in enumerate(pairwise(flat.offsets.tolist())):
+            out[i, : end - start] = flat.values[start:end]
+    else:
+        out[np.arange(longest) < lengths[:, None]] = flat.values
+    return out
