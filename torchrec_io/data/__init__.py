@@ -1,0 +1,10 @@
+"""The PyTorch side: datasets, order, sharding, collation, and the way to the device."""
+
+from .collate import Collate
+from .dataset import TFRecordDataset
+from .loader import Loader
+from .mixture import Mixture
+from .ragged import Ragged
+from .stream import TFRecordStream
+
+__all__ = ["Collate", "Loader", "Mixture", "Ragged", "TFRecordDataset", "TFRecordStream"]

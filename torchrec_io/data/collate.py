@@ -1,0 +1,128 @@
+"""The `collate_fn` that delivers tensors on a device."""
+
+import os
+import pickle
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..features.fields import flatten
+from ..features.spec import Features
+from . import batching, handoff
+from . import device as devices
+from .device import Device
+from .rows import Transform
+
+
+class Collate:
+    """A `collate_fn` that returns a dict of tensors, on the CPU or on a device.
+
+    A batch crosses the bus in one asynchronous copy from pinned memory. Workers never touch CUDA:
+    the copy starts when the batch arrives in the main process.
+
+    Args:
+        device: Where the tensors go. "cuda" is whichever GPU is current when a batch arrives.
+        transform: Maps a whole batch, after the copy. So uint8 can cross the bus, and be
+            normalised on the device. Without a device, it runs in the worker.
+        features: The specs to batch plain dicts by, such as a `ConcatDataset` gives. Samples that
+            come straight from a dataset know their own.
+
+    Example:
+        >>> dataset = tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed(torch.int64)})
+        >>> collate = tio.Collate(transform=lambda batch: batch["label"] * 10)
+        >>> next(iter(DataLoader(dataset, batch_size=3, collate_fn=collate)))
+        tensor([ 0, 10, 20])
+    """
+
+    def __init__(
+        self,
+        device: Device | None = None,
+        *,
+        transform: Transform | None = None,
+        features: Features | None = None,
+    ) -> None:
+        self._fields = [] if features is None else flatten(features)
+        target = devices.check(device)
+        self._destination = None if target is None else Destination(target, transform)
+        self._host_transform = transform if target is None else None
+
+    def __call__(self, samples: Any) -> Any:
+        arrival = self._destination.arrival() if self._destination else None
+        # With batch_size=None, a DataLoader passes on a batch that the dataset has made.
+        is_batch = isinstance(samples, batching.Collated | bytes) or not isinstance(
+            samples, Sequence
+        )
+        return handoff.for_main_process(self._on_host(samples, is_batch), arrival)
+
+    def _on_host(self, samples: Any, is_batch: bool) -> Any:
+        batch = samples if is_batch else batching.collate(samples, self._fields)
+        return self._host_transform(batch) if self._host_transform else batch
+
+
+class Destination:
+    """What is done to a batch in the main process. A worker's batches name it by its token."""
+
+    def __init__(self, device: torch.device, transform: Any, token: bytes | None = None) -> None:
+        self.device, self._transform = device, transform
+        self._token = token or os.urandom(16)
+        _destinations[self._token] = self
+
+    @property
+    def transform(self) -> Transform | None:
+        if isinstance(self._transform, bytes):
+            self._transform = pickle.loads(self._transform)
+        return self._transform  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The transform may hold CUDA tensors. It stays pickled until used, so in a worker for good.
+        return _restore, (self.device, pickle.dumps(self.transform), self._token)
+
+    def __deepcopy__(self, memo: object) -> "Destination":
+        return self
+
+    def arrival(self) -> "_Arrival":
+        return _Arrival(self._token)
+
+    def deliver(self, batch: Any) -> Any:
+        staged = devices.stage(batch, devices.current(self.device))
+        batch = staged.unpack(staged.send())
+        if self.transform:
+            batch = self.transform(batch)
+        return _ON_DEVICE[type(batch)](batch) if type(batch) in _ON_DEVICE else batch
+
+
+_destinations: weakref.WeakValueDictionary[bytes, Destination] = weakref.WeakValueDictionary()
+
+
+def _restore(device: torch.device, transform: bytes, token: bytes) -> Destination:
+    return _destinations.get(token) or Destination(device, transform, token)
+
+
+class _Arrival:
+    def __init__(self, token: bytes) -> None:
+        self._token = token
+
+    def __call__(self, batch: Any) -> Any:
+        if (destination := _destinations.get(self._token)) is None:
+            raise RuntimeError("Create Collate(device=...) in the main process, not in a worker.")
+        return destination.deliver(batch)
+
+
+class _Delivered:
+    """Pinning a CUDA tensor is an error, so this answers `pin_memory=True` itself."""
+
+    plain: type
+
+    def pin_memory(self) -> Any:
+        return self.plain(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.plain, (self.plain(self),)
+
+
+_ON_DEVICE = {
+    plain: type(plain.__name__, (_Delivered, plain), {"plain": plain})
+    for plain in (dict, list, tuple)
+}

@@ -1,0 +1,60 @@
+"""Random orders as pure functions of a key.
+
+Saved states depend on these exact values, so they use no library's generator, whose output may
+change between releases. tests/golden pins them.
+"""
+
+import hashlib
+
+import numpy as np
+
+from ..codec.interface import Array
+
+_ROUNDS = 8
+_MIN_BITS = 6  # A Feistel network on fewer bits favours some orders.
+
+
+def key(*parts: object) -> int:
+    """Hash plain Python values into 64 bits."""
+    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:8], "little")
+
+
+def hashed(numbers: Array, key: int) -> Array:
+    """Map each number to 64 random-looking bits, one to one. This is SplitMix64."""
+    bits: Array = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    bits ^= bits >> np.uint64(30)
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> np.uint64(27)
+    bits *= np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def shuffled(count: int, key: int) -> Array:
+    """Return `range(count)` in a random order."""
+    return hashed(np.arange(count), key).argsort()
+
+
+def permute(positions: Array, size: int, key: int) -> Array:
+    """Return what stands at `positions` in one random order of `range(size)`, never building it."""
+    bits = max((size - 1).bit_length(), _MIN_BITS)
+    keys = hashed(np.arange(_ROUNDS), key)
+    values = _feistel(positions.astype(np.uint64), bits, keys)
+    # The network permutes a power of two. Walking its cycle until a value is back in range
+    # permutes the range.
+    outside = np.flatnonzero(values >= size)
+    while len(outside):
+        values[outside] = again = _feistel(values[outside], bits, keys)
+        outside = outside[again >= size]
+    return values.view(np.int64)
+
+
+def _feistel(values: Array, bits: int, keys: Array) -> Array:
+    low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+    high, low = values >> low_bits, values & np.uint64((1 << bits // 2) - 1)
+    for round_key in keys:
+        noise = (low + round_key) * np.uint64(0x9E3779B97F4A7C15)
+        noise ^= noise >> np.uint64(32)
+        noise *= np.uint64(0xBF58476D1CE4E5B9)
+        high ^= noise >> (np.uint64(64) - high_bits)
+        high, low, high_bits, low_bits = low, high, low_bits, high_bits
+    return high << low_bits | low  # type: ignore[no-any-return]

@@ -1,0 +1,44 @@
+"""Which rank this is."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+
+class Ranks:
+    """A rank and world size, each given or else torch.distributed's or torchrun's.
+
+    They are looked up at each use, since a process group may start after a dataset is made.
+    """
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self._given = rank, world_size
+        self._inherited: tuple[int, int] | None = None
+        self.resolve()
+
+    def resolve(self) -> tuple[int, int]:
+        rank, size = self._given
+        if rank is None and size == 1:
+            return 0, 1
+        if rank is None or size is None:
+            found_rank, found_size = self._detect() or (0, 1)
+            if rank is None and size not in (None, found_size):
+                raise ValueError(
+                    f"world_size={size} is not this job's ({found_size}). Give rank= too."
+                )
+            rank, size = found_rank if rank is None else rank, found_size
+        if not 0 <= rank < size:
+            raise ValueError(f"rank={rank} does not fit world_size={size}.")
+        return int(rank), int(size)
+
+    def _detect(self) -> tuple[int, int] | None:
+        if dist.is_available() and dist.is_initialized():
+            return dist.get_rank(), dist.get_world_size()
+        if self._inherited is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        return self._inherited
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group of its own.
+        return {**vars(self), "_inherited": self._detect()}
