@@ -1,0 +1,49 @@
+"""TFRecord files, read in place by PyTorch."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from .codec import engine
+from .errors import CorruptRecordError, FeatureError, TFRecordError
+from .features.fixed import Fixed
+from .features.image import Image
+from .features.infer import infer_features
+from .features.raw import Raw
+from .features.sequences import FeatureList, VarLen
+from .features.tensor import SerializedTensor
+from .features.writer import TFRecordWriter
+from .records.index import build_index
+
+__all__ = [
+    "Collate",
+    "CorruptRecordError",
+    "FeatureError",
+    "FeatureList",
+    "Fixed",
+    "Image",
+    "Loader",
+    "Mixture",
+    "Ragged",
+    "Raw",
+    "SerializedTensor",
+    "TFRecordDataset",
+    "TFRecordError",
+    "TFRecordStream",
+    "TFRecordWriter",
+    "VarLen",
+    "build_index",
+    "engine",
+    "infer_features",
+]
+
+if _TYPE_CHECKING:
+    from .data import Collate, Loader, Mixture, Ragged, TFRecordDataset, TFRecordStream
+else:
+    # These import torch, which takes seconds that the command line should not wait for.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(".data", __name__), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,5 +1,7 @@
 """The native engine: allocates outputs for the C extension, and hands it whole batches."""
 
+from typing import Any
+
 import numpy as np
 
 from . import _native, reference
@@ -18,7 +20,10 @@ from .interface import (
 
 NAME = "native"
 
-_DTYPES = {Kind.FLOAT: np.dtype(np.float32), Kind.INT64: np.dtype(np.int64)}
+_DTYPES: dict[Kind, np.dtype[Any]] = {
+    Kind.FLOAT: np.dtype(np.float32),
+    Kind.INT64: np.dtype(np.int64),
+}
 
 
 def scan(data: Array, limit: int) -> Array:
@@ -49,7 +54,8 @@ def parse(data: Array, starts: Array, ends: Array, query: Query, allocate: Alloc
     if others < 0:
         return reference.parse(data, starts, ends, query, allocate)
 
-    columns, outputs = [], []
+    columns: list[Column] = []
+    outputs: list[Array] = []
     counts = cells[:, :, 2].T
     for k, (total, steps, fewest, most) in enumerate(totals.tolist()):
         _, kind, is_list = query.keys[k]

@@ -178,5 +178,9 @@ def _column(key: Key, rows: list[Any], steps: list[int], allocate: Allocate) -> 
         values = allocate((len(flat),), np.dtype("f4" if key.kind is Kind.FLOAT else "i8"))
         values[:] = flat
     return Column(
-        values, data, counts, common_count(counts), np.array(steps, np.int64) if key.is_list else None
+        values,
+        data,
+        counts,
+        common_count(counts),
+        np.array(steps, np.int64) if key.is_list else None,
     )

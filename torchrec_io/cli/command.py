@@ -1,0 +1,29 @@
+"""What the commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+OK, BAD_DATA, BAD_USE = 0, 1, 2
+
+
+class Command(Protocol):
+    """A command is a module. Its docstring is its help: a summary, then examples."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None: ...
+
+    def run(self, args: Namespace) -> tuple[Any, int]:
+        """Return a JSON-safe report, and the exit code."""
+
+    def lines(self, report: Any) -> Iterator[str]:
+        """Put a report into words. The caller escapes control characters."""
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"expected a positive integer, not {text!r}")
+    return int(text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,90 @@
+"""Print the first records in readable form.
+
+examples:
+  torchrec-io head data/train-00000-of-00010
+  torchrec-io head data/ -n 1 --json      # every value; binary ones in base64
+"""
+
+import base64
+import math
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import place
+from ..features.image import format_of
+from ..features.infer import read_all
+from ..records.patterns import resolve
+from . import record
+from .command import OK, counted, positive
+
+_VALUES, _STEPS, _CHARACTERS = 8, 3, 60
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("-n", "--count", type=positive, default=3, help="records (default: 3)")
+
+
+def run(args: Namespace) -> tuple[Any, int]:
+    report = []
+    shards = resolve(args.files, args.storage_options)
+    for records in read_all(shards, args.count, args.max_record_bytes):
+        for i, (file, number, offset) in enumerate(records.table[2:].T.tolist()):
+            entry: dict[str, Any] = {
+                "file": records.names[file],
+                "record": number,
+                "offset": offset,
+            }
+            if (parsed := record.parse(records.payload(i))) is None:
+                entry["payload"] = _plain(records.payload(i))
+            else:
+                entry["features"] = {name: _feature(f) for name, f in parsed.features.items()}
+                entry["feature_lists"] = {
+                    name: list(map(_feature, steps)) for name, steps in parsed.lists.items()
+                }
+            report.append(entry)
+    return report, OK
+
+
+def _feature(feature: record.Feature) -> dict[str, Any]:
+    return {"kind": feature.kind and str(feature.kind), "values": list(map(_plain, feature.values))}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        text = value.decode(errors="surrogateescape")
+        if "".join(text.split()).isprintable():
+            return text
+        return {"base64": base64.b64encode(value).decode()}
+    return value if math.isfinite(value) else str(value)  # JSON has no NaN.
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, dict):
+        content = base64.b64decode(value["base64"])
+        if kind := format_of(content):
+            return f"<{kind} image, {counted(len(content), 'byte')}>"
+        return f"<{counted(len(content), 'byte')}: {content[:16]!r}{'...' * (len(content) > 16)}>"
+    if isinstance(value, str):
+        return repr(value[:_CHARACTERS]) + "..." * (len(value) > _CHARACTERS)
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def _summary(feature: dict[str, Any]) -> str:
+    values = feature["values"]
+    shown = ", ".join([*map(_short, values[:_VALUES])] + ["..."] * (len(values) > _VALUES))
+    return f"{feature['kind']}[{len(values)}] {shown}".rstrip() if feature["kind"] else "no kind"
+
+
+def lines(report: Any) -> Iterator[str]:
+    for entry in report:
+        yield place(entry["file"], entry["record"], entry["offset"])
+        if "payload" in entry:
+            yield f"  no Example: {_short(entry['payload'])}"
+            continue
+        for name, feature in entry["features"].items():
+            yield f"  {name}: {_summary(feature)}"
+        for name, steps in entry["feature_lists"].items():
+            yield f"  {name}: {counted(len(steps), 'step')}"
+            yield from (f"    {_summary(step)}" for step in steps[:_STEPS])
+            yield from ["    ..."] * (len(steps) > _STEPS)

@@ -1,0 +1,36 @@
+"""Build indexes ahead of time, several shards at once.
+
+examples:
+  torchrec-io index data/
+  torchrec-io index 's3://bucket/train-*' --directory indexes
+  torchrec-io index data/ --format dali --directory dali-indexes
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from ..records.index import build_index
+from .command import OK
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--directory", help="where they go (default: .torchrec_io beside the data)")
+    parser.add_argument(
+        "--format", choices=["native", "dali"], default="native", help="dali writes text"
+    )
+
+
+def run(args: Namespace) -> tuple[Any, int]:
+    paths = build_index(
+        args.files,
+        directory=args.directory,
+        format=args.format,
+        max_record_bytes=args.max_record_bytes,
+        storage_options=args.storage_options,
+    )
+    return {"indexes": paths}, OK
+
+
+def lines(report: Any) -> Iterator[str]:
+    yield from report["indexes"]
