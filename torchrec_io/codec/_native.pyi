@@ -20,8 +20,8 @@ def read(
     files: Array,
     offsets: Array,
     sizes: Array,
-    check: int,
     out: Array,
+    check: int,
     /,
 ) -> tuple[int, int]:
     """Read ranges end to end into `out`. Return a status, and the range that it concerns."""
@@ -29,30 +29,22 @@ def read(
 def gather(data: Array, starts: Array, ends: Array, out: Array, /) -> None:
     """Copy spans end to end into `out`, which they must fill."""
 
-def locate(
-    data: Array,
-    starts: Array,
-    ends: Array,
-    names: bytes,
+def parse(
+    text: bytes,
     keys: Array,
-    cells: Array,
-    totals: Array,
+    counts: Array,
+    outputs: list[Array],
     sequence: bool,
+    check: int,
     /,
-) -> int:
-    """Fill `cells` (uint32 [records, keys, 4]) and `totals` ([keys, 4]), as codec.h lays them out.
+    *source: Any,
+) -> tuple[list[int], list[bool], bool] | None:
+    """Check and parse records, or return None to decline them.
 
-    Return the number of entries that no key asked for, or -1 to decline the batch.
+    `source` is `data, starts, ends`; or `read`'s first six arguments, with `out` as scratch space.
+    `counts` is int32 `[records, keys]`. Each key has an output for its values, then one for their
+    spans if they are bytes, then one for its steps if it is a feature list.
+
+    Returns how many bytes each output needed, whether each key's counts differ, and whether the
+    records hold other keys. Unless every output had room, their contents mean nothing.
     """
-
-def fill(
-    data: Array,
-    starts: Array,
-    ends: Array,
-    names: bytes,
-    keys: Array,
-    cells: Array,
-    outputs: list[Any],
-    /,
-) -> None:
-    """Decode into `outputs`: each key's values, followed for a feature list by its step sizes."""

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -46,6 +45,8 @@ class Key(NamedTuple):
     name: str
     kind: Kind
     is_list: bool = False
+    prefix: bytes = b""
+    """If all of the key's bytes values begin with this, an engine may leave it out."""
 
 
 class Query:
@@ -55,13 +56,11 @@ class Query:
         self.keys = tuple(keys)
         # An Example has no feature lists, so their field is skipped unread unless it is wanted.
         self.sequence = sequence or any(key.is_list for key in self.keys)
-        names = [key.name.encode() for key in self.keys]
-        starts = accumulate(map(len, names), initial=0)
-        self.names = b"".join(names)
-        self.table = np.array(
-            [(s, len(n), *key[1:]) for key, n, s in zip(self.keys, names, starts, strict=False)],
-            np.int64,
-        )
+        self.memo: Any = None
+        """Whatever an engine wants to keep from one batch to the next."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "memo": None}
 
 
 class FileTable:
@@ -80,6 +79,25 @@ class FileTable:
         return os.fsdecode(self.paths[start : self.paths.index(0, start)])
 
 
+class InMemory(NamedTuple):
+    """Record i, framing included, is `data[starts[i]:ends[i]]`."""
+
+    data: Array
+    starts: Array
+    ends: Array
+
+
+class InFiles(NamedTuple):
+    """Record i, framing included, is `sizes[i]` bytes at `offsets[i]` in file `files[i]`."""
+
+    table: FileTable
+    files: Array
+    offsets: Array
+    sizes: Array
+    scratch: Array
+    """Room for the largest."""
+
+
 @dataclass(slots=True)
 class Column:
     """One key's values over a batch. A row is a record or, in a feature list, a step."""
@@ -87,12 +105,15 @@ class Column:
     values: Array
     """int64 or float32 `[n]`. For bytes, `[n, 2]`: where each value starts and ends in `data`."""
     data: Array
+    """For bytes, the values end to end."""
     counts: Array
     """The number of values in each row."""
     width: int | None
     """The count that all rows share, if they do."""
     steps: Array | None = None
     """For a feature list, the number of rows in each record."""
+    is_stripped: bool = False
+    """Whether the key's prefix has been left out."""
 
 
 class Parsed(NamedTuple):
@@ -125,19 +146,28 @@ class Engine(Protocol):
     ) -> tuple[int, int]:
         """Read and check ranges, end to end into `out`. Return a status, and the range it is of.
 
-        Files are opened one at a time and closed again, so any number of them needs one
-        descriptor, and nothing is left to share across a fork.
+        Only a few files are open at a time, and none after the call. So any number of them can be
+        read, and nothing is left to share across a fork.
         """
 
     def gather(self, data: Array, starts: Array, ends: Array, out: Array) -> None:
         """Copy spans of `data` end to end into the contiguous array `out`, filling it."""
 
-    def parse(
-        self, data: Array, starts: Array, ends: Array, query: Query, allocate: Allocate
-    ) -> Parsed:
-        """Return a column for each key, or raise `ParseError` for the first bad record."""
+    def try_parse(
+        self, records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
+    ) -> Parsed | None:
+        """Read, check and parse a batch in one go, to the result that `reference.parse` gives.
+
+        Returns None if anything is wrong or unusual. The caller then takes those steps one at a
+        time, and so finds out which.
+        """
+
+
+NO_DATA = np.empty(0, np.uint8)
 
 
 def common_count(counts: Array) -> int | None:
     """Return the value that all `counts` have, if there is one."""
-    return int(counts[0]) if len(counts) and (counts == counts[0]).all() else None
+    # Comparing bytes is several times quicker than NumPy's reduction, and keeps the GIL.
+    is_common = len(counts) and counts.tobytes() == counts[:1].tobytes() * len(counts)
+    return int(counts[0]) if is_common else None

@@ -4,14 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from . import _native, reference
+from . import _native
+from .forecast import Forecast
 from .interface import (
     FRAMING,
+    NO_DATA,
     Allocate,
     Array,
     Check,
     Column,
     FileTable,
+    InFiles,
+    InMemory,
     Kind,
     Parsed,
     Query,
@@ -20,9 +24,11 @@ from .interface import (
 
 NAME = "native"
 
+_INT64 = np.dtype(np.int64)
 _DTYPES: dict[Kind, np.dtype[Any]] = {
+    Kind.BYTES: np.dtype(np.uint8),
     Kind.FLOAT: np.dtype(np.float32),
-    Kind.INT64: np.dtype(np.int64),
+    Kind.INT64: _INT64,
 }
 
 
@@ -39,39 +45,80 @@ def check(data: Array, starts: Array, ends: Array, level: Check) -> int | None:
 def read(
     table: FileTable, files: Array, offsets: Array, sizes: Array, level: Check, out: Array
 ) -> tuple[int, int]:
-    return _native.read(table.paths, table.stamps, files, offsets, sizes, level, out)
+    return _native.read(table.paths, table.stamps, files, offsets, sizes, out, level)
 
 
 def gather(data: Array, starts: Array, ends: Array, out: Array) -> None:
     _native.gather(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out)
 
 
-def parse(data: Array, starts: Array, ends: Array, query: Query, allocate: Allocate) -> Parsed:
-    cells = np.empty((len(starts), len(query.keys), 4), np.uint32)
-    totals = np.empty((len(query.keys), 4), np.int64)
-    batch = (data, starts, ends, query.names, query.table, cells)
-    others = _native.locate(*batch, totals, query.sequence)
-    if others < 0:
-        return reference.parse(data, starts, ends, query, allocate)
+def try_parse(
+    records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
+) -> Parsed | None:
+    plan = query.memo = query.memo or _Plan(query, strips=True)
+    parsed = plan.run(records, level, allocate)
+    if parsed is None and plan.has_prefixes:  # Perhaps this file's values begin another way.
+        plan = _Plan(query, strips=False)
+        if parsed := plan.run(records, level, allocate):
+            query.memo = plan
+    return parsed
 
-    columns: list[Column] = []
-    outputs: list[Array] = []
-    counts = cells[:, :, 2].T
-    for k, (total, steps, fewest, most) in enumerate(totals.tolist()):
-        _, kind, is_list = query.keys[k]
-        if kind is Kind.BYTES:
-            values = np.empty((total, 2), np.int64)
+
+class _Plan:
+    """A query, in the form that the extension takes."""
+
+    def __init__(self, query: Query, strips: bool) -> None:
+        self._keys, self._sequence = query.keys, query.sequence
+        self.has_prefixes = strips and any(key.prefix for key in query.keys)
+        text, rows = bytearray(), []
+        self._dtypes: list[np.dtype[Any]] = []  # One for each output.
+        for name, kind, is_list, prefix in query.keys:
+            rows.append((len(text), len(name.encode()), len(prefix * strips), kind, is_list))
+            text += name.encode() + prefix
+            self._dtypes += [_DTYPES[kind], *[_INT64] * ((kind is Kind.BYTES) + is_list)]
+        self._text, self._table = bytes(text), np.array(rows, np.int64)
+        self._forecast = Forecast(len(self._dtypes))
+
+    def run(self, records: InMemory | InFiles, level: Check, allocate: Allocate) -> Parsed | None:
+        source: tuple[Any, ...] = records
+        if isinstance(records, InFiles):
+            source, sizes = (records.table.paths, records.table.stamps, *records[1:]), records.sizes
         else:
-            values = allocate((total,), _DTYPES[kind])
-        outputs.append(values)
-        if is_list:
-            outputs.append(np.empty(steps, np.int64))
-            columns.append(Column(values, data, outputs[-1], None, cells[:, k, 3].astype(np.int64)))
-        else:
-            width = most if fewest == most and len(starts) else None
-            columns.append(Column(values, data, counts[k], width))
-    _native.fill(*batch, outputs)
-    for column in columns:
-        if column.steps is not None:
-            column.width = common_count(column.counts)
-    return Parsed(columns, others > 0)
+            sizes = records.ends - records.starts
+        counts = np.empty((len(sizes), len(self._keys)), np.int32)
+        room = self._forecast.room(sizes)
+        for _ in range(2):
+            pairs = zip(room, self._dtypes, strict=True)
+            outputs = [allocate((size // dtype.itemsize,), dtype) for size, dtype in pairs]
+            result = _native.parse(
+                self._text, self._table, counts, outputs, self._sequence, level, *source
+            )
+            if result is None:
+                return None
+            used, varies, has_others = result
+            if used == room or all(map(int.__le__, used, room)):
+                self._forecast.learn(sizes, used)
+                if used != room:
+                    outputs = list(map(_trimmed, outputs, used))
+                return Parsed(self._columns(outputs, counts, varies), has_others)
+            room, outputs = used, []
+        return None  # The file changed between the two reads.
+
+    def _columns(self, outputs: list[Array], counts: Array, varies: list[bool]) -> list[Column]:
+        columns, take = [], iter(outputs).__next__
+        firsts = counts[0].tolist() if len(counts) else [None] * len(varies)
+        for key, rows, first, differs in zip(self._keys, counts.T, firsts, varies, strict=True):
+            column = Column(take(), NO_DATA, rows, None if differs else first)
+            if key.kind is Kind.BYTES:
+                column.data, column.values = column.values, take().reshape(-1, 2)
+                column.is_stripped = self.has_prefixes and bool(key.prefix)
+            if key.is_list:
+                column.steps, column.counts = rows, take()
+                column.width = common_count(column.counts)
+            columns.append(column)
+        return columns
+
+
+def _trimmed(output: Array, size: int) -> Array:
+    part = output[: size // output.itemsize]
+    return part if 2 * size >= output.nbytes else part.copy()  # So as not to hold on to the rest.

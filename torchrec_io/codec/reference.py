@@ -15,6 +15,7 @@ from .interface import (
     FOOTER,
     FRAMING,
     HEADER,
+    NO_DATA,
     READ_CHANGED,
     READ_DAMAGED,
     READ_OK,
@@ -23,6 +24,8 @@ from .interface import (
     Check,
     Column,
     FileTable,
+    InFiles,
+    InMemory,
     Key,
     Kind,
     Parsed,
@@ -142,7 +145,14 @@ def contents(feature: Any) -> tuple[Kind | None, Any]:
     return (None, ()) if field is None else (_KINDS[field], getattr(feature, field).value)
 
 
+def try_parse(
+    records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
+) -> Parsed | None:
+    return None  # This engine always takes one step at a time.
+
+
 def parse(data: Array, starts: Array, ends: Array, query: Query, allocate: Allocate) -> Parsed:
+    """Return a column for each key, or raise `ParseError` for the first bad record."""
     wanted = [(key.name.encode(), key.is_list) for key in query.keys]
     rows: list[list[Any]] = [[] for _ in wanted]
     steps: list[list[int]] = [[] for _ in wanted]
@@ -169,10 +179,11 @@ def parse(data: Array, starts: Array, ends: Array, query: Query, allocate: Alloc
 def _column(key: Key, rows: list[Any], steps: list[int], allocate: Allocate) -> Column:
     counts = np.array([len(row) for row in rows], np.int64)
     flat = [value for row in rows for value in row]
-    data = np.empty(0, np.uint8)
+    data = NO_DATA
     if key.kind is Kind.BYTES:
-        data = np.frombuffer(b"".join(flat), np.uint8)
         bounds = np.cumsum([0, *map(len, flat)], dtype=np.int64)
+        data = allocate((int(bounds[-1]),), np.dtype(np.uint8))
+        data[:] = np.frombuffer(b"".join(flat), np.uint8)
         values = np.stack([bounds[:-1], bounds[1:]], axis=1)
     else:
         values = allocate((len(flat),), np.dtype("f4" if key.kind is Kind.FLOAT else "i8"))

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 from ..codec.interface import Array
 from ..features import tfds
 from ..features.fields import flatten
+from ..records.batch import Records
 from ..records.index import Indexer, IndexOption
 from ..records.patterns import Files, Selection
 from ..records.reader import Reader
@@ -101,7 +102,7 @@ class TFRecordDataset(Dataset[Any]):
             index = np.arange(*index.indices(len(self)))
         if isinstance(index, Sequence) or np.ndim(index):
             return handoff.for_main_process(batching.collate(self._samples(index)))
-        records = self._reader.read(self._checked([operator.index(index)]))
+        records = self._reader.locate(self._checked([operator.index(index)]))
         sample = self._maker.samples(records, self.transform or _unchanged)[0]
         return dict(sample) if type(sample) is Sample else sample
 
@@ -114,7 +115,9 @@ class TFRecordDataset(Dataset[Any]):
         return [with_specs(self[index], fields) for index in indices]
 
     def _samples(self, indices: Any) -> Sequence[Any]:
-        records = self._reader.read(self._checked(indices))
+        return self._read(self._reader.locate(self._checked(indices)))
+
+    def _read(self, records: Records) -> Sequence[Any]:
         return self._maker.samples(records, self.transform, handoff.allocator())
 
     def _checked(self, indices: Any) -> Array:

@@ -19,7 +19,7 @@ from .sharding import Balance, Share
 from .stream import TFRecordStream
 
 Step = tuple[Job, Any]
-_ORDER_AT_ONCE = 1 << 14
+_ORDER_AT_ONCE, _LOCATE_AT_ONCE = 1 << 14, 1 << 11
 
 
 class Feed(ABC):
@@ -86,20 +86,30 @@ class MapFeed(Feed):
             if self._seed is not None:
                 key = order.key("order", self._seed, epoch)
                 batches = order.permute(batches.ravel(), total, key).reshape(batches.shape)
-            for i, indices in enumerate(batches):
+            for i, job in enumerate(self._jobs(batches)):
                 after = done + (step + first + i * self._lanes + 1) * stride
-                yield partial(self._fetch, indices), min(after, total)
+                yield job, min(after, total)
             step += len(block)
 
     def advance(self, position: Any, note: Any) -> Any:
         return note
 
+    def _jobs(self, batches: Array) -> Iterator[Job]:
+        dataset, size = self._dataset, batches.shape[1]
+        if self.is_batched or type(dataset) is not TFRecordDataset:
+            yield from (partial(self._fetch, indices) for indices in batches)
+            return
+        # Looking records up has a fixed cost, which small batches share.
+        at_once = max(1, _LOCATE_AT_ONCE // size)
+        for first in range(0, len(batches), at_once):
+            records = dataset._reader.locate(batches[first : first + at_once].ravel())
+            for start in range(0, len(records), size):
+                yield partial(dataset._read, records[start : start + size])
+
     def _fetch(self, indices: Array) -> Any:
         dataset = self._dataset
         if self.is_batched:
             return dataset[int(indices[0])]
-        if type(dataset) is TFRecordDataset:
-            return dataset._samples(indices)
         if fetch := getattr(dataset, "__getitems__", None):
             return fetch(indices.tolist())
         return [dataset[index] for index in indices.tolist()]

@@ -179,7 +179,7 @@ class Loader:
             share = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             threads = min(max(share, 1), _MAX_THREADS)
         jobs = (partial(run, job, note) for job, note in work.lane(0))
-        return run_ahead(jobs, threads, threads + self._prefetch)
+        return run_ahead(jobs, threads, threads + self._prefetch - 1)  # _one_ahead holds another.
 
     def _from_workers(
         self, work: "_Work", device: torch.device | None

@@ -26,7 +26,8 @@ def hashed(numbers: Array, key: int) -> Array:
     bits *= np.uint64(0xBF58476D1CE4E5B9)
     bits ^= bits >> np.uint64(27)
     bits *= np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    bits ^= bits >> np.uint64(31)
+    return bits
 
 
 def shuffled(count: int, key: int) -> Array:

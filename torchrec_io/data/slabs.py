@@ -100,12 +100,15 @@ class Pool:
             return self._check_out(slab), view
 
     def send(self, array: Array) -> Ticket:
-        """Give an array to the main process, copying it only if it is not a whole slab's."""
+        """Give an array to the main process, copying it only if it does not fill most of a slab."""
         address = array.ctypes.data if array.flags.c_contiguous else None
         with self._lock:
             for slab in self._slabs:
-                if slab.address == address and slab.unsent_size == array.nbytes:
-                    return self._check_out(slab)
+                if (
+                    slab.address == address
+                    and 0 < array.nbytes <= slab.unsent_size <= 2 * array.nbytes
+                ):
+                    return self._check_out(slab)._replace(size=array.nbytes)
         ticket, view = self.reserve(array.nbytes)
         view.view(array.dtype).reshape(array.shape)[...] = array
         return ticket

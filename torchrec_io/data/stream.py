@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, Self
 
+from ..codec.interface import Check
 from ..features import tfds
 from ..records.batch import Records
 from ..records.cursor import Piece, Shards
@@ -226,7 +227,7 @@ class TFRecordStream(Stream):
 
     def _checked(self, records: Records) -> Records:
         if self._verify and not self._skip:  # A skipping cursor has checked them already.
-            records.verify()
+            records.pending = Check.PAYLOADS
         return records
 
     def _batch(self, records: Records) -> Any:

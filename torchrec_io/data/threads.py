@@ -15,8 +15,9 @@ def run_ahead(
 ) -> Generator[_T, None, None]:
     """Yield each job's result, with up to `depth` jobs under way. Closing it stops the threads.
 
-    The threads also advance `jobs`, one at a time, since for a stream that is where reading is
-    done. An executor would leave that to the consumer, and costs more for each job.
+    Whoever runs a job also takes it from `jobs`, since for a stream that is where reading is done.
+    The consumer counts as one of several threads: rather than sleep until a result comes, it runs
+    a job itself. That keeps each core with one thread, and saves two wake-ups a batch.
     """
     if not threads:
         yield from (job() for job in jobs)
@@ -24,21 +25,27 @@ def run_ahead(
     requests: SimpleQueue[SimpleQueue[Any] | None] = SimpleQueue()
     turn, stopping = threading.Lock(), False
 
-    def serve() -> bool:
+    def serve(may_wait: bool) -> bool:
+        """Run the next job. False if there is none to be had."""
         reply = None
+        if not turn.acquire(may_wait):  # It makes the nth request get the nth job.
+            return False
         try:
-            with turn:  # So the nth request gets the nth job.
-                if (reply := requests.get()) is None or stopping:
+            try:
+                if (not may_wait and requests.empty()) or not (reply := requests.get()) or stopping:
                     return False
                 job = next(jobs, None)
+            finally:
+                turn.release()
             reply.put((job() if job else _END, None))
         except BaseException as error:
-            assert reply is not None
+            if reply is None or (isinstance(error, KeyboardInterrupt) and not may_wait):
+                raise
             reply.put((None, error))
         return True
 
     def work() -> None:
-        while serve():
+        while serve(may_wait=True):
             pass
 
     replies: deque[SimpleQueue[Any]] = deque()
@@ -48,13 +55,18 @@ def run_ahead(
         requests.put(replies[-1])
 
     def receive() -> Any:
+        while threads > 1 and replies[0].empty() and serve(may_wait=False):
+            pass
         result, error = replies.popleft().get()
         if error is not None:
             raise error
         request()
         return result
 
-    pool = [threading.Thread(target=work, name="torchrec_io", daemon=True) for _ in range(threads)]
+    pool = [
+        threading.Thread(target=work, name="torchrec_io", daemon=True)
+        for _ in range(max(threads - 1, 1))
+    ]
     try:
         for thread in pool:
             thread.start()

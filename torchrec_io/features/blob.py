@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import codec
 from ..codec.interface import Allocate, Array, Column, Kind
 from . import dtypes
 from .spec import Context, Spec, Stored, checked_pad, frozen
@@ -53,7 +52,10 @@ class Blob(Spec):
 
     @abstractmethod
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
-        """Decode `data[start:end]` for each of one or more spans."""
+        """Decode `data[start:end]` for each of one or more spans, which fill `data` end to end.
+
+        The result may be a view of `data`.
+        """
 
     @abstractmethod
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes: ...
@@ -66,7 +68,10 @@ class Blob(Spec):
         if isinstance(self.default, bytes):
             if self._siblings:
                 raise ValueError("bytes have no shape here, so give numbers")
-            data, spans = np.frombuffer(self.default, np.uint8), np.array([[0, len(self.default)]])
+            data, spans = (
+                np.frombuffer(bytearray(self.default), np.uint8),
+                np.array([[0, len(self.default)]]),
+            )
             siblings: dict[str, Column] = {}
             context = Context(np.empty, siblings.__getitem__)
             return rows_of(self._decode_blobs(data, spans, context))[0]
@@ -140,10 +145,8 @@ def each_blob(
     return collect(samples(), len(spans), allocate)
 
 
-def copy_arrays(data: Array, starts: Array, ends: Array, out: Array) -> Array:
-    """Fill `out` with spans of `data`, which need not be aligned."""
-    raw = out.reshape(-1).view(np.uint8)
-    codec.active().gather(data, starts, ends, raw)
-    if out.dtype == np.bool_:
-        np.minimum(raw, 1, out=raw)  # Any byte but zero is true, yet torch assumes 0 or 1.
-    return out
+def as_arrays(data: Array, dtype: str, shape: tuple[int, ...]) -> Array:
+    """View bytes, which are aligned and ours to change, as an array."""
+    if dtype == "bool":
+        np.minimum(data, 1, out=data)  # Any byte but zero is true, yet torch assumes 0 or 1.
+    return data.view(dtypes.DTYPES[dtype]).reshape(shape)

@@ -1,12 +1,10 @@
 """From records to each feature's values."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-import numpy as np
-
-from .. import codec
 from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
 from ..records.batch import Records
 from . import explain
@@ -50,20 +48,22 @@ class SpecDecoder:
         self.features = features
         keys: dict[tuple[str, bool], Key] = {}
         for key in self._keys():
-            if (other := keys.setdefault((key.name, key.is_list), key)) != key:
+            if (other := keys.setdefault((key.name, key.is_list), key)).prefix != key.prefix:
+                keys[key.name, key.is_list] = other._replace(prefix=b"")
+            if other.kind != key.kind:
                 raise ValueError(
                     f'Feature "{key.name}" is read both as {other.kind!s} and as {key.kind!s}.'
                 )
         self._query = Query(keys.values(), sequence=sequence)
         self._positions = {name: position for position, name in enumerate(keys)}
-        # Each field's column, and whether an earlier field has it too.
+        # Each field's column, and whether another field has it too.
         positions = [self._positions[field.key, field.spec._is_list] for field in self.fields]
-        firsts = {position: i for i, position in reversed(list(enumerate(positions)))}
-        self._sources = [(position, firsts[position] < i) for i, position in enumerate(positions)]
+        uses = Counter(positions)
+        self._sources = [(position, uses[position] > 1) for position in positions]
 
     def _keys(self) -> Iterable[Key]:
         for field in self.fields:
-            yield Key(field.key, field.spec._kind, field.spec._is_list)
+            yield Key(field.key, field.spec._kind, field.spec._is_list, field.spec._prefix)
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
     def decode(self, records: Records, allocate: Allocate) -> Decoded:
@@ -74,8 +74,7 @@ class SpecDecoder:
         return self.shape(records, parsed.columns, allocate)
 
     def parse(self, records: Records, allocate: Allocate) -> Parsed:
-        engine = codec.active()
-        return engine.parse(records.data, records.starts, records.ends, self._query, allocate)
+        return records.parse(self._query, allocate)
 
     def shape(self, records: Records, columns: list[Column], allocate: Allocate) -> Decoded:
         def sibling(name: str) -> Column:
@@ -86,7 +85,7 @@ class SpecDecoder:
         for field, (position, shared) in zip(self.fields, self._sources, strict=True):
             column = columns[position]
             if shared:  # Editing one result in place must not change another.
-                column = replace(column, values=np.array(column.values))
+                column = replace(column, values=column.values.copy(), data=column.data.copy())
             try:
                 decoded.append(field.spec._decode(column, context))
             except Misfit as misfit:

@@ -4,11 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from ..codec.interface import Array, Column, common_count
 from . import dtypes
-from .blob import Blob, copy_arrays
+from .blob import Blob, as_arrays
 from .spec import Context, as_shape
 from .values import Misfit, Values, offsets_of
 
@@ -70,16 +68,13 @@ class Raw(Blob):
         return tuple(dim for dim in dims if isinstance(dim, str))
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
-        dtype, (starts, ends) = dtypes.DTYPES[self.dtype], spans.T.copy()
-        sizes, shapes = ends - starts, self._stored_shapes(len(spans), context)
+        sizes, shapes = spans[:, 1] - spans[:, 0], self._stored_shapes(len(spans), context)
         if len(shapes) == 1 and (size := common_count(sizes)) is not None:
-            out = context.allocate((len(spans), *self._fit(shapes[0], size, 0)), dtype)
-            return self._reorder(copy_arrays(data, starts, ends, out))
-        arrays = []
-        for row, size in enumerate(sizes.tolist()):
-            out = np.empty(self._fit(shapes[row % len(shapes)], size, row), dtype)
-            arrays.append(self._reorder(copy_arrays(data, starts[row, None], ends[row, None], out)))
-        return arrays
+            return self._view(data, (len(spans), *self._fit(shapes[0], size, 0)))
+        return [
+            self._view(data[start:end], self._fit(shapes[row % len(shapes)], end - start, row))
+            for row, (start, end) in enumerate(spans.tolist())
+        ]
 
     def _stored_shapes(self, rows: int, context: Context) -> list[list[int]]:
         """Return each row's shape with the names filled in, or the one that all rows have."""
@@ -126,7 +121,8 @@ class Raw(Blob):
             row, f"holds {size:,} bytes, but {self!r}{here} needs {multiple}{needs:,}. {advice}"
         )
 
-    def _reorder(self, array: Array) -> Array:
+    def _view(self, data: Array, shape: tuple[int, ...]) -> Array:
+        array = as_arrays(data, self.dtype, shape)
         return array.byteswap(inplace=True) if self.byteorder == "big" else array
 
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,10 @@ class _Sequence(Spec):
     @property
     def _kind(self) -> Kind:
         return self._item._kind
+
+    @property
+    def _prefix(self) -> bytes:
+        return self._item._prefix
 
     @property
     def _siblings(self) -> tuple[str, ...]:
@@ -144,7 +148,7 @@ class VarLen(_Sequence):
     def _decode(self, column: Column, context: Context) -> Values:
         counts = column.counts
         if isinstance(self.dtype, Blob):
-            items = Column(column.values, column.data, np.ones(len(column.values), np.int64), 1)
+            items = replace(column, counts=np.ones(len(column.values), np.int64), width=1)
             return self._decode_items(items, counts, context, "value")
         if (size := math.prod(self.shape)) > 1:
             counts, rest = np.divmod(counts, size)

@@ -51,6 +51,11 @@ class Spec(ABC):
         return False
 
     @property
+    def _prefix(self) -> bytes:
+        """What each bytes value is expected to begin with. Its column may come without that."""
+        return b""
+
+    @property
     def _siblings(self) -> tuple[str, ...]:
         """The integer features that decoding needs."""
         return ()

@@ -2,19 +2,19 @@
 
 import functools
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from .. import codec
-from ..codec.interface import Array, common_count
+from ..codec.interface import Array, Column, common_count
 from ..codec.messages import TensorProto
 from . import dtypes, lists, wire
-from .blob import Blob, copy_arrays, each_blob
+from .blob import Blob, as_arrays, each_blob
 from .spec import Context, as_shape
-from .values import Values, nested
+from .values import Values, nested, offsets_of
 
 # TensorFlow's number for each dtype, and the field that holds its values outside tensor_content.
 _TYPES = {
@@ -89,6 +89,32 @@ class SerializedTensor(Blob):
     def _stacks(self) -> bool:
         return self.stack and self.dtype not in ("bytes", "str")
 
+    @property
+    def _prefix(self) -> bytes:
+        # With the header left out, a batch's numbers are parsed straight into their tensor.
+        if (
+            self._dtype is None
+            or self.shape is None
+            or not all(self.shape)
+            or self.default is not None
+        ):
+            return b""
+        size = math.prod(self.shape) * dtypes.DTYPES[self.dtype].itemsize
+        return _header(self.dtype, self.shape) + b"\x22" + wire.varint(size)
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        if not column.is_stripped:
+            return super()._decode(column, context)
+        spans = column.values
+        size = math.prod(self.shape) * dtypes.DTYPES[self.dtype].itemsize
+        if column.width == 1 and common_count(spans[:, 1] - spans[:, 0]) == size:
+            return as_arrays(column.data, self.dtype, (len(spans), *self.shape))
+        whole = [self._prefix + value for value in lists.read_strings(column, "bytes")]
+        bounds = offsets_of(list(map(len, whole)))
+        data = np.frombuffer(b"".join(whole), np.uint8)
+        spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
+        return super()._decode(replace(column, values=spans, data=data), context)
+
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         starts, ends = spans.T.copy()
         # Nearly always, all have the same few bytes in front of their numbers.
@@ -98,8 +124,9 @@ class SerializedTensor(Blob):
             headers = np.empty((len(spans), size), np.uint8)
             codec.active().gather(data, starts, starts + size, headers)
             if headers.tobytes() == headers[0].tobytes() * len(spans):
-                out = context.allocate((len(spans), *shape), dtypes.DTYPES[dtype])
-                return copy_arrays(data, starts + size, ends, out)
+                out = context.allocate((len(data) - headers.size,), headers.dtype)
+                codec.active().gather(data, starts + size, ends, out)
+                return as_arrays(out, dtype, (len(spans), *shape))
         return each_blob(self._decode_one, data, spans, context.allocate)
 
     def _accepts(self, dtype: str, shape: tuple[int, ...]) -> bool:
@@ -161,8 +188,12 @@ class SerializedTensor(Blob):
             array, shape = dtypes.exactly(array, dtypes.DTYPES[dtype]), array.shape
             body = wire.field(4, array.tobytes()) if array.size else b""
         self._check_shape(shape)
-        dims = b"".join(wire.field(2, b"\x08" + wire.varint(n) if n else b"") for n in shape)
-        return b"".join([bytes([8, _NUMBERS[dtype]]), wire.field(2, dims), body])
+        return _header(dtype, shape) + body
+
+
+def _header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    dims = b"".join(wire.field(2, b"\x08" + wire.varint(n) if n else b"") for n in shape)
+    return bytes([8, _NUMBERS[dtype]]) + wire.field(2, dims)
 
 
 def parse(blob: Array | bytes) -> tuple[Any, str, tuple[int, ...]]:

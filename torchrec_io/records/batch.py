@@ -5,8 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import codec
-from ..codec.interface import FOOTER, FRAMING, HEADER, Array, Check
-from ..codec.reference import payload_length
+from ..codec import reference
+from ..codec.interface import (
+    FOOTER,
+    FRAMING,
+    HEADER,
+    Allocate,
+    Array,
+    Check,
+    InFiles,
+    InMemory,
+    Parsed,
+    Query,
+)
 from ..errors import CorruptRecordError, TFRecordError, place
 from . import memory
 
@@ -21,12 +32,15 @@ class Records:
 
     The rows of `table` are each record's start and end in `data`, its file (an index into
     `names`), its number in that file, and its offset there (after inflating).
+
+    A `pending` check is made when the records are first used, so that `parse` can make it in the
+    same pass over their bytes.
     """
 
-    __slots__ = ("data", "names", "table")
-
-    def __init__(self, data: Array, table: Array, names: Sequence[str]) -> None:
-        self.data, self.table, self.names = data, table, names
+    def __init__(
+        self, data: Array, table: Array, names: Sequence[str], pending: Check = Check.NOTHING
+    ) -> None:
+        self.data, self.table, self.names, self.pending = data, table, names, pending
 
     @property
     def starts(self) -> Array:
@@ -44,20 +58,38 @@ class Records:
         return int(self.table.shape[1])
 
     def __getitem__(self, which: slice | Array) -> "Records":
-        return Records(self.data, np.ascontiguousarray(self.table[:, which]), self.names)
+        table = np.ascontiguousarray(self.table[:, which])
+        return Records(self.data, table, self.names, self.pending)
+
+    def parse(self, query: Query, allocate: Allocate) -> Parsed:
+        """Raises `ParseError` for a record that is sound but does not fit the query."""
+        if parsed := codec.active().try_parse(self._source(), self.pending, query, allocate):
+            return parsed
+        self.load()
+        return reference.parse(self.data, self.starts, self.ends, query, allocate)
+
+    def _source(self) -> InMemory | InFiles:
+        return InMemory(self.data, self.starts, self.ends)
+
+    def load(self) -> None:
+        """Have the records in `data`, checked."""
+        if self.pending:
+            self.verify(self.pending)
 
     def payload(self, i: int) -> bytes:
+        self.load()
         return self.data[self.table[0, i] + HEADER : self.table[1, i] - FOOTER].tobytes()
 
     def place(self, i: int) -> str:
         file, number, offset = self.table[2:, i].tolist()
         return place(self.names[file], number, offset)
 
-    def verify(self) -> None:
+    def verify(self, level: Check = Check.PAYLOADS) -> None:
         """Raise for the first record that fails a checksum."""
-        bad = codec.active().check(self.data, self.starts, self.ends, Check.PAYLOADS)
+        bad = codec.active().check(self.data, self.starts, self.ends, level)
         if bad is not None:
             raise self.damage(bad)
+        self.pending = Check.NOTHING
 
     def sift(self) -> tuple["Records", list[int]]:
         """Return the records that pass their checksums, and the positions of the others."""
@@ -71,7 +103,7 @@ class Records:
     def damage(self, i: int) -> CorruptRecordError:
         """Word the error for a record that failed its check."""
         start, end = self.table[:2, i].tolist()
-        length, expected = payload_length(self.data[start:end]), end - start - FRAMING
+        length, expected = reference.payload_length(self.data[start:end]), end - start - FRAMING
         if length == expected:
             return CorruptRecordError(f"{self.place(i)}: the payload fails its checksum. {WAY_OUT}")
         found = "a header that fails its checksum" if length is None else f"one of {length:,}"

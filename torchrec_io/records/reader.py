@@ -1,11 +1,23 @@
 """Reading any records of a set of shards, by number."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 
 from .. import codec
-from ..codec.interface import FRAMING, READ_DAMAGED, READ_OK, Array, Check, FileTable
+from ..codec.interface import (
+    FRAMING,
+    NO_DATA,
+    READ_DAMAGED,
+    READ_OK,
+    Array,
+    Check,
+    FileTable,
+    InFiles,
+    InMemory,
+)
 from ..errors import CorruptRecordError
 from . import compression, inflated, memory
 from .batch import Records, too_large
@@ -14,6 +26,9 @@ from .index_format import BODY
 from .patterns import Selection
 from .storage import LocalFile, LocalPath, Source, each_file, in_threads
 
+_T = TypeVar("_T")
+
+_SCRATCH = 1 << 18
 _CONCURRENT_REQUESTS = 64
 _GAP = 1 << 16  # Reading this much that is not wanted beats making another request.
 
@@ -74,72 +89,68 @@ class Reader:
         self._copied = {n for n, file in enumerate(self._files) if file is not shards[n]}
         return [index.header.records for index in indexes]
 
-    def read(self, indices: Array) -> Records:
-        """Read and check the records with these numbers, which are in range."""
-        try:
-            return self._read(indices)
-        except _CacheGone:
-            pass
-        # Caches get cleared during long jobs.
-        if self._open() == self.counts:
-            try:
-                return self._read(indices)
-            except _CacheGone as gone:
-                raise CorruptRecordError(*gone.args) from None
-        raise CorruptRecordError("The files have changed. Create the dataset again.")
-
-    def _read(self, indices: Array) -> Records:
-        table = np.empty((5, len(indices)), np.int64)
-        if not len(indices):
-            return Records(np.empty(0, np.uint8), table, self.names)
-        starts, ends, files, numbers, offsets = table
-        order = indices.argsort()
-        indices = indices[order]
+    def locate(self, indices: Array) -> "Located":
+        """Find the records with these numbers, which are in range. They are read when used."""
+        table = np.zeros((5, len(indices)), np.int64)
+        _, sizes, files, numbers, offsets = table
         spans = self._firsts[1:].searchsorted(indices, "right")
         files[:] = self._span_shards[spans]
         np.subtract(indices, self._shifts[spans], out=numbers)
-        offsets[:], sizes = self._look_up(files, numbers, spans[0] == spans[-1])
-        np.cumsum(sizes, out=ends)
-        np.subtract(ends, sizes, out=starts)
+        if len(indices):
+            offsets[:], sizes[:] = self._healing(lambda: self._look_up(files, numbers))
+        return Located(self, table, int(sizes.max(initial=0)))
 
-        if ends[-1] > self._limit and (length := int(sizes.max()) - FRAMING) > self._limit:
-            where = Records(ends, table, self.names).place(int(sizes.argmax()))
-            raise too_large(where, length, self._limit)
-        records = Records(memory.empty_bytes(int(ends[-1])), table, self.names)
-        self._fetch(records, sizes)
-        records.table = np.empty_like(table)
-        records.table[:, order] = table
-        return records
+    def _healing(self, read: Callable[[], _T]) -> _T:
+        """Caches get cleared during long jobs. If that is why `read` fails, fill them again."""
+        with suppress(_CacheGone):
+            return read()
+        if self._open() != self.counts:
+            raise CorruptRecordError("The files have changed. Create the dataset again.")
+        try:
+            return read()
+        except _CacheGone as gone:
+            raise CorruptRecordError(*gone.args) from None
 
-    def _look_up(self, files: Array, numbers: Array, ascending: bool) -> tuple[Array, Array]:
-        """Return each record's offset and size. `ascending`: they are of one file, in order."""
-        count = len(numbers)
-        if ascending and (span := int(numbers[-1] - numbers[0])) < 4 * count:
-            positions = numbers - numbers[0]  # Close together: one read serves them all.
-            ranges = files[:1], BODY + 8 * numbers[:1], np.array([8 * span + 16], np.int64)
+    def _look_up(self, files: Array, numbers: Array) -> tuple[Array, Array]:
+        """Return each record's offset and size."""
+        count, first = len(numbers), int(numbers.min())
+        if (span := int(numbers.max()) - first) < 64 * count and (files == files[0]).all():
+            positions = numbers - first  # Close together: one read serves them all.
+            ranges = np.array([[files[0]], [BODY + 8 * first], [8 * span + 16]], np.int64)
             entries = np.empty(span + 2, "<i8")
         else:
-            positions = np.arange(0, 2 * count, 2)
-            ranges = files, BODY + 8 * numbers, np.full(count, 16, np.int64)
+            order = files.argsort()  # So that each index is opened once.
+            positions = np.empty(count, np.int64)
+            positions[order] = np.arange(0, 2 * count, 2)
+            ranges = np.array([files[order], BODY + 8 * numbers[order], np.full(count, 16)])
             entries = np.empty(2 * count, "<i8")
         assert self._indexes is not None
-        out = entries.view(np.uint8)
-        status, at = codec.active().read(self._indexes, *ranges, Check.NOTHING, out)
+        (which, starts, sizes), out = ranges, entries.view(np.uint8)
+        status, at = codec.active().read(self._indexes, which, starts, sizes, Check.NOTHING, out)
         if status == READ_OK:
             offsets, ends = entries[positions], entries[positions + 1]
             sizes = ends - offsets
             bad = (offsets < 0) | (ends < offsets) | (ends > self._sizes[files])
             if not bad.any():
                 return offsets, sizes
-            at = int(bad.argmax())
-        path = self._indexes.path(files[at])
+            which, at = files, int(bad.argmax())
+        path = self._indexes.path(which[at])
         raise _CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")
 
-    def _fetch(self, records: Records, sizes: Array) -> None:
-        engine = codec.active()
-        _, _, files, _, offsets = records.table
-        for number in self._copied and self._copied.intersection(files.tolist()):
+    def _admit(self, records: Records, largest: int) -> None:
+        """Raise if these records should not be read."""
+        if largest - FRAMING > self._limit:
+            lengths = records.ends - records.starts - FRAMING
+            if lengths[i := int(lengths.argmax())] > self._limit:
+                raise too_large(records.place(i), int(lengths[i]), self._limit)
+        for number in self._copied and self._copied.intersection(records.table[2].tolist()):
             self.shards[number].check_unchanged()
+
+    def _fetch(self, records: Records) -> None:
+        """Fill `records.data`, and check it."""
+        engine = codec.active()
+        starts, ends, files, _, offsets = records.table
+        sizes = ends - starts
         bad: int | None = None
         if self._table is None:
             _fetch_concurrently(self._files, records)
@@ -162,6 +173,42 @@ class Reader:
             raise error
 
 
+class Located(Records):
+    """Records that are still in their files. Until `load`, each one's end is its size."""
+
+    def __init__(self, reader: Reader, table: Array, largest: int) -> None:
+        super().__init__(NO_DATA, table, reader.names, reader._level)
+        self._reader, self._largest = reader, largest
+
+    def __getitem__(self, which: slice | Array) -> Records:
+        if not self.pending:
+            return super().__getitem__(which)
+        return Located(self._reader, self.table[:, which].copy(), self._largest)
+
+    def _source(self) -> InMemory | InFiles:
+        if not self.pending or self._reader._table is None:
+            self.load()
+            return super()._source()
+        self._reader._admit(self, self._largest)
+        _, sizes, files, _, offsets = self.table
+        size = max(
+            min(self._largest, self._reader._limit + FRAMING),
+            min(_SCRATCH, self._largest * len(sizes)),
+        )
+        return InFiles(self._reader._table, files, offsets, sizes, memory.empty_bytes(size))
+
+    def load(self) -> None:
+        if not self.pending:
+            return
+        self._reader._admit(self, self._largest)
+        table = self.table.copy()
+        np.cumsum(self.ends, out=table[1])
+        table[0] = table[1] - self.ends
+        loaded = Records(memory.empty_bytes(self.nbytes), table, self.names)
+        self._reader._healing(lambda: self._reader._fetch(loaded))
+        self.data, self.table, self.pending = loaded.data, table, Check.NOTHING
+
+
 def _table(files: Sequence[Source], exact: bool) -> FileTable | None:
     """Describe files to the engine, if all are local. Unless `exact`, they may be rewritten."""
     stamps = []
@@ -174,17 +221,20 @@ def _table(files: Sequence[Source], exact: bool) -> FileTable | None:
 
 def _fetch_concurrently(sources: list[Source], records: Records) -> None:
     """Fill `records.data`, with one request for each group of neighbouring records."""
-    starts, ends, files, _, offsets = records.table
-    limits = offsets + ends - starts
-    apart = (np.diff(files) != 0) | (np.diff(offsets) < 0) | (offsets[1:] - limits[:-1] > _GAP)
-    bounds = [0, *(np.flatnonzero(apart) + 1).tolist(), len(records)]
+    starts, ends, files, _, offsets = records.table.tolist()
+    groups: list[list[int]] = []
+    file, reach = -1, 0
+    for i in sorted(range(len(records)), key=lambda i: (files[i], offsets[i])):
+        if files[i] != file or offsets[i] > reach + _GAP:
+            groups.append([])
+        groups[-1].append(i)
+        file, reach = files[i], offsets[i] + ends[i] - starts[i]
 
-    def fetch(group: int) -> None:
-        first, stop = bounds[group : group + 2]
-        base = int(offsets[first])
-        span = np.empty(limits[stop - 1] - base, np.uint8)
-        sources[files[first]].read_into(span, base)
-        out = records.data[starts[first] : ends[stop - 1]]
-        codec.active().gather(span, offsets[first:stop] - base, limits[first:stop] - base, out)
+    def fetch(group: list[int]) -> None:
+        base, last = offsets[group[0]], group[-1]
+        span = np.empty(offsets[last] + ends[last] - starts[last] - base, np.uint8)
+        sources[files[last]].read_into(span, base)
+        for i in group:
+            records.data[starts[i] : ends[i]] = span[offsets[i] - base :][: ends[i] - starts[i]]
 
-    in_threads(fetch, range(len(bounds) - 1), _CONCURRENT_REQUESTS)
+    in_threads(fetch, groups, _CONCURRENT_REQUESTS)

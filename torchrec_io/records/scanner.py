@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .. import codec
-from ..codec.interface import FRAMING, HEADER, Array
+from ..codec.interface import FRAMING, HEADER, NO_DATA, Array
 from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
 from . import compression, memory, resync
@@ -16,7 +16,6 @@ from .storage import Source
 MAX_RECORD_BYTES = 2**31
 
 _SEARCH = 1 << 24  # How far past a damaged header to look at once.
-_NOTHING = np.empty(0, np.uint8)
 
 
 class Scanner:
@@ -43,13 +42,13 @@ class Scanner:
         self.number, self.offset = number, offset
         self.compression = compression.detect(source.head)
         self._limit = max_record_bytes
-        self._buffer = _NOTHING  # The bytes from `offset` on, as far as they have been read.
+        self._buffer = NO_DATA  # The bytes from `offset` on, as far as they have been read.
         self._typical = 0  # A generous guess at the size of a record.
         self._ended = False
         self._damage_report: str | None = None
         self._failure: str | None = None  # Why inflating ended early.
         self._inflated = self._inflate(self.compression) if self.compression else None
-        self._spare = _NOTHING  # Inflated, but not yet in the buffer.
+        self._spare = NO_DATA  # Inflated, but not yet in the buffer.
 
     def take(
         self,

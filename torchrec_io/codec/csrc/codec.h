@@ -34,6 +34,46 @@ void crc32c_init(void);
 bool crc32c_select(bool hardware);
 extern uint32_t (*crc32c)(const uint8_t *data, size_t size);
 
+/* ---- example.c ---- */
+
+enum { BYTES = 1, FLOAT = 2, INT64 = 3 }; /* The field numbers in a Feature. */
+
+/* An output. Once it is full, nothing more is written, but `used` goes on counting: Python then
+ * knows how much to allocate for a second try. */
+typedef struct { uint8_t *base; int64_t capacity, used; } Sink;
+
+typedef struct Column {
+    const uint8_t *name, *prefix; /* Each bytes value must begin with `prefix`, which is cut off. */
+    int64_t name_size, prefix_size, kind;
+    bool is_list;
+    Sink values; /* int64s, floats, or the bytes of strings end to end. */
+    Sink spans;  /* For each string, its start and end in `values`. */
+    Sink steps;  /* For each step of a feature list, its number of values. */
+    bool varies; /* Whether the records' counts differ. */
+    int64_t last_record;
+    struct Column *next;
+} Column;
+
+/* The caller sets the first group of fields, and zeroes the rest. */
+typedef struct {
+    Column *columns;
+    int64_t column_count;
+    bool sequence;   /* Whether to look at feature lists. */
+    int32_t *counts; /* [record][column]: its number of values or, for a feature list, of steps. */
+    Column **slots;  /* An empty hash table, of more than column_count slots. */
+    uint32_t mask;   /* Its size, a power of two, less one. */
+
+    bool has_others; /* Whether a record held a key that no column asked for. */
+    int64_t records;
+    Column *last, other;
+} Parser;
+
+void start_parser(Parser *parser);
+/* Appends a framed record's values to the columns. Declines one that is malformed, holds a wrong
+ * kind or uses a rare encoding (groups, a key twice, a value in several parts): the reference
+ * engine then reads the batch, or says what is wrong with it. */
+bool parse_record(Parser *parser, const uint8_t *record, int64_t size);
+
 /* ---- framing.c ---- */
 
 enum { HEADER = 12, FOOTER = 4 };
@@ -43,48 +83,20 @@ enum { READ_OK = 0, READ_CHANGED = -1, READ_DAMAGED = -2 }; /* Anything else is 
 /* `path` is an offset into a block of C strings. A size or time of -1 is not compared. */
 typedef struct { int64_t path, size, mtime_ns; } File;
 
+/* Range i is sizes[i] bytes at offsets[i] in the file table[files[i]]. */
 typedef struct {
+    const char *paths;
+    const File *table;
     const int64_t *files, *offsets, *sizes;
     int64_t count;
 } Ranges;
 
 /* Stores the ends of the whole records with sound headers that `data` begins with. */
 int64_t scan_records(const uint8_t *data, int64_t size, int64_t *ends, int64_t capacity);
-/* Returns the first record that fails the check, or -1. */
-int64_t check_records(Records records, int check);
-/* Reads the ranges end to end into `out`. On failure, `*at` is the range that failed. */
-int read_ranges(const char *paths, const File *files, Ranges ranges, int check, uint8_t *out,
-                int64_t *at);
-
-/* ---- example.c ---- */
-
-enum { BYTES = 1, FLOAT = 2, INT64 = 3 }; /* The field numbers in a Feature. */
-enum { PARSE_OK, PARSE_DECLINED, PARSE_NO_MEMORY };
-
-/* `name` is an offset into a block of names. */
-typedef struct { int64_t name, size, kind, is_list; } Key;
-
-/* Where one record keeps one key: a list of values, or a FeatureList. Offsets count from the
- * record's start. All zeros means absent. */
-typedef struct { uint32_t start, end, values, steps; } Cell;
-
-/* One key over a batch. `fewest` and `most` are values a record. */
-typedef struct { int64_t values, steps, fewest, most; } Total;
-
-/* Room for one key's values (a bytes value is its start and end in the data), and for the number
- * of values in each step of a feature list. fill_columns advances the pointers. */
-typedef struct {
-    uint8_t *values, *values_end;
-    int64_t *steps, *steps_end;
-} Output;
-
-/* Fills cells[record][key] and totals[key], and counts the entries that no key asked for.
- * Declines a batch that is malformed, holds a wrong kind or uses a rare encoding (groups, a value
- * in several parts): the reference engine then reads it, or says what is wrong. */
-int locate_keys(Records records, const uint8_t *names, const Key *keys, int64_t key_count,
-                bool sequence, Cell *cells, Total *totals, int64_t *others);
-/* Decodes what locate_keys found. False if the cells or outputs do not fit the records. */
-bool fill_columns(Records records, const Key *keys, int64_t key_count, const Cell *cells,
-                  Output *outputs);
+/* Checks the records, and parses them if there is a parser. Returns the first to fail, or -1. */
+int64_t check_records(Records records, int check, Parser *parser);
+/* Reads and checks the ranges, end to end into `out`. With a parser, it parses them too, and
+ * `out` is scratch space that need only hold the largest. On failure, `*at` is the range. */
+int read_ranges(Ranges ranges, int check, Parser *parser, uint8_t *out, int64_t room, int64_t *at);
 
 #endif

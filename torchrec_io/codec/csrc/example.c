@@ -1,5 +1,4 @@
-/* Example and SequenceExample, in two passes: one finds and counts the values, so that Python can
- * allocate exactly, and one decodes them.
+/* Example and SequenceExample, decoded in one pass.
  *
  *   SequenceExample { 1: entries of Feature, 2: entries of FeatureList }   Example has only 1.
  *   entries         { 1: repeated { 1: name, 2: value } }
@@ -7,223 +6,158 @@
  *   Feature         { one of 1: bytes list, 2: float list, 3: int64 list }
  *   list            { 1: repeated value; numbers packed, unpacked or both }
  */
-#include <stdlib.h>
-
 #include "wire.h"
 
-/* Finds a Feature's list. `*kind` is 0 where it has none. */
-INLINE bool open_feature(Span feature, int *kind, Span *list) {
-    *kind = 0;
-    *list = (Span){feature.end, feature.end};
-    while (feature.at < feature.end) {
-        Span body;
-        uint32_t tag = read_field(&feature, &body);
-        if (!tag) return false;
-        if ((tag & 7) != SIZED || tag >> 3 > INT64) continue;
-        if (*kind) return false;
-        *kind = tag >> 3, *list = body;
-    }
-    return true;
+/* ---- Values ---- */
+
+INLINE void put(Sink *sink, const void *source, int64_t size) {
+    if (size && size <= sink->capacity - sink->used) memcpy(sink->base + sink->used, source, size);
+    sink->used += size;
 }
 
-INLINE bool holds_values(uint32_t tag, int kind) {
-    return tag == TAG(1, SIZED) || (kind == INT64 && tag == TAG(1, VARINT)) ||
-           (kind == FLOAT && tag == TAG(1, FIXED32));
+INLINE int64_t put_varints(Sink *sink, Span run) {
+    uint64_t value;
+    Span rest = run;
+    if (span_size(run) <= 10 && read_varint(&rest, 10, &value) && rest.at == rest.end)
+        return put(sink, &value, 8), 1;
+    /* A value takes at least a byte, so with this much room there is no need to count first. */
+    int64_t room = (sink->capacity - sink->used) / 8, count = span_size(run);
+    if (count > room) count = count_varints(run);
+    if (count > 0 && count <= room) count = decode_varints(run, sink->base + sink->used, room);
+    if (count > 0) sink->used += 8 * count;
+    return count;
 }
 
-/* ---- First pass ---- */
+/* These return the number of values or steps, or -1 to decline. */
 
-/* Returns the number of values in a Feature, or -1. `wanted` is a kind, or 0 for any. */
-INLINE int64_t count_feature(Span feature, int wanted, Span *list) {
-    int kind;
-    if (!open_feature(feature, &kind, list) || (kind && wanted && kind != wanted)) return -1;
+INLINE int64_t put_list(Column *c, Span list, int kind) {
     int64_t count = 0;
-    for (Span rest = *list, body; rest.at < rest.end;) {
-        uint32_t tag = read_field(&rest, &body);
+    for (Span body; list.at < list.end;) {
+        uint32_t tag = read_field(&list, &body);
         if (!tag) return -1;
-        if (!holds_values(tag, kind)) continue;
-        int64_t size = span_size(body);
-        int64_t more = kind == INT64 ? count_varints(body) : kind == BYTES ? 1
-                       : size % 4    ? -1 : size / 4;
-        if (more < 0) return -1;
-        count += more;
+        if (kind == INT64 && (tag == TAG(1, SIZED) || tag == TAG(1, VARINT))) {
+            int64_t more = put_varints(&c->values, body);
+            if (more < 0) return -1;
+            count += more;
+        } else if (kind == FLOAT && (tag == TAG(1, SIZED) || tag == TAG(1, FIXED32))) {
+            if (span_size(body) % 4) return -1;
+            if (span_size(body) == 4) put(&c->values, body.at, 4); /* One move, and no call. */
+            else put(&c->values, body.at, span_size(body));
+            count += span_size(body) / 4;
+        } else if (kind == BYTES && tag == TAG(1, SIZED)) {
+            int64_t skip = c->prefix_size;
+            if (skip && (span_size(body) < skip || memcmp(body.at, c->prefix, skip))) return -1;
+            int64_t start = c->values.used;
+            put(&c->values, body.at + skip, span_size(body) - skip);
+            put(&c->spans, (int64_t[]){start, c->values.used}, 16);
+            count++;
+        }
     }
     return count;
 }
 
-static int64_t count_steps(Span steps, int wanted, uint32_t *step_count) {
+INLINE int64_t put_feature(Column *c, Span feature) {
     int64_t count = 0;
-    for (Span feature, list; steps.at < steps.end;) {
+    bool has_kind = false;
+    for (Span list; feature.at < feature.end;) {
+        uint32_t tag = read_field(&feature, &list), kind = tag >> 3;
+        if (!tag) return -1;
+        if ((tag & 7) != SIZED || kind > INT64) continue;
+        if (has_kind || (c->kind && c->kind != kind) || (count = put_list(c, list, kind)) < 0)
+            return -1;
+        has_kind = true;
+    }
+    return count;
+}
+
+static int64_t put_steps(Column *c, Span steps) {
+    int64_t count = 0;
+    for (Span feature; steps.at < steps.end;) {
         uint32_t tag = read_field(&steps, &feature);
         if (!tag) return -1;
         if (tag != TAG(1, SIZED)) continue;
-        int64_t more = count_feature(feature, wanted, &list);
-        if (more < 0) return -1;
-        count += more, ++*step_count;
+        int64_t values = put_feature(c, feature);
+        if (values < 0) return -1;
+        put(&c->steps, &values, 8);
+        count++;
     }
     return count;
 }
 
-typedef struct {
-    const uint8_t *names;
-    const Key *keys;
-    int32_t *slots;   /* A hash table of key numbers, at most a quarter full; -1 is empty. */
-    uint32_t mask;
-    int32_t *follows; /* For each key, the one that came next when it was last seen. */
-    int32_t last;
-    int64_t others;
-} Finder;
+/* ---- Keys ---- */
 
-INLINE bool is_key(const Finder *f, int32_t k, Span name, bool is_list) {
-    const Key *key = &f->keys[k];
-    if (key->size != span_size(name) || key->is_list != is_list) return false;
-    const uint8_t *wanted = f->names + key->name;
-    if (key->size > 8) return !memcmp(wanted, name.at, key->size);
-    for (int i = 0; i < key->size; i++)
-        if (wanted[i] != name.at[i]) return false;
-    return true;
+INLINE bool is_named(const Column *c, Span name, bool is_list) {
+    int64_t size = c->name_size;
+    if (size != span_size(name) || c->is_list != is_list) return false;
+    if (size < 4 || size > 8) return !memcmp(c->name, name.at, size);
+    return load32(c->name) == load32(name.at) &&
+           load32(c->name + size - 4) == load32(name.at + size - 4);
 }
 
-INLINE int32_t find_key(Finder *f, Span name, bool is_list) {
-    int32_t k = f->follows[f->last];
-    if (k < 0 || !is_key(f, k, name, is_list)) {
+INLINE Column *find_column(Parser *p, Span name, bool is_list) {
+    /* Most files keep their keys in one order, so first try the one that came next last time. */
+    Column *c = p->last->next;
+    if (!c || !is_named(c, name, is_list)) {
         uint32_t slot = crc32c(name.at, span_size(name));
-        while ((k = f->slots[slot++ & f->mask]) >= 0 && !is_key(f, k, name, is_list)) {}
-        if (k < 0) return f->others++, -1;
-        f->follows[f->last] = k;
+        while ((c = p->slots[slot++ & p->mask]) && !is_named(c, name, is_list)) {}
+        if (!c) return p->has_others = true, &p->other;
+        p->last->next = c;
     }
-    return f->last = k;
+    return p->last = c;
 }
 
-/* Entries that no key asks for are checked too, since protobuf would refuse a malformed one. */
-INLINE bool locate_entries(Finder *f, const uint8_t *record, Span entries, bool is_list,
-                           Cell *cells) {
+void start_parser(Parser *p) {
+    for (Column *c = p->columns; c < p->columns + p->column_count; c++) {
+        uint32_t slot = crc32c(c->name, c->name_size);
+        while (p->slots[slot & p->mask]) slot++;
+        p->slots[slot & p->mask] = c;
+    }
+}
+
+/* ---- Records ---- */
+
+INLINE bool put_entries(Parser *p, Span entries, bool is_list) {
     for (Span entry; entries.at < entries.end;) {
         uint32_t tag = read_field(&entries, &entry);
         if (!tag) return false;
         if (tag != TAG(1, SIZED)) continue;
 
-        Span name = {record, record}, value = name;
+        Span name = {entry.at, entry.at}, value = name;
+        bool has_value = false;
         for (Span body; entry.at < entry.end;) {
             tag = read_field(&entry, &body);
-            if (!tag || (tag == TAG(2, SIZED) && value.at != record)) return false;
             if (tag == TAG(1, SIZED)) name = body;
-            if (tag == TAG(2, SIZED)) value = body;
+            else if (tag == TAG(2, SIZED) && !has_value) value = body, has_value = true;
+            else if (tag == TAG(2, SIZED) || !tag) return false;
         }
-        int32_t k = find_key(f, name, is_list);
-        int wanted = k < 0 ? 0 : f->keys[k].kind;
-        uint32_t steps = 0;
-        int64_t count = is_list ? count_steps(value, wanted, &steps)
-                                : count_feature(value, wanted, &value);
+        /* An entry that no key asks for is walked too, since protobuf refuses a malformed one. */
+        Column *c = find_column(p, name, is_list);
+        int64_t count = is_list ? put_steps(c, value) : put_feature(c, value);
         if (count < 0) return false;
-        if (k >= 0) cells[k] = (Cell){value.at - record, value.end - record, count, steps};
+        if (c == &p->other) continue;
+        if (c->last_record == p->records) return false; /* The key came twice. */
+        c->last_record = p->records;
+        p->counts[c - p->columns] = count;
     }
     return true;
 }
 
-static bool locate_record(Finder *f, const uint8_t *record, int64_t size, bool sequence,
-                          Cell *cells) {
+bool parse_record(Parser *p, const uint8_t *record, int64_t size) {
     if (size < HEADER + FOOTER || size - HEADER - FOOTER > INT32_MAX) return false;
+    p->records++;
+    p->last = &p->other;
+    memset(p->counts, 0, p->column_count * sizeof *p->counts);
     for (Span rest = {record + HEADER, record + size - FOOTER}, body; rest.at < rest.end;) {
         uint32_t tag = read_field(&rest, &body);
         if (!tag) return false;
-        if (tag == TAG(1, SIZED) && !locate_entries(f, record, body, false, cells)) return false;
-        if (tag == TAG(2, SIZED) && sequence && !locate_entries(f, record, body, true, cells))
-            return false;
+        if (tag == TAG(1, SIZED) && !put_entries(p, body, false)) return false;
+        if (tag == TAG(2, SIZED) && p->sequence && !put_entries(p, body, true)) return false;
     }
-    return true;
-}
-
-int locate_keys(Records r, const uint8_t *names, const Key *keys, int64_t key_count, bool sequence,
-                Cell *cells, Total *totals, int64_t *others) {
-    size_t slot_count = 1;
-    while (slot_count < 4 * (size_t)key_count) slot_count *= 2;
-    size_t table_size = (slot_count + key_count + 1) * sizeof(int32_t);
-    int32_t *table = malloc(table_size);
-    if (!table) return PARSE_NO_MEMORY;
-    memset(table, -1, table_size);
-    Finder f = {names, keys, table, slot_count - 1, table + slot_count, 0, 0};
-    for (int32_t k = 0; k < key_count; k++) {
-        uint32_t slot = crc32c(names + keys[k].name, keys[k].size);
-        while (f.slots[slot & f.mask] >= 0) slot++;
-        f.slots[slot & f.mask] = k;
-        totals[k] = (Total){0, 0, r.count ? INT64_MAX : 0, 0};
-    }
-
-    int64_t i = 0;
-    for (; i < r.count; i++, cells += key_count) {
-        for (int64_t k = 0; k < key_count; k++) cells[k] = (Cell){0};
-        f.last = key_count; /* Stands for the start of a record. */
-        if (!locate_record(&f, r.data + r.starts[i], r.ends[i] - r.starts[i], sequence, cells))
-            break;
-        for (int64_t k = 0; k < key_count; k++) {
-            int64_t count = cells[k].values;
-            totals[k].values += count;
-            totals[k].steps += cells[k].steps;
-            if (count < totals[k].fewest) totals[k].fewest = count;
-            if (count > totals[k].most) totals[k].most = count;
-        }
-    }
-    free(table);
-    *others = f.others;
-    return i == r.count ? PARSE_OK : PARSE_DECLINED;
-}
-
-/* ---- Second pass ---- */
-
-INLINE bool fill_list(const uint8_t *data, Span list, int kind, Output *out) {
-    for (Span body; list.at < list.end;) {
-        uint32_t tag = read_field(&list, &body);
-        if (!tag) return false;
-        if (!holds_values(tag, kind)) continue;
-        if (kind == INT64) {
-            int64_t *end = decode_varints(body, (int64_t *)out->values, (int64_t *)out->values_end);
-            if (!end) return false;
-            out->values = (uint8_t *)end;
-            continue;
-        }
-        int64_t bounds[2] = {body.at - data, body.end - data};
-        int64_t size = kind == FLOAT ? span_size(body) : (int64_t)sizeof bounds;
-        if (size > out->values_end - out->values) return false;
-        if (kind == BYTES) memcpy(out->values, bounds, sizeof bounds);
-        else if (size == 4) memcpy(out->values, body.at, 4); /* One move, in place of a call. */
-        else memcpy(out->values, body.at, size);
-        out->values += size;
-    }
-    return true;
-}
-
-static bool fill_steps(const uint8_t *data, Span steps, int wanted, Output *out) {
-    int width = wanted == FLOAT ? 4 : wanted == INT64 ? 8 : 16;
-    for (Span feature, list; steps.at < steps.end;) {
-        uint32_t tag = read_field(&steps, &feature);
-        if (!tag) return false;
-        if (tag != TAG(1, SIZED)) continue;
-        const uint8_t *before = out->values;
-        int kind;
-        if (out->steps == out->steps_end || !open_feature(feature, &kind, &list) ||
-            !fill_list(data, list, wanted, out))
-            return false;
-        *out->steps++ = (out->values - before) / width;
-    }
-    return true;
-}
-
-bool fill_columns(Records r, const Key *keys, int64_t key_count, const Cell *cells,
-                  Output *outputs) {
-    for (int64_t i = 0; i < r.count; i++) {
-        const uint8_t *record = r.data + r.starts[i];
-        for (int64_t k = 0; k < key_count; k++, cells++) {
-            if (cells->start > cells->end || cells->end > r.ends[i] - r.starts[i]) return false;
-            Span span = {record + cells->start, record + cells->end};
-            if (keys[k].is_list ? !fill_steps(r.data, span, keys[k].kind, &outputs[k])
-                                : !fill_list(r.data, span, keys[k].kind, &outputs[k]))
-                return false;
-        }
-    }
-    /* An output that is not full would hand uninitialised memory to the user. */
-    for (int64_t k = 0; k < key_count; k++)
-        if (outputs[k].values != outputs[k].values_end || outputs[k].steps != outputs[k].steps_end)
-            return false;
+    /* The first record's counts are the yardstick for the rest. */
+    const int32_t *first = p->counts - (p->records - 1) * p->column_count;
+    if (memcmp(p->counts, first, p->column_count * sizeof *first))
+        for (int64_t k = 0; k < p->column_count; k++)
+            p->columns[k].varies |= p->counts[k] != first[k];
+    p->counts += p->column_count;
     return true;
 }

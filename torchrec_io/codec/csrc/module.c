@@ -29,18 +29,19 @@ static bool as_records(const Py_buffer *b, Records *r) {
     return true;
 }
 
-/* b[0:6] are data, starts, ends, names, keys and cells. Returns the number of keys, or -1. */
-static int64_t as_parse(const Py_buffer *b, Records *r) {
-    const Key *keys = b[4].buf;
-    int64_t count = COUNT(b[4], Key);
-    if (!as_records(b, r) || count > 1 << 24 || !HOLDS(b[4], Key, count) ||
-        !HOLDS(b[5], Cell, r->count * count))
-        return -1;
-    for (const Key *key = keys; key < keys + count; key++)
-        if (key->name < 0 || key->size < 0 || key->size > b[3].len - key->name ||
-            key->kind < BYTES || key->kind > INT64)
-            return -1;
-    return count;
+/* b[0:5] are paths, their table, files, offsets and sizes. */
+static bool as_ranges(const Py_buffer *b, Ranges *r) {
+    *r = (Ranges){b[0].buf, b[1].buf, b[2].buf, b[3].buf, b[4].buf, COUNT(b[2], int64_t)};
+    int64_t file_count = COUNT(b[1], File);
+    if (!b[0].len || r->paths[b[0].len - 1] || !HOLDS(b[1], File, file_count)) return false;
+    for (int i = 2; i < 5; i++)
+        if (!HOLDS(b[i], int64_t, r->count)) return false;
+    for (int64_t i = 0; i < r->count; i++)
+        if (r->files[i] < 0 || r->files[i] >= file_count ||
+            (uint64_t)r->table[r->files[i]].path >= (uint64_t)b[0].len || r->sizes[i] < 0 ||
+            r->offsets[i] < 0 || r->offsets[i] > INT64_MAX - r->sizes[i])
+            return false;
+    return true;
 }
 
 static PyObject *py_crc32c(PyObject *self, PyObject *args) {
@@ -73,31 +74,21 @@ static PyObject *py_check(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y*y*i", b, b + 1, b + 2, &check)) return NULL;
     if (!as_records(b, &r)) return finish(misfit(), b, 3);
     Py_BEGIN_ALLOW_THREADS
-    bad = check_records(r, check);
+    bad = check_records(r, check, NULL);
     Py_END_ALLOW_THREADS
     return finish(PyLong_FromLongLong(bad), b, 3);
 }
 
 static PyObject *py_read(PyObject *self, PyObject *args) {
     Py_buffer b[6];
+    Ranges r;
     int check, status;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*y*iw*", b, b + 1, b + 2, b + 3, b + 4, &check, b + 5))
+    int64_t at;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*i", b, b + 1, b + 2, b + 3, b + 4, b + 5, &check))
         return NULL;
-    const char *paths = b[0].buf;
-    const File *files = b[1].buf;
-    Ranges r = {b[2].buf, b[3].buf, b[4].buf, COUNT(b[2], int64_t)};
-    int64_t file_count = COUNT(b[1], File), room = b[5].len, at;
-    bool fits = b[0].len && !paths[b[0].len - 1] && HOLDS(b[1], File, file_count);
-    for (int i = 2; i < 5; i++) fits = fits && HOLDS(b[i], int64_t, r.count);
-    for (int64_t i = 0; fits && i < r.count; i++) {
-        fits = r.files[i] >= 0 && r.files[i] < file_count &&
-               (uint64_t)files[r.files[i]].path < (uint64_t)b[0].len && r.sizes[i] >= 0 &&
-               r.sizes[i] <= room && r.offsets[i] >= 0 && r.offsets[i] <= INT64_MAX - b[5].len;
-        if (fits) room -= r.sizes[i];
-    }
-    if (!fits) return finish(misfit(), b, 6);
+    if (!as_ranges(b, &r)) return finish(misfit(), b, 6);
     Py_BEGIN_ALLOW_THREADS
-    status = read_ranges(paths, files, r, check, b[5].buf, &at);
+    status = read_ranges(r, check, NULL, b[5].buf, b[5].len, &at);
     Py_END_ALLOW_THREADS
     return finish(Py_BuildValue("iL", status, (long long)at), b, 6);
 }
@@ -121,71 +112,111 @@ static PyObject *py_gather(PyObject *self, PyObject *args) {
     return finish(Py_NewRef(Py_None), b, 4);
 }
 
-static PyObject *py_locate(PyObject *self, PyObject *args) {
-    Py_buffer b[7];
-    Records r;
-    int sequence, status;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*w*p", b, b + 1, b + 2, b + 3, b + 4, b + 5, b + 6,
-                          &sequence))
-        return NULL;
-    int64_t count = as_parse(b, &r), others = 0;
-    if (count < 0 || !HOLDS(b[6], Total, count)) return finish(misfit(), b, 7);
-    Py_BEGIN_ALLOW_THREADS
-    status = locate_keys(r, b[3].buf, b[4].buf, count, sequence, b[5].buf, b[6].buf, &others);
-    Py_END_ALLOW_THREADS
-    if (status == PARSE_NO_MEMORY) return finish(PyErr_NoMemory(), b, 7);
-    return finish(PyLong_FromLongLong(status == PARSE_OK ? others : -1), b, 7);
-}
+/* The name and then the prefix lie at `at` in a block of text. */
+typedef struct { int64_t at, name_size, prefix_size, kind, is_list; } Key;
 
-/* Borrows list[i] as an array of items that are `width` bytes wide. */
-static bool borrow(PyObject *list, int64_t i, size_t width, Py_buffer *view) {
-    PyObject *item = PyList_GetItem(list, i);
+/* What one call to parse holds. */
+typedef struct {
+    Parser parser;
+    Py_buffer *views;
+    Sink **sinks;
+    int64_t sink_count;
+} Job;
+
+static bool add_sink(Job *job, Sink *sink, PyObject *outputs, size_t alignment) {
+    Py_buffer *view = &job->views[job->sink_count];
+    PyObject *item = PyList_GetItem(outputs, job->sink_count);
     if (!item || PyObject_GetBuffer(item, view, PyBUF_WRITABLE) < 0) return false;
-    if (view->buf && ((uintptr_t)view->buf | view->len) % width == 0) return true;
-    misfit();
-    return false;
+    job->sinks[job->sink_count++] = sink;
+    *sink = (Sink){view->buf, view->len, 0};
+    return (uintptr_t)view->buf % alignment == 0 || misfit();
 }
 
-static PyObject *py_fill(PyObject *self, PyObject *args) {
-    Py_buffer b[6];
-    Records r;
-    PyObject *list;
-    if (!PyArg_ParseTuple(args, "y*y*y*y*y*y*O!", b, b + 1, b + 2, b + 3, b + 4, b + 5,
-                          &PyList_Type, &list))
+/* b[0:3] are text, keys and counts. */
+static bool start_job(Job *job, const Py_buffer *b, int64_t records, PyObject *outputs) {
+    const Key *key = b[1].buf;
+    int64_t count = COUNT(b[1], Key), slots = 1;
+    if (count > 1 << 24 || !HOLDS(b[1], Key, count) || !HOLDS(b[2], int32_t, records * count))
+        return misfit();
+    while (slots < 4 * count) slots *= 2;
+    Parser *p = &job->parser;
+    p->column_count = count, p->counts = b[2].buf, p->mask = slots - 1;
+    p->columns = PyMem_Calloc(count, sizeof(Column));
+    p->slots = PyMem_Calloc(slots, sizeof(Column *));
+    job->views = PyMem_Calloc(3 * count, sizeof(Py_buffer));
+    job->sinks = PyMem_Calloc(3 * count, sizeof(Sink *));
+    if (!p->columns || !p->slots || !job->views || !job->sinks) return PyErr_NoMemory();
+
+    for (Column *c = p->columns; c < p->columns + count; c++, key++) {
+        if ((key->at | key->name_size | key->prefix_size) < 0 || key->at > b[0].len ||
+            key->name_size > b[0].len - key->at ||
+            key->prefix_size > b[0].len - key->at - key->name_size || key->kind < BYTES ||
+            key->kind > INT64)
+            return misfit();
+        const uint8_t *name = (const uint8_t *)b[0].buf + key->at;
+        *c = (Column){.name = name, .name_size = key->name_size, .kind = key->kind,
+                      .prefix = name + key->name_size, .prefix_size = key->prefix_size,
+                      .is_list = key->is_list};
+        if (!add_sink(job, &c->values, outputs, c->kind == INT64 ? 8 : 1) ||
+            (c->kind == BYTES && !add_sink(job, &c->spans, outputs, 1)) ||
+            (c->is_list && !add_sink(job, &c->steps, outputs, 1)))
+            return false;
+    }
+    start_parser(p);
+    return true;
+}
+
+static PyObject *report(const Job *job) {
+    const Parser *p = &job->parser;
+    PyObject *used = PyList_New(job->sink_count), *varies = PyList_New(p->column_count);
+    bool ok = used && varies;
+    for (int64_t i = 0; ok && i < job->sink_count; i++) {
+        PyObject *size = PyLong_FromLongLong(job->sinks[i]->used);
+        ok = size && PyList_SetItem(used, i, size) == 0;
+    }
+    for (int64_t k = 0; ok && k < p->column_count; k++)
+        ok = PyList_SetItem(varies, k, PyBool_FromLong(p->columns[k].varies)) == 0;
+    PyObject *result = ok ? PyTuple_Pack(3, used, varies, p->has_others ? Py_True : Py_False) : NULL;
+    Py_XDECREF(used);
+    Py_XDECREF(varies);
+    return result;
+}
+
+/* The source is the arguments of `check` or, with three more buffers, those of `read`. */
+static PyObject *py_parse(PyObject *self, PyObject *args) {
+    Py_buffer b[9] = {0}, *source = b + 3;
+    PyObject *outputs, *result = NULL;
+    int sequence, check;
+    if (!PyArg_ParseTuple(args, "y*y*w*O!piy*y*y*|y*y*w*", b, b + 1, b + 2, &PyList_Type, &outputs,
+                          &sequence, &check, b + 3, b + 4, b + 5, b + 6, b + 7, b + 8))
         return NULL;
-    int64_t count = as_parse(b, &r), used = 0;
-    if (count < 0) return finish(misfit(), b, 6);
-    const Key *keys = b[4].buf;
-    Py_buffer *views = PyMem_Calloc(2 * count, sizeof *views);
-    Output *outputs = PyMem_Calloc(count, sizeof *outputs);
-    bool ok = views && outputs;
-    if (!ok) PyErr_NoMemory();
-    for (int64_t k = 0; ok && k < count; k++) {
-        Py_buffer *view = &views[used];
-        if (!(ok = borrow(list, used++, keys[k].kind == FLOAT ? 4 : 8, view))) break;
-        outputs[k].values = view->buf;
-        outputs[k].values_end = outputs[k].values + view->len;
-        if (!keys[k].is_list || !(ok = borrow(list, used++, 8, ++view))) continue;
-        outputs[k].steps = view->buf;
-        outputs[k].steps_end = outputs[k].steps + COUNT(*view, int64_t);
-    }
-    if (ok) {
+    Records records = {0};
+    Ranges ranges = {0};
+    Job job = {.parser.sequence = sequence};
+    bool in_files = source[5].obj != NULL, ok;
+    if (in_files ? !as_ranges(source, &ranges) : !as_records(source, &records)) {
+        misfit();
+    } else if (start_job(&job, b, ranges.count + records.count, outputs)) {
+        int64_t at;
         Py_BEGIN_ALLOW_THREADS
-        ok = fill_columns(r, keys, count, b[5].buf, outputs);
+        ok = in_files ? !read_ranges(ranges, check, &job.parser, source[5].buf, source[5].len, &at)
+                      : check_records(records, check, &job.parser) < 0;
         Py_END_ALLOW_THREADS
-        if (!ok) misfit();
+        result = ok ? report(&job) : Py_NewRef(Py_None);
     }
-    finish(NULL, views, used);
-    PyMem_Free(views);
-    PyMem_Free(outputs);
-    return finish(ok ? Py_NewRef(Py_None) : NULL, b, 6);
+    finish(NULL, job.views, job.sink_count);
+    PyMem_Free(job.parser.columns);
+    PyMem_Free(job.parser.slots);
+    PyMem_Free(job.views);
+    PyMem_Free(job.sinks);
+    return finish(result, b, 9);
 }
 
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
     METHOD(crc32c), METHOD(use_hardware_crc), METHOD(scan),   METHOD(check),
-    METHOD(read),   METHOD(gather),           METHOD(locate), METHOD(fill),   {NULL},
+    METHOD(read),   METHOD(gather),           METHOD(parse),  {NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};

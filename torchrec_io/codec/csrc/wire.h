@@ -55,13 +55,8 @@ INLINE uint32_t read_field(Span *s, Span *body) {
 }
 
 /* Returns the number of varints that fill `s`, or -1 if one is cut short or over ten bytes. */
-INLINE int64_t count_varints(Span s) {
+static int64_t count_varints(Span s) {
     if (s.at < s.end && s.end[-1] >= 128) return -1;
-    if (span_size(s) <= 10) { /* Too short to hold one that is too long. */
-        int64_t count = 0;
-        while (s.at < s.end) count += *s.at++ < 128;
-        return count;
-    }
     int64_t count = 0;
     int open = 0; /* Bytes seen so far of a varint that has not ended. */
     for (; span_size(s) >= 8; s.at += 8) {
@@ -84,15 +79,17 @@ INLINE uint64_t squeeze(uint64_t x) {
     return (x & 0x000000000fffffffu) | (x & 0x0fffffff00000000u) >> 4;
 }
 
-/* Decodes the varints that fill `s`. Returns the end of the output, or NULL. */
-INLINE int64_t *decode_varints(Span s, int64_t *restrict out, const int64_t *out_end) {
+/* Decodes the varints that fill `s` into room for `room` int64s. Returns how many, or -1. */
+static int64_t decode_varints(Span s, void *start, int64_t room) {
+    int64_t *restrict out = start;
+    const int64_t *out_end = out + room;
     /* A branch on each value's length is mispredicted half the time, so find the ends of all the
      * values in 64 bytes first. A block yields at most 64 values, and loads reach 7 bytes past. */
     while (span_size(s) >= 72 && out_end - out >= 64) {
         uint64_t stops = 0;
         for (int i = 0; i < 64; i += 8)
             stops |= ((~load64(s.at + i) & HIGH_BITS) * 0x0002040810204081u) >> 56 << i;
-        if (stops == 0) return NULL;
+        if (stops == 0) return -1;
         if (stops == UINT64_MAX) {
             for (int i = 0; i < 64; i++) out[i] = s.at[i];
             s.at += 64, out += 64;
@@ -105,6 +102,7 @@ INLINE int64_t *decode_varints(Span s, int64_t *restrict out, const int64_t *out
             if (__builtin_expect(extra < 8, 1)) {
                 *out++ = squeeze(word & (UINT64_MAX >> (56 - 8 * extra)));
             } else {
+                if (extra > 9) return -1;
                 uint64_t tenth = extra > 8 ? s.at[first + 9] : 0;
                 *out++ = squeeze(word) | (uint64_t)(s.at[first + 8] & 127) << 56 | tenth << 63;
             }
@@ -114,10 +112,10 @@ INLINE int64_t *decode_varints(Span s, int64_t *restrict out, const int64_t *out
     }
     while (s.at < s.end) {
         uint64_t value;
-        if (out == out_end || !read_varint(&s, 10, &value)) return NULL;
+        if (out == out_end || !read_varint(&s, 10, &value)) return -1;
         *out++ = value;
     }
-    return out;
+    return room - (out_end - out);
 }
 
 #endif
