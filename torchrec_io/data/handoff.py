@@ -12,13 +12,16 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 
-from ..codec.interface import Allocate, Array
-from ..features.dtypes import BFLOAT16
+from ..codec.interface import Allocate
+from ..features.dtypes import DTYPES
 from ..records import memory
 from . import slabs
-from .tensors import is_plain, to_array, to_tensor
+from .tensors import NAMES, is_plain, to_array, to_tensor
+
+_INLINE = 1 << 14  # Up to this many bytes of small tensors simply go through the pipe.
 
 Arrival = Callable[[Any], Any] | None
 """Runs in the main process on a batch that has arrived there."""
@@ -66,13 +69,13 @@ class _Packer(ForkingPickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.arrays: list[Array] = []
+        self.tensors: list[torch.Tensor] = []
 
     def persistent_id(self, value: Any) -> int | None:
         if not is_plain(value):
             return None
-        self.arrays.append(to_array(value))
-        return len(self.arrays) - 1
+        self.tensors.append(value)
+        return len(self.tensors) - 1
 
 
 def _reduce(batch: _Batch | Parcel) -> tuple[Any, ...]:
@@ -80,7 +83,7 @@ def _reduce(batch: _Batch | Parcel) -> tuple[Any, ...]:
     if not slabs.AVAILABLE:
         return _arrive, (content, batch.arrival)
     try:
-        return _unpack, _pack((content, batch.arrival))
+        return _unpack, (batch.arrival, *_pack(content))
     except Exception as error:
         # Raised here, in the queue's thread, it would be printed and the loop would wait for ever.
         kind = MemoryError if isinstance(error, MemoryError) else RuntimeError
@@ -90,52 +93,67 @@ def _reduce(batch: _Batch | Parcel) -> tuple[Any, ...]:
         )
 
 
-def _pack(message: Any) -> tuple[Any, ...]:
-    file, pool = io.BytesIO(), slabs.pool()
-    packer = _Packer(file)
-    packer.dump(message)
-    skeleton = np.frombuffer(file.getbuffer(), np.uint8)
+def _pack(content: Any) -> tuple[Any, ...]:
+    # Most batches are a flat dict of tensors, whose names are all the structure that there is.
+    names = list(content) if type(content) is dict else None
+    tensors = list(content.values()) if names else []
+    if not names or not all(map(is_plain, tensors)) or set(map(type, names)) != {str}:
+        packer = _Packer(file := io.BytesIO())
+        packer.dump(content)
+        names, tensors = (
+            None,
+            [*packer.tensors, torch.frombuffer(file.getbuffer(), dtype=torch.uint8)],
+        )
 
-    # An array's place is an offset into the first ticket or, if negative, a ticket of its own.
-    places, large, small, size = [], [], [], 0
-    for array in [*packer.arrays, skeleton]:
-        if array.nbytes >= memory.SMALL:
-            large.append(array)
-            place = -len(large)
+    # A tensor's place is an offset among the small ones or, if negative, a ticket of its own.
+    pool, tickets, places, small, size = slabs.pool(), [], [], [], 0
+    for tensor in tensors:
+        if tensor.nbytes >= memory.SMALL:
+            tickets.append(pool.send(tensor))
+            place = -len(tickets)
         else:
-            small.append((array, place := size))
-            size += (array.nbytes + 15) & ~15
-        places.append((place, array.shape, array.dtype.char))
-    ticket, shared = pool.reserve(max(size, 4096))
+            small.append((to_array(tensor), place := size))
+            size += (tensor.nbytes + 15) & ~15
+        places.append((place, tuple(tensor.shape), NAMES[tensor.dtype]))
+    shared: Any
+    if size > _INLINE:
+        ticket, shared = pool.reserve(size)
+        tickets.append(ticket)
+    else:
+        shared = bytearray(size + 1)
     for array, offset in small:
         np.ndarray(array.shape, array.dtype, shared, offset)[...] = array
-    tickets = [ticket, *map(pool.send, large)]
-    return pool.identity, tickets, pool.take_dropped(), places
+    inline = None if size > _INLINE else bytes(shared)
+    return names, places, inline, pool.identity, tickets, pool.take_dropped()
 
 
 def _unpack(
-    identity: tuple[int, bytes],
-    tickets: list[slabs.Ticket],
-    dropped: list[int],
+    arrival: Arrival,
+    names: list[str] | None,
     places: list[tuple[int, tuple[int, ...], str]],
+    inline: bytes | None,
+    *delivery: Any,
 ) -> Any:
-    views, arrays = slabs.receive(identity, tickets, dropped), []
-    for place, shape, code in places:
-        dtype = BFLOAT16 if code == "V" else code
+    views, tensors = slabs.receive(*delivery), []
+    shared = inline or views[-1]
+    for place, shape, dtype in places:
         if place < 0:
-            arrays.append(views[-place].view(dtype).reshape(shape))
+            array = views[-place - 1].view(DTYPES[dtype]).reshape(shape)
         else:
-            arrays.append(np.ndarray(shape, dtype, views[0], place).copy())
-    unpickler = _Unpacker(io.BytesIO(arrays.pop().data))
-    unpickler.arrays = arrays
-    return _arrive(*unpickler.load())
+            array = np.ndarray(shape, DTYPES[dtype], shared, place).copy()
+        tensors.append(to_tensor(array))
+    if names:
+        return _arrive(dict(zip(names, tensors, strict=True)), arrival)
+    return _arrive(_Unpacker(tensors).load(), arrival)
 
 
 class _Unpacker(pickle.Unpickler):
-    arrays: list[Array]
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(tensors[-1].numpy().data))
+        self._tensors = tensors
 
-    def persistent_load(self, number: int) -> Any:
-        return to_tensor(self.arrays[number])
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self._tensors[number]
 
 
 def _arrive(content: Any, arrival: Arrival) -> Any:

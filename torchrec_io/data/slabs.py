@@ -16,14 +16,16 @@ import multiprocessing
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from ..codec.interface import Array
 from ..records import memory
+from .tensors import to_array
 
 AVAILABLE = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 
@@ -41,14 +43,8 @@ def _map(fd: int, size: int) -> Array:
     ).numpy()
 
 
-class Ticket(NamedTuple):
-    """What the main process needs to find an array's bytes."""
-
-    slab: int
-    size: int
-    capacity: int
-    fd: Any
-    """Only the first time that this slab is sent."""
+Ticket: TypeAlias = tuple[int, int, int, Any]
+"""A slab's number, the bytes used, its capacity, and its descriptor the first time it is sent."""
 
 
 class _Slab:
@@ -62,13 +58,11 @@ class _Slab:
         except (OSError, RuntimeError) as error:
             self.close()
             raise MemoryError(f"Cannot map {size:,} bytes of shared memory: {error}") from None
-        self.address = self.memory.ctypes.data + _HEADER
-        self.lease: weakref.ref[Array] | None = None
+        self.state, self.body = self.memory[:1].data, self.memory[_HEADER:]
+        self.address = self.body.ctypes.data
+        self.lease: Callable[[], Array | None] = lambda: None
         self.unsent_size = 0  # The size of the array in it, until that is sent.
         self.last_used = 0
-
-    def is_held(self) -> bool:
-        return self.lease is not None and self.lease() is not None
 
 
 class Pool:
@@ -76,8 +70,9 @@ class Pool:
 
     def __init__(self) -> None:
         self.identity = os.getpid(), os.urandom(8)
-        self._slabs: list[_Slab] = []  # The most recently used comes last.
+        self._slabs: dict[int, _Slab] = {}  # By address. The most recently used comes last.
         self._dropped: list[int] = []
+        self._unsent = 0  # Slabs that still have their descriptors.
         self._clock = itertools.count()
         self._lock = threading.Lock()
 
@@ -86,30 +81,26 @@ class Pool:
         size = math.prod(shape) * dtype.itemsize
         if size >= memory.SMALL:
             with self._lock:
-                if (
-                    sum(slab.fd is not None and slab.is_held() for slab in self._slabs)
-                    < _MAX_UNSENT
-                ):
-                    return self._lease(size)[1].view(dtype).reshape(shape)
+                if slab := self._find(size) or (self._unsent < _MAX_UNSENT and self._create(size)):
+                    return self._lease(slab, size).view(dtype).reshape(shape)
         return memory.empty(shape, dtype)
 
     def reserve(self, size: int) -> tuple[Ticket, Array]:
         """Return a slab to fill before its ticket is sent."""
         with self._lock:
-            slab, view = self._lease(size)
-            return self._check_out(slab), view
+            slab = self._find(size) or self._create(size)
+            view = self._lease(slab, size)
+            return self._check_out(slab, size), view
 
-    def send(self, array: Array) -> Ticket:
-        """Give an array to the main process, copying it only if it does not fill most of a slab."""
-        address = array.ctypes.data if array.flags.c_contiguous else None
+    def send(self, tensor: torch.Tensor) -> Ticket:
+        """Give a tensor to the main process, copying it only if it does not fill most of a slab."""
+        size = tensor.nbytes
         with self._lock:
-            for slab in self._slabs:
-                if (
-                    slab.address == address
-                    and 0 < array.nbytes <= slab.unsent_size <= 2 * array.nbytes
-                ):
-                    return self._check_out(slab)._replace(size=array.nbytes)
-        ticket, view = self.reserve(array.nbytes)
+            slab = self._slabs.get(tensor.data_ptr())
+            if slab and size <= slab.unsent_size <= 2 * size and tensor.is_contiguous():
+                return self._check_out(slab, size)
+        ticket, view = self.reserve(size)
+        array = to_array(tensor)
         view.view(array.dtype).reshape(array.shape)[...] = array
         return ticket
 
@@ -119,38 +110,52 @@ class Pool:
             dropped, self._dropped = self._dropped, []
         return dropped
 
-    def _lease(self, size: int) -> tuple[_Slab, Array]:
-        now, chosen = next(self._clock), None
-        for slab in self._slabs[::-1]:
-            if slab.is_held():
-                continue
-            state = slab.memory[0]
-            if state == _FREE and chosen is None and memory.suits(slab.capacity, size):
-                chosen = slab
-                self._slabs.remove(slab)
-            elif state == _RETIRED or (state == _FREE and now - slab.last_used > _STALE):
-                self._drop(slab)
-        if len(self._slabs) >= _MAX_TRACKED:
-            self._drop(self._slabs[0])
-        slab = chosen or _Slab(now, size)
-        self._slabs.append(slab)
-        view = memory.view_of(slab.memory[_HEADER:], size)
-        slab.lease, slab.unsent_size, slab.last_used = weakref.ref(view), size, now
-        return slab, view
+    def _find(self, size: int) -> _Slab | None:
+        for slab in reversed(self._slabs.values()):
+            if (
+                slab.state[0] == _FREE
+                and slab.lease() is None
+                and memory.suits(slab.capacity, size)
+            ):
+                return slab
+        return None
 
-    def _drop(self, slab: _Slab) -> None:
-        self._slabs.remove(slab)
-        if slab.fd is None:
-            self._dropped.append(slab.number)
+    def _create(self, size: int) -> _Slab:
+        self._sweep(now := next(self._clock))
+        slab = _Slab(now, size)
+        self._unsent += 1
+        return slab
 
-    def _check_out(self, slab: _Slab) -> Ticket:
-        size, slab.unsent_size = slab.unsent_size, 0
-        slab.memory[0] = _OUT
-        fd = None
+    def _lease(self, slab: _Slab, size: int) -> Array:
+        view = memory.view_of(slab.body, size)
+        slab.lease, slab.unsent_size, slab.last_used = weakref.ref(view), size, next(self._clock)
+        self._slabs.pop(slab.address, None)
+        self._slabs[slab.address] = slab
+        if slab.last_used % _STALE == 0:
+            self._sweep(slab.last_used)
+        return view
+
+    def _sweep(self, now: int) -> None:
+        for slab in list(self._slabs.values()):
+            is_idle = slab.state[0] == _FREE and slab.lease() is None
+            if (
+                (is_idle and now - slab.last_used > _STALE)
+                or slab.state[0] == _RETIRED
+                or (slab.fd is None and len(self._slabs) >= _MAX_TRACKED)
+            ):
+                del self._slabs[slab.address]
+                if slab.fd is None:
+                    self._dropped.append(slab.number)
+                else:
+                    self._unsent -= 1
+
+    def _check_out(self, slab: _Slab, size: int) -> Ticket:
+        slab.unsent_size, slab.state[0], handle = 0, _OUT, None
         if slab.fd is not None:
-            fd, slab.fd = DupFd(slab.fd), None
+            handle, slab.fd = DupFd(slab.fd), None
             slab.close()
-        return Ticket(slab.number, size, slab.capacity, fd)
+            self._unsent -= 1
+        return slab.number, size, slab.capacity, handle
 
 
 _pool: Pool | None = None

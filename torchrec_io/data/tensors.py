@@ -10,7 +10,7 @@ from ..features.dtypes import BFLOAT16, DTYPES
 from ..features.values import Flat
 from .ragged import Ragged
 
-_SHARED_DTYPES = {getattr(torch, name) for name in DTYPES}
+NAMES = {getattr(torch, name): name for name in DTYPES}
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -35,7 +35,7 @@ def is_plain(value: Any) -> bool:
     return (
         type(value) is torch.Tensor
         and value.is_cpu
-        and value.dtype in _SHARED_DTYPES
+        and value.dtype in NAMES
         and value.layout is torch.strided
         and not (value.requires_grad or value.is_nested or value.is_conj() or value.is_neg())
     )

@@ -1,6 +1,6 @@
 """Reading any records of a set of shards, by number."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -22,9 +22,9 @@ from ..errors import CorruptRecordError
 from . import compression, inflated, memory
 from .batch import Records, too_large
 from .index import Indexer, with_progress
-from .index_format import BODY
+from .offsets import CacheGone, Offsets
 from .patterns import Selection
-from .storage import LocalFile, LocalPath, Source, each_file, in_threads
+from .storage import LocalFile, Source, each_file, in_threads
 
 _T = TypeVar("_T")
 
@@ -33,16 +33,8 @@ _CONCURRENT_REQUESTS = 64
 _GAP = 1 << 16  # Reading this much that is not wanted beats making another request.
 
 
-class _CacheGone(Exception):
-    """An index or an inflated copy cannot be read any more."""
-
-
 class Reader:
-    """Random access to indexed shards.
-
-    The offsets stay in their files, and are read as they are needed. So the page cache shares them
-    between workers and ranks, and a reader's own size depends only on the number of shards.
-    """
+    """Random access to indexed shards. It pickles to a size that depends only on their number."""
 
     def __init__(
         self, selection: Selection, indexer: Indexer, max_record_bytes: int, verify: bool
@@ -83,9 +75,9 @@ class Reader:
             for number, copy in zip(missing, copies, strict=True):
                 files[number] = copy
         self._files = [file for file in files if file]
-        self._sizes = np.array(sizes, np.int64)
-        self._indexes = _table([index.file for index in indexes], exact=False)
-        self._table = _table(self._files, exact=True)
+        self._offsets = Offsets(indexes)
+        stamps = [(f.location.path, f.size, f.version) for f in files if isinstance(f, LocalFile)]
+        self._table = FileTable(stamps) if len(stamps) == len(files) else None
         self._copied = {n for n, file in enumerate(self._files) if file is not shards[n]}
         return [index.header.records for index in indexes]
 
@@ -97,45 +89,19 @@ class Reader:
         files[:] = self._span_shards[spans]
         np.subtract(indices, self._shifts[spans], out=numbers)
         if len(indices):
-            offsets[:], sizes[:] = self._healing(lambda: self._look_up(files, numbers))
+            offsets[:], sizes[:] = self._healing(lambda: self._offsets.look_up(files, numbers))
         return Located(self, table, int(sizes.max(initial=0)))
 
     def _healing(self, read: Callable[[], _T]) -> _T:
         """Caches get cleared during long jobs. If that is why `read` fails, fill them again."""
-        with suppress(_CacheGone):
+        with suppress(CacheGone):
             return read()
         if self._open() != self.counts:
             raise CorruptRecordError("The files have changed. Create the dataset again.")
         try:
             return read()
-        except _CacheGone as gone:
+        except CacheGone as gone:
             raise CorruptRecordError(*gone.args) from None
-
-    def _look_up(self, files: Array, numbers: Array) -> tuple[Array, Array]:
-        """Return each record's offset and size."""
-        count, first = len(numbers), int(numbers.min())
-        if (span := int(numbers.max()) - first) < 64 * count and (files == files[0]).all():
-            positions = numbers - first  # Close together: one read serves them all.
-            ranges = np.array([[files[0]], [BODY + 8 * first], [8 * span + 16]], np.int64)
-            entries = np.empty(span + 2, "<i8")
-        else:
-            order = files.argsort()  # So that each index is opened once.
-            positions = np.empty(count, np.int64)
-            positions[order] = np.arange(0, 2 * count, 2)
-            ranges = np.array([files[order], BODY + 8 * numbers[order], np.full(count, 16)])
-            entries = np.empty(2 * count, "<i8")
-        assert self._indexes is not None
-        (which, starts, sizes), out = ranges, entries.view(np.uint8)
-        status, at = codec.active().read(self._indexes, which, starts, sizes, Check.NOTHING, out)
-        if status == READ_OK:
-            offsets, ends = entries[positions], entries[positions + 1]
-            sizes = ends - offsets
-            bad = (offsets < 0) | (ends < offsets) | (ends > self._sizes[files])
-            if not bad.any():
-                return offsets, sizes
-            which, at = files, int(bad.argmax())
-        path = self._indexes.path(which[at])
-        raise _CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")
 
     def _admit(self, records: Records, largest: int) -> None:
         """Raise if these records should not be read."""
@@ -163,7 +129,7 @@ class Reader:
                 file = self._files[files[at]]
                 assert isinstance(file, LocalFile)
                 if files[at] in self._copied:
-                    raise _CacheGone(f"The inflated copy {file.name} is unreadable.")
+                    raise CacheGone(f"The inflated copy {file.name} is unreadable.")
                 raise file.failure(status)
         if bad is not None:
             error = records.damage(bad)
@@ -207,16 +173,6 @@ class Located(Records):
         loaded = Records(memory.empty_bytes(self.nbytes), table, self.names)
         self._reader._healing(lambda: self._reader._fetch(loaded))
         self.data, self.table, self.pending = loaded.data, table, Check.NOTHING
-
-
-def _table(files: Sequence[Source], exact: bool) -> FileTable | None:
-    """Describe files to the engine, if all are local. Unless `exact`, they may be rewritten."""
-    stamps = []
-    for file in files:
-        if not isinstance(file.location, LocalPath):
-            return None
-        stamps.append((file.location.path, file.size, file.version if exact else -1))
-    return FileTable(stamps)
 
 
 def _fetch_concurrently(sources: list[Source], records: Records) -> None:

@@ -94,7 +94,7 @@ class Source(ABC):
         return crc32c(self.read(max(_SAMPLE, self.size - _SAMPLE)), crc32c(self.head))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "head"}
+        return {name: value for name, value in vars(self).items() if name not in ("head", "_table")}
 
     def check_unchanged(self) -> None:  # noqa: B027
         """Raise if the file has changed, where that is cheap to find out."""
@@ -158,6 +158,10 @@ class LocalFile(Source):
     def identity(self) -> str:
         return os.path.realpath(self.location.path)
 
+    @cached_property
+    def _table(self) -> FileTable:
+        return FileTable([(self.location.path, self.size, self.version)])
+
     def check_unchanged(self) -> None:
         now = os.stat(self.location.path)
         if (now.st_size, now.st_mtime_ns) != (self.size, self.version):
@@ -165,8 +169,7 @@ class LocalFile(Source):
 
     def read_into(self, out: Array, offset: int) -> None:
         files, offsets, sizes = np.array([[0], [offset], [len(out)]], np.int64)
-        table = FileTable([(self.location.path, self.size, self.version)])
-        status, _ = codec.active().read(table, files, offsets, sizes, Check.NOTHING, out)
+        status, _ = codec.active().read(self._table, files, offsets, sizes, Check.NOTHING, out)
         if status != READ_OK:
             raise self.failure(status)
 

@@ -16,10 +16,12 @@ INLINE void put(Sink *sink, const void *source, int64_t size) {
 }
 
 INLINE int64_t put_varints(Sink *sink, Span run) {
-    uint64_t value;
-    Span rest = run;
-    if (span_size(run) <= 10 && read_varint(&rest, 10, &value) && rest.at == rest.end)
-        return put(sink, &value, 8), 1;
+    if (span_size(run) >= 1 && span_size(run) <= 8) {
+        /* Probably one value. Loading backwards stays inside the record, thanks to its header. */
+        int unused = 64 - 8 * span_size(run);
+        uint64_t word = load64(run.end - 8) >> unused, value = squeeze(word);
+        if ((word & HIGH_BITS) == HIGH_BITS >> 8 >> unused) return put(sink, &value, 8), 1;
+    }
     /* A value takes at least a byte, so with this much room there is no need to count first. */
     int64_t room = (sink->capacity - sink->used) / 8, count = span_size(run);
     if (count > room) count = count_varints(run);
@@ -57,6 +59,8 @@ INLINE int64_t put_list(Column *c, Span list, int kind) {
 }
 
 INLINE int64_t put_feature(Column *c, Span feature) {
+    if (c->kind && is_one_field(feature, c->kind))
+        return put_list(c, (Span){feature.at + 2, feature.end}, c->kind);
     int64_t count = 0;
     bool has_kind = false;
     for (Span list; feature.at < feature.end;) {
@@ -124,6 +128,12 @@ INLINE bool put_entries(Parser *p, Span entries, bool is_list) {
 
         Span name = {entry.at, entry.at}, value = name;
         bool has_value = false;
+        if (span_size(entry) >= 2 && entry.at[0] == TAG(1, SIZED) && entry.at[1] < 128 &&
+            entry.at[1] <= span_size(entry) - 2) { /* Usually, a short name and a short value. */
+            name = (Span){entry.at + 2, entry.at + 2 + entry.at[1]};
+            entry.at = name.end;
+            if (is_one_field(entry, 2)) value = (Span){entry.at + 2, entry.end}, entry.at = entry.end;
+        }
         for (Span body; entry.at < entry.end;) {
             tag = read_field(&entry, &body);
             if (tag == TAG(1, SIZED)) name = body;

@@ -54,6 +54,12 @@ INLINE uint32_t read_field(Span *s, Span *body) {
     return (uint32_t)tag;
 }
 
+/* Whether `s` is exactly one short field with this number. Its body then starts two bytes in. */
+INLINE bool is_one_field(Span s, int number) {
+    uint64_t size = span_size(s) - 2;
+    return size < 128 && s.at[0] == TAG(number, SIZED) && s.at[1] == size;
+}
+
 /* Returns the number of varints that fill `s`, or -1 if one is cut short or over ten bytes. */
 static int64_t count_varints(Span s) {
     if (s.at < s.end && s.end[-1] >= 128) return -1;
