@@ -1,0 +1,45 @@
+"""What the benchmarks share: memory, the machine, and the results file."""
+
+import json
+import os
+import platform
+import re
+import tempfile
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results"
+DATA = Path(os.environ.get("BENCHMARK_DATA") or Path(tempfile.gettempdir(), "torchrec_io-bench"))
+
+
+def megabytes(field: str, pid: int | str = "self") -> float:
+    """Return a memory figure of a process, such as VmHWM or Private_Dirty. Linux only."""
+    text = "".join(Path(f"/proc/{pid}/{name}").read_text() for name in ("status", "smaps_rollup"))
+    return int(re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[0]) * 1024 / 1e6
+
+
+def warm(files: list[str]) -> None:
+    """Have files in the page cache."""
+    for path in files:
+        with open(path, "rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
+
+
+def machine() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for name in ("torch", "numpy", "pillow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfrecord"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {"cpu": cpu[0] if cpu else "", "cores": len(os.sched_getaffinity(0)), **versions}
+
+
+def save(path: Path, results: dict[str, Any]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    text = json.dumps({"machine": machine(), **results}, indent=1)
+    # A list of numbers reads better on one line.
+    text = re.sub(r"\[[\d\s.,e+-]+\]", lambda match: json.dumps(json.loads(match[0])), text)
+    path.write_text(text + "\n")
