@@ -26,8 +26,8 @@ def read(
 ) -> tuple[int, int]:
     """Read ranges end to end into `out`. Return a status, and the range that it concerns."""
 
-def gather(data: Array, starts: Array, ends: Array, out: Array, /) -> None:
-    """Copy spans end to end into `out`, which they must fill."""
+def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int, /) -> None:
+    """Copy spans into `out`, which they must fill, each padded with zeros to any `stride`."""
 
 def parse(
     text: bytes,

@@ -150,8 +150,8 @@ class Engine(Protocol):
         read, and nothing is left to share across a fork.
         """
 
-    def gather(self, data: Array, starts: Array, ends: Array, out: Array) -> None:
-        """Copy spans of `data` end to end into the contiguous array `out`, filling it."""
+    def gather(self, data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
+        """Fill the bytes `out` with spans of `data`, each padded with zeros to any `stride`."""
 
     def try_parse(
         self, records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate

@@ -48,8 +48,8 @@ def read(
     return _native.read(table.paths, table.stamps, files, offsets, sizes, out, level)
 
 
-def gather(data: Array, starts: Array, ends: Array, out: Array) -> None:
-    _native.gather(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out)
+def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
+    _native.gather(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out, stride)
 
 
 def try_parse(

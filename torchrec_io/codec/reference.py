@@ -116,10 +116,11 @@ def read(
     return READ_OK, len(files)
 
 
-def gather(data: Array, starts: Array, ends: Array, out: Array) -> None:
-    if len(starts):
-        spans = [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-        np.concatenate(spans, out=out.reshape(-1).view(np.uint8))
+def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
+    flat, at = out.reshape(-1), 0
+    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+        flat[at : at + end - start], flat[at + end - start : at + stride] = data[start:end], 0
+        at += stride or end - start
 
 
 def entries(payload: Array | bytes, sequence: bool) -> dict[tuple[bytes, bool], Any] | None:

@@ -48,7 +48,9 @@ def collate(samples: Sequence[Any], fields: Sequence[Field] = ()) -> Any:
                 [(block, [row.number for row in rows]) for block, rows in runs], allocate
             )
     known = {id(each.fields): each.fields for each in samples if isinstance(each, Row | Sample)}
-    specs = {field.path: field.spec for group in (fields, *known.values()) for field in group}
+    described = [field for group in (fields, *known.values()) for field in group]
+    # Without specs, a key reads as an empty list until some record gives it a kind.
+    specs = {field.path: field.spec for field in sorted(described, key=lambda f: f.spec._stacks)}
     batch = _merge(list(samples), (), specs, allocate)
     return (
         Collated(batch) if type(batch) is list and isinstance(samples[0], tuple | list) else batch
@@ -116,16 +118,17 @@ def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: All
 
 def _pick(samples: list[Any], path: Path, specs: dict[Path, Spec]) -> list[Any]:
     name = path[-1]
-    lacking = [i for i, sample in enumerate(samples) if name not in sample]
-    if not lacking:
-        return [sample[name] for sample in samples]
-    if not isinstance(specs.get(path), VarLen | FeatureList):
-        raise FeatureError(
-            f'Sample {lacking[0]} of the batch has no "{_name(path)}", but others do. '
-            "Give all samples the same keys."
-        )
-    model = next(sample[name] for sample in samples if name in sample)
-    return [sample.get(name, model[:0] if torch.is_tensor(model) else []) for sample in samples]
+    if isinstance(specs.get(path), VarLen | FeatureList):  # Missing is empty.
+        values = [sample.get(name, []) for sample in samples]
+        model: Any = next((v for v in values if torch.is_tensor(v) and v.ndim), [])
+        return [model[:0] if isinstance(value, list) and not value else value for value in values]
+    for i, sample in enumerate(samples):
+        if name not in sample:
+            raise FeatureError(
+                f'Sample {i} of the batch has no "{_name(path)}", but others do. '
+                "Give all samples the same keys."
+            )
+    return [sample[name] for sample in samples]
 
 
 def _name(path: Path) -> str:

@@ -44,40 +44,39 @@ class Collate:
         features: Features | None = None,
     ) -> None:
         self._fields = [] if features is None else flatten(features)
-        target = devices.check(device)
-        self._destination = None if target is None else Destination(target, transform)
-        self._host_transform = transform if target is None else None
+        self._destination = Destination(devices.check(device), transform)
 
     def __call__(self, samples: Any) -> Any:
-        arrival = self._destination.arrival() if self._destination else None
         # With batch_size=None, a DataLoader passes on a batch that the dataset has made.
-        is_batch = isinstance(samples, batching.Collated | bytes) or not isinstance(
-            samples, Sequence
-        )
-        return handoff.for_main_process(self._on_host(samples, is_batch), arrival)
-
-    def _on_host(self, samples: Any, is_batch: bool) -> Any:
-        batch = samples if is_batch else batching.collate(samples, self._fields)
-        return self._host_transform(batch) if self._host_transform else batch
+        if isinstance(samples, Sequence) and not isinstance(samples, batching.Collated | bytes):
+            samples = batching.collate(samples, self._fields)
+        if self._destination.device is not None:
+            return handoff.for_main_process(samples, self._destination.arrival())
+        return handoff.for_main_process(self._destination.finish(samples))
 
 
 class Destination:
-    """What is done to a batch in the main process. A worker's batches name it by its token."""
+    """What is done to a batch once it is made. A worker's batches name it by its token."""
 
-    def __init__(self, device: torch.device, transform: Any, token: bytes | None = None) -> None:
+    def __init__(
+        self, device: torch.device | None, transform: Any, token: bytes | None = None
+    ) -> None:
         self.device, self._transform = device, transform
         self._token = token or os.urandom(16)
         _destinations[self._token] = self
 
-    @property
-    def transform(self) -> Transform | None:
+    def finish(self, batch: Any) -> Any:
+        """Apply the transform."""
         if isinstance(self._transform, bytes):
             self._transform = pickle.loads(self._transform)
-        return self._transform  # type: ignore[no-any-return]
+        return batch if self._transform is None else self._transform(batch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The transform may hold CUDA tensors. It stays pickled until used, so in a worker for good.
-        return _restore, (self.device, pickle.dumps(self.transform), self._token)
+        transform = self._transform
+        if self.device is not None and not isinstance(transform, bytes):
+            transform = pickle.dumps(transform)
+        return _restore, (self.device, transform, self._token)
 
     def __deepcopy__(self, memo: object) -> "Destination":
         return self
@@ -86,17 +85,18 @@ class Destination:
         return _Arrival(self._token)
 
     def deliver(self, batch: Any) -> Any:
+        assert self.device is not None
         staged = devices.stage(batch, devices.current(self.device))
-        batch = staged.unpack(staged.send())
-        if self.transform:
-            batch = self.transform(batch)
-        return _ON_DEVICE[type(batch)](batch) if type(batch) in _ON_DEVICE else batch
+        batch = self.finish(staged.unpack(staged.send()))
+        if type(batch) in _ON_DEVICE:
+            return _ON_DEVICE[type(batch)](batch)
+        return devices.map_leaves(_DeliveredTensor.mark, batch)
 
 
 _destinations: weakref.WeakValueDictionary[bytes, Destination] = weakref.WeakValueDictionary()
 
 
-def _restore(device: torch.device, transform: bytes, token: bytes) -> Destination:
+def _restore(device: torch.device | None, transform: Any, token: bytes) -> Destination:
     return _destinations.get(token) or Destination(device, transform, token)
 
 
@@ -120,6 +120,22 @@ class _Delivered:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.plain, (self.plain(self),)
+
+
+class _DeliveredTensor(torch.Tensor):
+    """The same, for a tensor that a transform returned outside any of the usual containers."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def mark(cls, leaf: Any) -> Any:
+        return leaf.as_subclass(cls) if type(leaf) is torch.Tensor and not leaf.is_cpu else leaf
+
+    def pin_memory(self, device: Any = None) -> torch.Tensor:
+        return self.as_subclass(torch.Tensor)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.pin_memory().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 _ON_DEVICE = {

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ..records.storage import cpu_count
+from . import batching, handoff, sharding
 from . import device as devices
-from . import handoff, sharding
 from .collate import Collate
 from .device import Device
 from .feeds import Feed, MapFeed, StreamFeed
@@ -78,12 +78,11 @@ class Loader:
             raise ValueError("drop_last needs batch_size.")
         self.dataset, self.batch_size = dataset, batch_size and int(batch_size)
         self._threads, self._workers, self._prefetch = threads, num_workers, prefetch
-        self._collate, self._device = collate_fn, devices.check(device)
-        self._destination = collate_fn._destination if isinstance(collate_fn, Collate) else None
-        if self._destination:
-            if self._device not in (None, self._destination.device):
-                raise ValueError(f"Collate has device={self._destination.device}, not {device}.")
-            self._device = self._destination.device
+        self._collate, self._device = collate_fn or Collate(), devices.check(device)
+        if isinstance(collate_fn, Collate) and (own := collate_fn._destination.device):
+            if device is not None and self._device != own:
+                raise ValueError(f"collate_fn has device={own}, but the Loader has {device}.")
+            self._device = own
 
         lanes = max(num_workers, 1)
         self._feed: Feed
@@ -150,15 +149,15 @@ class Loader:
         epoch = self.epoch
         position = self._position = self._start
         device = self._device and devices.current(self._device)
-        work = _Work(self._feed, epoch, position, self._collate)
+        work = _Work(self._feed, epoch, position, self._collate, on_host=device is None)
         source = (
             self._from_workers(work, device) if self._workers else self._from_threads(work, device)
         )
         with closing(source):
             for deliver, note, is_last in _one_ahead(source, device):
                 batch = deliver()
-                if self._destination and self._destination.transform:
-                    batch = self._destination.transform(batch)
+                if device and isinstance(self._collate, Collate):
+                    batch = self._collate._destination.finish(batch)
                 position = self._feed.advance(position, note)
                 if self._epoch == epoch:
                     self._position = position
@@ -205,24 +204,22 @@ class _Work(IterableDataset[Any]):
     """The rest of one epoch."""
 
     def __init__(
-        self, feed: Feed, epoch: int, position: Any, collate: Callable[[Any], Any] | None
+        self, feed: Feed, epoch: int, position: Any, collate: Callable[[Any], Any], on_host: bool
     ) -> None:
         self.lane = partial(feed.lane, epoch, position)
-        self._is_batched, self._collate = feed.is_batched, collate
+        self._is_batched, self._collate, self._on_host = feed.is_batched, collate, on_host
 
     def finish(self, job: Job) -> Any:
-        collate = self._collate or _DEFAULT
-        if isinstance(collate, Collate):  # The Loader does its device's part.
-            return collate._on_host(job(), self._is_batched)
-        return collate(job())
+        """Do all that comes before the copy to a device."""
+        if not isinstance(self._collate, Collate):
+            return self._collate(job())
+        batch = job() if self._is_batched else batching.collate(job(), self._collate._fields)
+        return self._collate._destination.finish(batch) if self._on_host else batch
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         info = get_worker_info()
         assert info is not None
         return ((self.finish(job), note) for job, note in self.lane(info.id))
-
-
-_DEFAULT = Collate()
 
 
 def _one_ahead(

@@ -12,7 +12,6 @@ from ..features import tfds
 from ..records.batch import Records
 from ..records.cursor import Piece, Shards
 from ..records.index import Indexer, IndexOption
-from ..records.index_format import Index
 from ..records.patterns import Files, Selection
 from ..records.scanner import MAX_RECORD_BYTES
 from ..records.storage import StorageOptions, StrPath
@@ -111,7 +110,7 @@ class TFRecordStream(Stream):
         self._indexer = Indexer(
             shards, index, self._limit, storage_options, allow_damage=self._skip
         )
-        self._indexes: list[Index] | None = None
+        self._indexes = None if index is None else self._indexer.find(cached=False)
         self._collates = True
         self._counts(1)
 

@@ -45,8 +45,10 @@ class Window(NamedTuple):
 
 
 class _Filler:
-    def __init__(self, shards: Shards, plan: Plan, mark: Mark) -> None:
+    def __init__(self, shards: Shards, plan: Plan, position: Position) -> None:
         self._shards, self._plan = shards, plan
+        # Of a window that was partly handed out, only the rest is read again.
+        mark, self._consumed = position
         self._pieces = list(plan.pieces)
         if plan.quota is not None:  # Its own records again or, if none is sound, anyone's.
             self._pieces += plan.pieces + [Piece(*span) for span in shards.selection.spans]
@@ -76,6 +78,7 @@ class _Filler:
             parts = cursor.take(
                 min(-(-most // interleave), most - self._count, wanted),
                 min(-(-most_bytes // interleave), most_bytes - self._bytes),
+                hollow=self._consumed > 0,
             )
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
@@ -111,7 +114,9 @@ class _Filler:
         elif self._plan.interleave > 1:  # The first of each shard's turn, then the second, ...
             places = [np.arange(sum(map(len, turn))) for turn in self._turns]
             records = records[np.concatenate(places).argsort(kind="stable")]
-        start = self._start
+        if self._consumed:
+            self._shards.fill_hollow(records[self._consumed :])
+        start, self._consumed = self._start, 0
         self._number += 1
         self._begin()
         return Window(records, start, self._start)
@@ -121,7 +126,7 @@ class Windows:
     """Hands out a pass's records, from a position on."""
 
     def __init__(self, shards: Shards, plan: Plan, position: Position) -> None:
-        self._filler = _Filler(shards, plan, position[0])
+        self._filler = _Filler(shards, plan, position)
         self._reads_ahead = plan.shuffle_key is not None
         self._window: Window | None = None
         self._handed_out = position[1]

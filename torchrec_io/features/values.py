@@ -1,5 +1,6 @@
 """One feature's values over many records, and how they become a batch."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .. import codec
 from ..codec.interface import Allocate, Array, common_count
 from . import dtypes
 
@@ -48,7 +50,8 @@ def rows_of(values: Values) -> list[Any]:
 
 def offsets_of(counts: Array | Sequence[int]) -> Array:
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
+    offsets[1:] = counts
+    np.add.accumulate(offsets, out=offsets)
     return offsets
 
 
@@ -157,15 +160,15 @@ def _padding(pad: Any, out: Array) -> Array:
 
 
 def _pad_flat(flat: Flat, pad: Any, allocate: Allocate) -> Array:
-    lengths, item = np.diff(flat.offsets), flat.values.shape[1:]
+    lengths, item = flat.offsets[1:] - flat.offsets[:-1], flat.values.shape[1:]
     if (length := common_count(lengths)) is not None:
         return flat.values.reshape(len(flat), length, *item)
-    longest = int(lengths.max(initial=0))
+    longest = max(lengths.tolist(), default=0)
     out = allocate((len(flat), longest, *item), flat.values.dtype)
-    out[...] = _padding(pad, out)
-    if item or longest > 256:  # A mask is slow for each value, a loop for each row.
-        for i, (start, end) in enumerate(pairwise(flat.offsets.tolist())):
-            out[i, : end - start] = flat.values[start:end]
-    else:
-        out[np.arange(longest) < lengths[:, None]] = flat.values
+    size = math.prod(item) * out.itemsize
+    source, target = (array.reshape(-1).view(np.uint8) for array in (flat.values, out))
+    bounds = flat.offsets * size
+    codec.active().gather(source, bounds[:-1], bounds[1:], target, longest * size)
+    if pad != 0:
+        out[np.arange(longest) >= lengths[:, None]] = _padding(pad, out)
     return out

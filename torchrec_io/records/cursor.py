@@ -1,11 +1,14 @@
 """Reading one stretch of one shard, in order."""
 
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import CorruptRecordError, place
 from .batch import WAY_OUT, Records, join
+from .compression import detect
+from .index import refuse_if_cut
 from .index_format import Index
 from .patterns import Selection
 from .scanner import Scanner
@@ -32,6 +35,17 @@ class Shards:
     skip_damage: bool
     verify: bool
 
+    def can_be_hollow(self, shard: int) -> bool:
+        """Whether records can be taken by their headers alone, and their bytes fetched later."""
+        source = self.selection.shards[shard]
+        return not (self.skip_damage or source.location.is_remote or detect(source.head))
+
+    def fill_hollow(self, records: Records) -> None:
+        hollow = set(filter(self.can_be_hollow, set(records.table[2].tolist())))
+        for start, end, shard, _, offset in records.table.T.tolist():
+            if shard in hollow:
+                self.selection.shards[shard].read_into(records.data[start:end], offset)
+
     def count(self, shard: int) -> int | None:
         if self.selection.counts is not None:
             return self.selection.counts[shard]
@@ -52,10 +66,11 @@ class Cursor:
     def position(self) -> tuple[int, int] | None:
         return (self._scanner.number, self._scanner.offset) if self._scanner else self._at
 
-    def take(self, count: int, max_bytes: int) -> list[Records]:
+    def take(self, count: int, max_bytes: int, hollow: bool) -> list[Records]:
         """Return `count` records: fewer if they reach `max_bytes`, or if the piece ends."""
         scanner = self._scanner = self._scanner or self._open()
         shard, _, stop, sharers, turn = self._piece
+        take = scanner.take_hollow if hollow and self._shards.can_be_hollow(shard) else scanner.take
         parts = []
         while count > 0 and max_bytes > 0 and not self.ended:
             # Up to and including this reader's last wanted record.
@@ -63,11 +78,7 @@ class Cursor:
             if stop is not None:
                 wanted = min(wanted, stop - scanner.number)
             try:
-                records = (
-                    scanner.take(wanted, max_bytes, self._shards.names, shard)
-                    if wanted > 0
-                    else None
-                )
+                records = take(wanted, max_bytes, self._shards.names, shard) if wanted > 0 else None
             except CorruptRecordError as error:
                 self._pass_over(scanner, error)
                 continue
@@ -91,9 +102,16 @@ class Cursor:
     def _open(self) -> Scanner:
         shard, start = self._piece[:2]
         number, offset = self._at or (0, 0)
-        if self._at is None and start and self._shards.indexes:
-            number, offset = start, int(self._shards.indexes[shard].offsets(start, 1)[0])
         source = self._shards.selection.shards[shard]
+        if self._shards.count(shard) is None:
+            try:
+                refuse_if_cut(source)
+            except CorruptRecordError as error:
+                self._warn_or_raise(error)
+        elif self._at is None and start and self._shards.indexes:
+            # Should the cache have been cleared since, the headers lead to the same place.
+            with suppress(OSError, CorruptRecordError):
+                number, offset = start, int(self._shards.indexes[shard].offsets(start, 1)[0])
         scanner = Scanner(source, self._shards.max_record_bytes, number=number, offset=offset)
         while scanner.number < start:
             try:
@@ -104,6 +122,11 @@ class Cursor:
                     raise
                 scanner.recover(error)
         return scanner
+
+    def _warn_or_raise(self, error: CorruptRecordError) -> None:
+        if not self._shards.skip_damage:
+            raise error
+        _warn(error)
 
     def _pass_over(self, scanner: Scanner, error: CorruptRecordError) -> None:
         if not self._shards.skip_damage:
@@ -121,10 +144,7 @@ class Cursor:
         if count is None or stop is None:
             return
         if scanner.number < stop:
-            error = self._miscount(scanner, scanner.number, count)
-            if not self._shards.skip_damage:
-                raise error
-            _warn(error)
+            self._warn_or_raise(self._miscount(scanner, scanner.number, count))
         elif stop == count:
             try:
                 has_more = len(scanner.skip(1)) > 0

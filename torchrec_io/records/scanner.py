@@ -68,16 +68,40 @@ class Scanner:
             self._require(size)
         if ends[-1] > max_bytes:
             ends = ends[: ends.searchsorted(max_bytes) + 1]
-        table = np.empty((5, len(ends)), np.int64)
-        table[0, 0], table[0, 1:], table[1] = 0, ends[:-1], ends
-        table[2] = file
-        table[3] = np.arange(self.number, self.number + len(ends))
-        table[4] = table[0] + self.offset
         size = int(ends[-1])
-        records = Records(self._buffer, table, names or [self.source.name])
+        records = self._records(self._buffer, ends, self.number, self.offset, names, file)
         self._typical = (size + size // 16) // len(ends) + 1
         self._advance(size, len(ends))
         return records
+
+    def take_hollow(
+        self, count: int, max_bytes: int, names: Sequence[str], file: int
+    ) -> Records | None:
+        """Like `take` on a plain file, but reads only headers. The records' bytes are not set."""
+        number, offset, ends = self.number, self.offset, [0]
+        while len(ends) <= count and ends[-1] < max_bytes and (size := self._next_size(HEADER)):
+            self._advance(size, 1)
+            ends.append(self.offset - offset)
+        if len(ends) == 1:
+            return None
+        data = np.empty(ends[-1], np.uint8)
+        return self._records(data, np.array(ends[1:]), number, offset, names, file)
+
+    def _records(
+        self,
+        data: Array,
+        ends: Array,
+        number: int,
+        offset: int,
+        names: Sequence[str] | None,
+        file: int,
+    ) -> Records:
+        table = np.empty((5, len(ends)), np.int64)
+        table[0, 0], table[0, 1:], table[1] = 0, ends[:-1], ends
+        table[2] = file
+        table[3] = np.arange(number, number + len(ends))
+        table[4] = table[0] + offset
+        return Records(data, table, names or [self.source.name])
 
     def skip(self, count: int = sys.maxsize) -> Array:
         """Pass 1 to `count` records, or none at the end, and return the offsets of their ends."""

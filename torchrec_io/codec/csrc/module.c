@@ -96,17 +96,23 @@ static PyObject *py_read(PyObject *self, PyObject *args) {
 static PyObject *py_gather(PyObject *self, PyObject *args) {
     Py_buffer b[4];
     Records r;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*", b, b + 1, b + 2, b + 3)) return NULL;
-    if (!as_records(b, &r)) return finish(misfit(), b, 4);
+    Py_ssize_t stride;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*n", b, b + 1, b + 2, b + 3, &stride)) return NULL;
+    if (!as_records(b, &r) || stride < 0) return finish(misfit(), b, 4);
     int64_t room = b[3].len;
-    for (int64_t i = 0; i < r.count && room >= 0; i++) room -= r.ends[i] - r.starts[i];
+    for (int64_t i = 0; i < r.count && room >= 0; i++) {
+        int64_t size = r.ends[i] - r.starts[i];
+        room = !stride ? room - size : size <= stride ? room - stride : -1;
+    }
     if (room != 0) return finish(misfit(), b, 4);
     /* A short copy takes less time than getting the GIL back. */
-    PyThreadState *thread = b[3].len > 1 << 16 ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = b[3].len > 1 << 20 ? PyEval_SaveThread() : NULL;
     uint8_t *out = b[3].buf;
     for (int64_t i = 0; i < r.count; i++) {
-        memcpy(out, r.data + r.starts[i], r.ends[i] - r.starts[i]);
-        out += r.ends[i] - r.starts[i];
+        int64_t size = r.ends[i] - r.starts[i];
+        memcpy(out, r.data + r.starts[i], size);
+        if (stride) memset(out + size, 0, stride - size);
+        out += stride ? stride : size;
     }
     if (thread) PyEval_RestoreThread(thread);
     return finish(Py_NewRef(Py_None), b, 4);

@@ -69,10 +69,11 @@ class Folder:
         for part in str(split).split("+"):
             for name, low, high in self._parse(part.strip()):
                 lengths = self._lengths[name]
+                total = sum(lengths)
                 for number, first in enumerate(accumulate(lengths[:-1], initial=0)):
                     start, stop = max(low - first, 0), min(high - first, lengths[number])
                     # A shard that is said to be empty is opened too, to check that it is.
-                    if start < stop or (low, high) == (0, sum(lengths)):
+                    if start < stop or (low, high) == (0, total):
                         spans.append(
                             Span(shards.setdefault((name, number), len(shards)), start, stop)
                         )
