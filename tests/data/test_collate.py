@@ -1,0 +1,117 @@
+"""The way to a device, which "meta" takes as a GPU does. tests/cuda runs it on a real one."""
+
+import copy
+import os
+import pickle
+
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
+
+import torchrec_io as tio
+from tests.features.expected import SPECS, describe
+from tests.support import FIXTURES, plain
+from torchrec_io.data import device
+
+PATH = FIXTURES / "specs.tfrecord"
+
+
+@pytest.fixture
+def dataset():
+    return tio.TFRecordDataset(PATH, SPECS)
+
+
+def forms(batch, device_type):
+    def form(leaf):
+        assert not torch.is_tensor(leaf) or leaf.device.type == device_type
+        return (leaf.dtype, leaf.shape) if torch.is_tensor(leaf) else leaf
+
+    found = device.map_leaves(form, batch)
+    return {k: vars(v) if isinstance(v, tio.Ragged) else v for k, v in found.items()}
+
+
+def normalise(batch):
+    assert (batch["jpeg"].device.type, batch["jpeg"].dtype) == ("meta", torch.uint8)
+    return batch["jpeg"] / 255, os.getpid()
+
+
+@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+def test_a_batch_goes_over_in_one_copy_from_the_main_process(dataset, monkeypatch, context):
+    sends, send = [], device.Staged.send
+    monkeypatch.setattr(device.Staged, "send", lambda self: sends.append(1) or send(self))
+    workers = {"num_workers": 1, "multiprocessing_context": context} if context else {}
+    (batch,) = DataLoader(dataset, 3, collate_fn=tio.Collate("meta"), **workers)
+    assert forms(batch, "meta") == forms(dataset[:], "cpu")
+    assert len(sends) == 1
+    assert batch["int"].untyped_storage()._cdata == batch["tokens"].values.untyped_storage()._cdata
+    ((images, pid),) = DataLoader(
+        dataset, 3, collate_fn=tio.Collate("meta", transform=normalise), **workers
+    )
+    assert (images.dtype, pid) == (torch.float32, os.getpid())
+
+
+def test_the_staged_bytes_unpack_to_the_same_values(dataset):
+    batch = dataset[:] | {"large": torch.arange(300_000).view(500, -1).T}
+    staged = device.stage(batch, torch.device("cpu"))
+    found = staged.unpack(staged.send())
+    assert describe(found) == describe(batch)
+    assert found["int"].untyped_storage().nbytes() < 100_000  # It does not keep "large" alive.
+
+
+@pytest.mark.parametrize(
+    "transform", [None, lambda b: (b["int"],), lambda b: [b["int"]], lambda b: b["int"]]
+)
+def test_pin_memory_leaves_a_delivered_batch_alone(dataset, transform):
+    batch = tio.Collate("meta", transform=transform)(dataset.__getitems__([0]))
+    assert len(pin_memory(batch)) == len(batch)
+    assert type(pickle.loads(pickle.dumps(batch))) in (dict, tuple, list, torch.Tensor)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("transform", [None, lambda sample: (sample["int"], sample["text"])])
+def test_it_takes_the_batches_of_a_stream(workers, transform):
+    stream = tio.TFRecordStream(PATH, SPECS, batch_size=3, transform=transform)
+    (batch,) = DataLoader(stream, None, collate_fn=tio.Collate("meta"), num_workers=workers)
+    numbers = batch[0] if transform else batch["int"]
+    assert (numbers.shape, numbers.is_meta) == ((3,), True)
+
+
+def test_a_copy_of_a_collate_outlives_the_original(dataset):
+    for clone in (copy.deepcopy, lambda collate: pickle.loads(pickle.dumps(collate))):
+        collate = clone(tio.Collate("meta", transform=normalise))
+        assert next(iter(DataLoader(dataset, 3, collate_fn=collate, num_workers=1)))[0].is_meta
+
+
+def test_plain_dicts_are_batched_by_the_features_given():
+    features = {"words": SPECS["words"], "tokens": SPECS["tokens"]}
+    both = ConcatDataset([tio.TFRecordDataset(PATH, features)] * 2)
+    batch = tio.Collate(features=features)([both[2], both[4]])
+    assert plain(batch) == {"words": [[b"a", b"bb"], [b"a"]], "tokens": [[0, 1, 2, 3], [0, 1]]}
+    with pytest.raises(tio.FeatureError, match=r"Collate\(features="):
+        tio.Collate()([both[2], both[4]])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_delivers_to_its_device(dataset, workers):
+    (batch,) = tio.Loader(dataset, 3, device="meta", num_workers=workers)
+    assert forms(batch, "meta") == forms(dataset[:], "cpu")
+    for where, collate_where in [("meta", None), (None, "meta")]:
+        collate = tio.Collate(collate_where, transform=normalise)
+        ((images, pid),) = tio.Loader(
+            dataset, 3, device=where, collate_fn=collate, num_workers=workers
+        )
+        assert (images.is_meta, pid) == (True, os.getpid())
+
+
+def test_a_loader_copies_the_next_batch_before_it_yields_this_one(dataset, monkeypatch):
+    sends, send = [], device.Staged.send
+    monkeypatch.setattr(device.Staged, "send", lambda self: sends.append(1) or send(self))
+    assert [len(sends) for _ in tio.Loader(dataset, 1, device="meta")] == [2, 3, 3]
+
+
+def test_asking_for_cuda_without_it_fails_at_once(dataset, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for ask in (lambda: tio.Collate("cuda"), lambda: tio.Loader(dataset, 2, device="cuda:1")):
+        with pytest.raises(RuntimeError, match=r"needs CUDA.*Leave out device="):
+            ask()

@@ -1,0 +1,291 @@
+import copy
+import json
+import pickle
+import tracemalloc
+from itertools import islice
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import torchrec_io as tio
+from tests.data.test_sharding import balances, check_balance, sizes
+from tests.support import (
+    ID,
+    example,
+    flip,
+    id_batches,
+    ids,
+    ints,
+    numbered,
+    open_files,
+    plain,
+    strings,
+    write,
+)
+from torchrec_io.records.storage import LocalFile
+
+ALL = list(range(60))
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return numbered(tmp_path / "data", [30, 0, 7, 23])
+
+
+def iterator(stream, worker, workers):
+    """Start a worker's pass here, which is far quicker than starting a process."""
+    with pytest.MonkeyPatch.context() as patch:
+        info = SimpleNamespace(id=worker, num_workers=workers) if workers else None
+        patch.setattr("torchrec_io.data.iterable.get_worker_info", lambda: info)
+        return iter(stream)
+
+
+def by_workers(stream, workers):
+    return [b for w in range(max(workers, 1)) for b in id_batches(iterator(stream, w, workers))]
+
+
+options = st.fixed_dictionaries(
+    {
+        "batch_size": st.none() | st.integers(1, 6),
+        "shuffle": st.booleans(),
+        "buffer_size": st.integers(1, 30),
+        "buffer_bytes": st.sampled_from([1, 700, 2**30]),
+        "interleave": st.none() | st.integers(1, 3),
+    }
+)
+compressions = st.sampled_from([None, "GZIP", "ZLIB"])
+
+
+@settings(max_examples=200)
+@given(sizes, compressions, st.integers(1, 5), st.integers(0, 4), balances, options)
+def test_each_record_is_delivered_exactly_once(
+    tmp_path_factory, sizes, kind, ranks, workers, balance, options
+):
+    paths = numbered(tmp_path_factory.mktemp("shards"), sizes, kind)
+    streams = [
+        tio.TFRecordStream(paths, ID, rank=r, world_size=ranks, balance=balance, **options)
+        for r in range(ranks)
+    ]
+    per_rank = [by_workers(stream, workers) for stream in streams]
+    check_balance(per_rank, sum(sizes), options["batch_size"] or 1, balance)
+    if ranks > 1:
+        assert list(map(len, streams)) == list(map(len, per_rank))
+
+
+@settings(max_examples=60)
+@given(sizes, compressions, st.integers(1, 2), st.integers(1, 3), options)
+def test_a_pass_resumes_exactly_from_any_step(
+    tmp_path_factory, sizes, kind, ranks, workers, options
+):
+    paths = numbered(tmp_path_factory.mktemp("shards"), sizes, kind)
+
+    def start():
+        return iterator(
+            tio.TFRecordStream(paths, ID, rank=0, world_size=ranks, **options), 0, workers
+        )
+
+    unbroken = start()
+    states, batches = [unbroken.state_dict()], []
+    for batch in unbroken:
+        batches += id_batches([batch])
+        states.append(unbroken.state_dict())
+    for step, state in enumerate(states):
+        (resumed := start()).load_state_dict(json.loads(json.dumps(state)))
+        assert id_batches(resumed) == batches[step:]
+
+
+def test_unshuffled_it_starts_at_once_in_the_files_order(paths, cache):
+    stream = tio.TFRecordStream(paths, ID)
+    assert ids(stream) == ALL
+    with pytest.raises(TypeError, match="build_index"):
+        len(stream)
+    assert not list(cache.iterdir())
+    assert ids(tio.TFRecordStream(paths[::3], ID, interleave=2))[:4] == [0, 37, 1, 38]
+
+
+@pytest.mark.parametrize(("drop_last", "expected"), [(False, [8] * 7 + [4]), (True, [8] * 7)])
+def test_with_an_index_the_length_is_exact_for_any_workers(paths, drop_last, expected):
+    tio.build_index(paths)
+    stream = tio.TFRecordStream(paths, ID, batch_size=8, drop_last=drop_last)
+    assert len(stream) == len(expected)
+    for workers in (0, 3):
+        assert list(map(len, id_batches(DataLoader(stream, None, num_workers=workers)))) == expected
+
+
+def test_samples_are_collated_without_being_made(paths, monkeypatch):
+    monkeypatch.delattr("torchrec_io.data.rows.Block.sample")
+    stream = tio.TFRecordStream(
+        paths, ID | {"tokens": tio.VarLen("int64")}, shuffle=True, buffer_size=7
+    )
+    batches = plain(list(DataLoader(stream, 16, num_workers=2)))
+    pairs = sorted(pair for b in batches for pair in zip(b["id"], b["tokens"], strict=True))
+    assert pairs == [(i, [i] * (i % 4)) for i in ALL]
+
+
+@pytest.mark.parametrize("batch_size", [None, 5])
+def test_a_transform_maps_each_sample(paths, batch_size):
+    stream = tio.TFRecordStream(
+        paths, ID, batch_size=batch_size, transform=lambda s: {"id": -s["id"]}
+    )
+    assert ids(stream) == [-i for i in ALL]
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda s: s, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
+def test_set_epoch_reaches_persistent_workers(paths, clone, context):
+    stream = clone(tio.TFRecordStream(paths, ID, shuffle=True, batch_size=4))
+    loader = DataLoader(
+        stream, None, num_workers=2, persistent_workers=True, multiprocessing_context=context
+    )
+    orders = []
+    for epoch in (0, 1, 0):
+        stream.set_epoch(epoch)
+        orders.append(ids(loader))
+    assert orders[0] == orders[2] != orders[1]
+    assert orders[0] == ids(DataLoader(stream, None, num_workers=2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_without_set_epoch_the_order_changes_but_not_the_owner(paths, workers):
+    loader = DataLoader(
+        tio.TFRecordStream(paths, ID, shuffle=True, rank=1, world_size=2), 4, num_workers=workers
+    )
+    orders = [ids(loader) for _ in range(3)]
+    assert len(set(map(tuple, orders))) == 3
+    assert len(set(map(frozenset, orders))) == 1
+
+
+def test_the_rank_comes_from_torchrun_unless_turned_off(paths, monkeypatch):
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert ids(tio.TFRecordStream(paths, ID)) == ALL[40:]
+    assert ids(tio.TFRecordStream(paths, ID, world_size=1)) == ALL
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"batch_size": 0},
+        {"balance": "even"},
+        {"on_error": "ignore"},
+        {"drop_last": True},
+        {"rank": 1},
+        {"world_size": 2},
+        {"rank": 2, "world_size": 2},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_at_once(paths, bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        tio.TFRecordStream(paths, **bad)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_stateful_dataloader_resumes_through_two_epochs(paths, workers, inside, sets_epoch):
+    def run(state=None, first_epoch=0):
+        stream = tio.TFRecordStream(
+            paths, ID, shuffle=True, buffer_size=20, batch_size=16 if inside else None
+        )
+        loader = StatefulDataLoader(stream, None if inside else 16, num_workers=workers)
+        loader.load_state_dict(pickle.loads(state) if state else {})
+        for epoch in range(first_epoch, 2):
+            if sets_epoch:
+                stream.set_epoch(epoch)
+            for batch in loader:
+                yield ids([batch]), pickle.dumps(loader.state_dict()), epoch
+
+    steps = list(run())
+    for done, (_, state, epoch) in enumerate(steps, 1):
+        assert [step[0] for step in run(state, epoch)] == [step[0] for step in steps[done:]]
+
+
+def test_a_state_from_another_stream_is_refused(paths):
+    state = iter(tio.TFRecordStream(paths, shuffle=True)).state_dict()
+    for other, message in [({"files": paths[:1]}, "other data"), ({"seed": 1}, "seed=0, not 1")]:
+        with pytest.raises(ValueError, match=message):
+            iter(tio.TFRecordStream(**{"files": paths, "shuffle": True, **other})).load_state_dict(
+                state
+            )
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_resuming_does_not_read_what_was_consumed(tmp_path, monkeypatch, shuffle):
+    path = write(tmp_path / "data", [bytes([n]) * 100_000 for n in range(200)])
+    stream = tio.TFRecordStream(path, bytes, batch_size=5, shuffle=shuffle, buffer_size=100)
+    unbroken, resumed, sizes = iter(stream), iter(stream), []
+    assert len(list(islice(unbroken, 36))) == 36
+    resumed.load_state_dict(unbroken.state_dict())
+    expected, read_into = list(unbroken), LocalFile.read_into
+    monkeypatch.setattr(
+        LocalFile, "read_into", lambda s, out, at: sizes.append(len(out)) or read_into(s, out, at)
+    )
+    assert list(resumed) == expected
+    assert sum(sizes) < 21 * 100_000
+
+
+def test_shards_of_one_class_each_are_mixed_with_few_open_files(tmp_path, few_files):
+    for label in range(1000):
+        write(tmp_path / f"{label:04d}", [example(id=ints(label))] * 400)
+    stream, before = tio.TFRecordStream(tmp_path, ID, shuffle=True, batch_size=256), open_files()
+    classes = [len(set(batch["id"].tolist())) for batch in stream if open_files() <= before]
+    assert len(classes) == 1563
+    assert sum(classes) / len(classes) > 30
+
+
+@pytest.mark.parametrize("kind", [None, "GZIP"])
+def test_memory_is_bounded_by_buffer_bytes_with_no_copy_on_disk(tmp_path, cache, kind):
+    path = write(tmp_path / "data", [example(x=strings(bytes(50_000)))] * 2000, kind)
+    tracemalloc.start()
+    try:
+        stream = tio.TFRecordStream(path, bytes, shuffle=True, buffer_bytes=6_000_000, batch_size=4)
+        assert sum(1 for _ in stream) == 500
+        assert tracemalloc.get_traced_memory()[1] < 15_000_000
+    finally:
+        tracemalloc.stop()
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("position", [0, 9, 20, -1], ids=["length", "its crc", "payload", "last"])
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("balance", ["pad", "drop", "none"])
+def test_skipping_keeps_ranks_in_step(paths, position, workers, balance):
+    flip(paths[2], position)
+    options = {
+        "on_error": "skip",
+        "world_size": 2,
+        "batch_size": 5,
+        "shuffle": True,
+        "balance": balance,
+    }
+    per_rank = [
+        by_workers(tio.TFRecordStream(paths, ID, rank=r, **options), workers) for r in (0, 1)
+    ]
+    seen = [i for batches in per_rank for batch in batches for i in batch]
+    assert set(seen) == set(ALL) - {36 if position < 0 else 30}
+    assert len(seen) == (59 if balance == "none" else 60)
+    assert balance == "none" or list(map(len, per_rank)) == [6, 6]
+    with pytest.raises(tio.CorruptRecordError):  # That index must not pass for a sound one.
+        tio.TFRecordDataset(paths, ID)[:]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_rank_with_nothing_sound_borrows_a_record(tmp_path):
+    flip(*(paths := numbered(tmp_path, [2])), -1)
+    assert ids(tio.TFRecordStream(paths, ID, on_error="skip", rank=1, world_size=2)) == [0]
+    flip(*paths, 20)
+    with pytest.raises(tio.CorruptRecordError, match="Every record"):
+        ids(tio.TFRecordStream(paths, ID, on_error="skip", rank=1, world_size=2))
+
+
+def test_a_record_that_does_not_fit_its_spec_is_never_skipped(paths):
+    with pytest.raises(tio.FeatureError):
+        list(tio.TFRecordStream(paths, {"id": tio.Fixed("float32")}, on_error="skip"))

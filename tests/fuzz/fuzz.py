@@ -1,0 +1,231 @@
+"""Mutates valid input, and checks that the engines agree and fail only with a TFRecordError.
+
+    python tests/fuzz/fuzz.py TARGET SECONDS [SEED]
+
+tests/fuzz/run does this with the extension built under AddressSanitizer and UBSan. Nothing here
+imports torch, which keeps that quick.
+"""
+
+import gzip
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+import warnings
+import zlib
+from pathlib import Path
+
+import numpy as np
+from crc32c import crc32c
+
+import torchrec_io as tio
+from torchrec_io.codec import reference
+from torchrec_io.codec.interface import Check
+from torchrec_io.features import wire
+from torchrec_io.features.decoder import SpecDecoder
+from torchrec_io.features.values import rows_of
+from torchrec_io.records import index
+from torchrec_io.records.batch import Records
+from torchrec_io.records.patterns import Selection
+from torchrec_io.records.reader import Reader
+from torchrec_io.records.scanner import Scanner
+
+BYTES = [0, 1, 2, 3, 4, 8, 0x0A, 0x0B, 0x0C, 0x0D, 0x12, 0x1A, 0x22, 0x7F, 0x80, 0x81, 0xFF]
+rng = random.Random()
+
+
+def mutate(data):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        at, size = rng.randint(0, len(data)), rng.choice([1, 1, 1, 2, 4, 9, 10, 11, 70])
+        other = rng.randint(0, len(data))
+        new = rng.choice(
+            [b"", bytes([rng.choice(BYTES)]) * size, rng.randbytes(size), data[other:][:size]]
+        )
+        data[at : at + rng.choice([0, len(new), len(new), size])] = new
+    return bytes(data)
+
+
+def maybe(data, chance=0.03):
+    return mutate(data) if rng.random() < chance else data
+
+
+def field(number, body):
+    """Mutating before the length is written gets past the outer layers, as file damage cannot."""
+    return maybe(wire.field(number, maybe(body)), 0.01)
+
+
+def tensor():
+    dtype, shape = rng.choice([1, 1, 1, *range(24)]), rng.choice([(2, 3), (2, 3), (), (0,), (4,)])
+    dims = b"".join(field(2, b"\x08" + wire.varint(size)) for size in shape)
+    content = field(4, rng.randbytes(24)), field(rng.randint(5, 17), rng.randbytes(8)), b""
+    return maybe(bytes([8, dtype]) + field(2, dims) + rng.choices(content, [4, 1, 1])[0], 0.2)
+
+
+def feature(name):
+    count = rng.choice([0, 1, 1, 1, 2, 9, 70, 200])
+    if name == b"i":
+        bits = rng.choice([7, 14, 64])
+        values = [wire.varint(rng.getrandbits(rng.randint(1, bits))) for _ in range(count)]
+        unpacked = b"".join(b"\x08" + value for value in values)
+        return field(3, rng.choice([unpacked, *[field(1, b"".join(values))] * 3]))
+    if name == b"f":
+        return field(2, field(1, rng.randbytes(4 * count)))
+    if name == b"t":
+        return field(1, field(1, tensor()))
+    return field(1, b"".join(field(1, rng.randbytes(rng.randint(0, 9))) for _ in range(count % 5)))
+
+
+def entries(names, value):
+    chosen = rng.sample(names, rng.choice([len(names), rng.randint(0, len(names))]))
+    return b"".join(field(1, field(1, name) + field(2, value(name))) for name in chosen)
+
+
+def steps(name):
+    return b"".join(field(1, feature(name)) for _ in range(rng.randint(0, 3)))
+
+
+def frame(payloads):
+    return b"".join(payload.join(reference.frame(payload)) for payload in payloads)
+
+
+def comparable(value):
+    if not isinstance(value, np.ndarray):
+        return list(map(comparable, value)) if isinstance(value, list) else value
+    if value.dtype.kind in "fc":  # Python's floats do not keep a NaN's exact bits.
+        value = np.where(np.isnan(value), np.nan, value)
+    return value.dtype, value.shape, value.tobytes()
+
+
+def on_both_engines(function):
+    outcomes = []
+    for engine in ("native", "python"):
+        os.environ["TORCHREC_IO_ENGINE"] = engine
+        try:
+            outcomes.append(function())
+        except tio.TFRecordError as error:
+            outcomes.append((type(error), str(error)))
+    assert outcomes[0] == outcomes[1], outcomes
+    return outcomes[0]
+
+
+def parsing(make_payload, *feature_sets):
+    decoders = [SpecDecoder(features) for features in feature_sets]
+
+    def target(folder):
+        payloads, decoder = [make_payload() for _ in range(rng.randint(1, 3))], rng.choice(decoders)
+        bounds = np.cumsum([0] + [len(payload) + 16 for payload in payloads])
+        table = np.zeros((5, len(payloads)), np.int64)
+        table[0], table[1], table[3] = bounds[:-1], bounds[1:], range(len(payloads))
+
+        def decode():
+            data = np.frombuffer(frame(payloads), np.uint8).copy()
+            decoded = decoder.decode(Records(data, table, ["fuzz"], Check.PAYLOADS), np.empty)
+            return [comparable(rows_of(values)) for values in decoded.batched(np.empty)]
+
+        return isinstance(on_both_engines(decode), list)
+
+    return target
+
+
+def open_reader(path, **options):
+    selection = Selection.of(path, None)
+    indexer = index.Indexer(selection.shards, options.get("index"), 1 << 20, None)
+    return Reader(selection, indexer, 1 << 20, verify=True)
+
+
+def read_all(path, **options):
+    reader = open_reader(path, **options)
+    records = reader.locate(np.arange(len(reader)))
+    SpecDecoder({"x": tio.VarLen(bytes)}).decode(records, np.empty)
+    return [records.payload(i) for i in range(len(records))]
+
+
+def some_payloads():
+    return [
+        wire.example({"x": [rng.randbytes(rng.choice([1, 9, 1600]))]}, {})
+        for _ in range(rng.randint(1, 5))
+    ]
+
+
+def framing(folder):
+    payloads, path = some_payloads(), folder / "data"
+    content = maybe(frame(payloads), 0.7)
+    path.write_bytes(maybe(rng.choice([bytes, bytes, gzip.compress, zlib.compress])(content), 0.3))
+
+    def salvage():
+        scanner, found = Scanner(Selection.of(path, None).shards[0], 1 << 20), []
+        while True:
+            try:
+                if (records := scanner.take(3)) is None:
+                    return found
+                good = records.sift()[0]
+                found += map(good.payload, range(len(good)))
+            except tio.CorruptRecordError as error:
+                scanner.recover(error)
+
+    for found in (on_both_engines(salvage), whole := on_both_engines(lambda: read_all(path))):
+        assert isinstance(found, tuple) or set(found) <= set(payloads)
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    return isinstance(whole, list)
+
+
+def indexes(folder):
+    payloads, path = some_payloads(), folder / "data"
+    path.write_bytes(frame(payloads))
+    kind = rng.choice(["native", "native", "dali"])
+    (file,) = map(Path, tio.build_index(path, format=kind, directory=folder / "indexes"))
+    content = bytearray(mutate(file.read_bytes()))
+    if kind == "native" and rng.random() < 0.7:  # Valid checksums around the damage.
+        content[56:60] = crc32c(content[64:]).to_bytes(4, "little")
+        content[60:64] = crc32c(content[:60]).to_bytes(4, "little")
+    file.write_bytes(content)
+    found = on_both_engines(lambda: read_all(path, index=[file]))
+    assert isinstance(found, tuple) or found == payloads
+    for name in ("cache", "indexes"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    return isinstance(found, list)
+
+
+NAMES = [b"i", b"f", b"b", b"name", b"a longer name"]
+PLAIN = {"i": tio.VarLen("int64"), "f": tio.VarLen("float32", pad=0), "name": tio.VarLen(bytes)}
+LISTS = {"i": tio.FeatureList(tio.VarLen("int64")), "b": tio.FeatureList(tio.VarLen(bytes))}
+TARGETS = {
+    "framing": framing,
+    "example": parsing(
+        lambda: field(1, entries(NAMES, feature)),
+        PLAIN,
+        {"a longer name": tio.VarLen(tio.Raw("uint8", pad=1))},
+        {"i": tio.Fixed("int32", default=0), "b": tio.Raw("bool", ("i", -1), default=0, pad=0)},
+    ),
+    "sequence": parsing(
+        lambda: field(1, entries(NAMES[:2], feature)) + field(2, entries(NAMES, steps)),
+        LISTS | {"f": tio.VarLen("float32")},
+        {"f": tio.FeatureList(tio.Fixed("float32", default=0), pad=-1)},
+    ),
+    "tensor": parsing(
+        lambda: wire.field(1, wire.field(1, wire.field(1, b"t") + wire.field(2, feature(b"t")))),
+        {"t": tio.SerializedTensor(stack=False, max_fill_bytes=1 << 16)},
+        {"t": tio.SerializedTensor("float32", (2, 3))},
+        {"t": tio.VarLen(tio.SerializedTensor("float32", max_fill_bytes=1 << 16), pad=0)},
+    ),
+    "index": indexes,
+}
+
+if __name__ == "__main__":
+    name, seconds, seed = (*sys.argv[1:], "0")[:3]
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TORCHREC_IO_CACHE"] = f"{scratch}/cache"
+        deadline, cases, accepted = time.monotonic() + float(seconds), 0, 0
+        while time.monotonic() < deadline or cases < 100:
+            rng.seed(f"{seed} {cases}")
+            try:
+                accepted += TARGETS[name](Path(scratch))
+            except BaseException:
+                print(f"{name}: case {cases} of seed {seed} failed", file=sys.stderr)
+                raise
+            cases += 1
+    print(f"{name}: {cases:,} cases, {accepted:,} read, the rest refused alike")
