@@ -301,6 +301,16 @@ def test_any_image_becomes_rgb_of_the_size_asked(read, file_format, mode):
     assert (image.int() - 102).abs().max() <= 2
 
 
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"keep_rgb": True}], ids=str)
+def test_a_jpeg_has_pillows_pixels_and_a_cut_one_is_an_error(read, options):
+    pixels = np.random.default_rng(0).integers(256, size=(203, 151, 3), dtype=np.uint8)
+    PIL.Image.fromarray(pixels).save(out := io.BytesIO(), "JPEG", **options)
+    dataset = read(tio.Image(), strings(out.getvalue()), strings(out.getvalue()[:-3000]))
+    assert np.array_equal(dataset[0]["x"].permute(1, 2, 0), PIL.Image.open(out))
+    with pytest.raises(tio.FeatureError, match="truncated"):
+        dataset[1]
+
+
 def test_too_large_an_image_says_how_to_raise_the_limit(read, monkeypatch):
     monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 10)
     with pytest.raises(tio.FeatureError, match="MAX_IMAGE_PIXELS"):

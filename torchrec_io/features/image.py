@@ -7,14 +7,17 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
+import PIL.features
 import PIL.Image
 
 from ..codec.interface import Array
+from ..records import memory
 from . import dtypes
 from .blob import Blob, each_blob
 from .spec import Context, as_shape
 from .values import Values
 
+_HAS_TURBO = PIL.features.check_feature("libjpeg_turbo")
 _CHANNELS = {"RGB": 3, "RGBA": 4, "L": 1, "LA": 2, "I;16": 1, "RGB;16": 3, "RGBA;16": 4}
 # Pillow opens many more formats, some by starting another program.
 _SIGNATURES = {
@@ -77,6 +80,14 @@ class Image(Blob):
     def _decode_one(self, blob: Array) -> Array:
         encoded = blob.tobytes()
         with opened(encoded) as image:
+            is_usual = (image.format, image.mode, self.mode, self.size) == (
+                "JPEG",
+                "RGB",
+                "RGB",
+                None,
+            )
+            if is_usual and (decoded := _jpeg_planes(encoded, *image.size)) is not None:
+                return decoded
             if self._dtype == "uint16":
                 planes = _deep_planes(image, encoded, self.mode)
                 return np.stack([_pixels(self._resize(plane)) for plane in planes]).astype("u2")
@@ -145,6 +156,26 @@ def opened(encoded: bytes) -> Iterator[PIL.Image.Image]:
 
 def _pixels(image: PIL.Image.Image) -> Array:
     return np.asarray(image)
+
+
+def _jpeg_planes(encoded: bytes, width: int, height: int) -> Array | None:
+    """Decode a colour JPEG to `[3, H, W]`, sparing the copies that Pillow makes under the GIL."""
+    if not _HAS_TURBO:  # Only libjpeg-turbo writes four bytes a pixel.
+        return None
+    size = 4 * width * height
+    pixels = memory.empty_bytes(size + 4)
+    target = PIL.Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1)
+    try:
+        target.frombytes(encoded, "jpeg", "RGBX", "")
+    except ValueError:
+        return None  # The usual way words the error, and honours LOAD_TRUNCATED_IMAGES.
+    if not target.readonly:  # Pillow has made itself a copy, and decoded into that.
+        return None
+    planes = memory.empty((3, height * width), pixels.dtype)
+    for channel, plane in enumerate(planes):
+        # Narrowing words to their first byte is vectorised, and a strided copy is not.
+        np.copyto(plane, pixels[channel : channel + size].view("<u4"), casting="unsafe")
+    return planes.reshape(3, height, width)
 
 
 def _deep_planes(image: Any, encoded: bytes, mode: str) -> list[PIL.Image.Image]:

@@ -65,6 +65,8 @@ class _Place(NamedTuple):
     path: Path
     lengths: Shape
     """The length of each sequence that it lies in."""
+    in_dataset: bool = False
+    """Whether one of those is a Dataset, whose steps need not have one shape."""
 
     @property
     def key(self) -> str:
@@ -125,6 +127,7 @@ class _Reader:
             ):
                 self.visit(value, place.inside(child))
         elif name in ("Sequence", "Dataset"):
+            place = place._replace(in_dataset=place.in_dataset or name == "Dataset")
             self.visit(
                 content["feature"], place.repeated(content.get("length", -1 if is_old else 0))
             )
@@ -187,12 +190,11 @@ class _Reader:
             return _listed(dtype, shape, place, default)
         if encoding not in ("bytes", "zlib") or dtype == "bytes":
             raise _Unsupported(f"its encoding is {encoding}")
+        stack = None not in shape or (bool(place.lengths) and not place.in_dataset)
         dynamic = shape.count(None) > 1
         if encoding == "bytes" and not dynamic:
             dims = [-1 if dim is None else dim for dim in shape]
-            return _items(
-                Raw(dtype, dims, default=default, stack=None not in shape), place, place.key
-            )
+            return _items(Raw(dtype, dims, default=default, stack=stack), place, place.key)
         blob = EncodedTensor(
             dtype,
             shape,
@@ -200,7 +202,7 @@ class _Reader:
             shape_key=_flat_key(f"{place.key}/shape", place) if dynamic else None,
             max_inflated_bytes=self._limit,
             default=default,
-            stack=None not in shape,
+            stack=stack,
         )
         return _items(blob, place, f"{place.key}/value" if dynamic else place.key)
 
@@ -218,7 +220,7 @@ def _open(node: Any) -> tuple[str, Any, bool]:
         if content in node:
             # A subclass of a container is laid out as its base. Any other may decode its own way.
             is_container = content in ("featuresDict", "sequence")
-            return names[0] if is_container else name, node[content], False
+            return names[0] if is_container and name not in names else name, node[content], False
     raise ValueError(f"the feature {name} has no content")
 
 
@@ -270,7 +272,10 @@ def _in_sequences(items: Spec, place: _Place, key: str) -> Spec:
 
 def _items(blob: Blob, place: _Place, key: str) -> Spec:
     """Return the spec for a feature that has a bytes value for each item."""
-    return _in_sequences(VarLen(blob) if place.lengths else blob, place, key)
+    spec: Spec = VarLen(blob) if place.lengths else blob
+    if len(place.lengths) == 1 and not isinstance(blob, Image) and None in (blob._shape or ()):
+        spec = Nested(spec, ())  # Records may differ in more than length, so a batch is a list.
+    return _in_sequences(spec, place, key)
 
 
 def _listed(dtype: str, shape: Shape, place: _Place, default: Any = None) -> Spec:
