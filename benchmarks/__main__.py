@@ -1,0 +1,8 @@
+"""Runs every benchmark that needs no GPU, and rewrites the results, the tables and the chart."""
+
+import subprocess
+import sys
+
+if __name__ == "__main__":
+    for step in ("speed", "scale", "report"):
+        subprocess.run([sys.executable, "-m", f"benchmarks.{step}"], check=True)

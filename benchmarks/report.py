@@ -1,0 +1,161 @@
+"""Draws the chart and fills the tables in the docs from the JSON: `python -m benchmarks.report`."""
+
+import json
+import re
+from collections.abc import Iterable
+from statistics import geometric_mean, median
+from typing import Any
+
+from .contenders import CONTENDERS, LIMIT
+from .measure import RESULTS
+from .workloads import PLAIN
+
+DOCS = RESULTS.parent.parent / "docs"
+SPEED = json.loads((RESULTS / "speed.json").read_text())["workloads"]
+WORKERS, STREAM = "DataLoader, shuffled, 2 workers", "DataLoader, batched stream, 2 workers"
+
+
+def rate(workload: str, contender: str, runs: str = "runs") -> float:
+    return median(SPEED[workload][contender][runs])
+
+
+def best_peer(workload: str) -> float:
+    return max(rate(workload, name) for name in SPEED[workload] if CONTENDERS[name].is_peer)
+
+
+def speedup(workload: str, contender: str) -> float:
+    return rate(workload, contender) / best_peer(workload)
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
+    header = list(header)
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def targets() -> str:
+    def row(path: str, target: float, found: dict[str, float]) -> list[str]:
+        cells = [f"{name} {value:.2f}" for name, value in found.items()]
+        cells = [
+            c if v >= target else f"**{c}**" for c, v in zip(cells, found.values(), strict=True)
+        ]
+        return [
+            path,
+            f"{target:g}",
+            ", ".join(cells),
+            "yes" if min(found.values()) >= target else "**no**",
+        ]
+
+    def on(contender: str, workloads: Iterable[str] = PLAIN) -> dict[str, float]:
+        return {name: speedup(name, contender) for name in workloads}
+
+    def mean(contender: str) -> dict[str, float]:
+        return {"mean": geometric_mean(on(contender).values())}
+
+    def memory(name: str) -> float:
+        return SPEED[name]["tf.data"]["peak_mb"] / SPEED[name]["Loader, shuffled"]["peak_mb"]
+
+    own = {name: rate(name, WORKERS) / rate(name, "DataLoader, shuffled") for name in PLAIN}
+    limit = {name: rate(name, "Loader") / rate(name, LIMIT) for name in ("spectrograms", "tensors")}
+    rows = [
+        row("`Loader`, in order", 3, on("Loader")),
+        row("The same, geometric mean", 5, mean("Loader")),
+        row("`Loader`, shuffled", 2.5, on("Loader, shuffled")),
+        row("The same, geometric mean", 3.5, mean("Loader, shuffled")),
+        row("DataLoader, shuffled, no workers", 1.3, on("DataLoader, shuffled")),
+        row("DataLoader, shuffled, 2 workers", 1.5, on(WORKERS)),
+        row("The same, over our rate with no workers", 0.9, own),
+        row("DataLoader, batched stream, 2 workers", 2, on(STREAM)),
+        row("The same, compressed", 2, on(STREAM, ["GZIP"])),
+        row(
+            "`Loader`, other shapes of data",
+            2,
+            on("Loader", ["ragged", "sequences", "random keys"]),
+        ),
+        row("`Loader`, decoding", 1, on("Loader", ["JPEG"])),
+        row("`Loader`, over read and CRC alone", 0.6, limit),
+        row(
+            "tf.data's peak memory, over the shuffled `Loader`'s", 1, {n: memory(n) for n in PLAIN}
+        ),
+    ]
+    return table(["Path", "Target", "Measured", "Met"], rows)
+
+
+def by_contender(cell: Any, workloads: Iterable[str], needs: str = "runs") -> str:
+    workloads = list(workloads)
+    rows = [
+        [name, *(cell(w, name) if needs in SPEED[w].get(name, ()) else "" for w in workloads)]
+        for name in CONTENDERS
+    ]
+    return table(["", *workloads], [row for row in rows if any(row[1:])])
+
+
+def thousands(value: float) -> str:
+    return f"{value / 1000:,.0f}" if value >= 99_500 else f"{value / 1000:.3g}"
+
+
+def tables() -> dict[str, str]:
+    scale = json.loads((RESULTS / "scale.json").read_text())
+    busy = [name for name in SPEED if "busy_runs" in SPEED[name]["tf.data"]]
+    sizes = [
+        [
+            f"{case['records']:,}",
+            f"{case['shards']:,}",
+            *(f"{case[k]:.2f}" for k in ("index_s", "open_s", "first_batch_s")),
+            case["worker_private_mb"],
+        ]
+        for case in scale.values()
+        if "index_s" in case
+    ]
+    epochs = [[name, *(mb[n - 1] for n in (1, 2, 10, 20))] for name, mb in scale["epochs"].items()]
+    other = [
+        ["Indexing clicks from the page cache", f"{scale['indexing']['clicks_gb_per_s']} GB/s"],
+        [
+            "A shuffled remote batch of 64, at 20 ms a request",
+            "{batch_ms} ms, or {round_trips} round trips".format(**scale["remote"]),
+        ],
+    ]
+    return {
+        "targets": targets(),
+        "rates": by_contender(lambda w, name: thousands(rate(w, name)), SPEED),
+        "memory": by_contender(lambda w, name: SPEED[w][name]["peak_mb"], SPEED),
+        "busy": by_contender(
+            lambda w, name: thousands(rate(w, name, "busy_runs")), busy, "busy_runs"
+        ),
+        "sizes": table(
+            ["Records", "Shards", "Index, s", "Open, s", "First batch, s", "A worker, MB"], sizes
+        ),
+        "epochs": table(["MB after epoch", "1", "2", "10", "20"], epochs),
+        "cold": table(["", "Records a second"], [[k, f"{v:,}"] for k, v in scale["cold"].items()]),
+        "mixing": table(["", "Classes in a batch of 256"], scale["mixing"].items()),
+        "other": table(["", "Measured"], other),
+    }
+
+
+def chart() -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.hashsalt": "chart", "svg.fonttype": "none"})
+    figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
+    series = {"Loader": "#0b5fa5", "Loader, shuffled": "#58a4e0", WORKERS: "#f0a030"}
+    for i, (name, colour) in enumerate(series.items()):
+        places = [n + (i - 1) * 0.27 for n in range(len(PLAIN))]
+        bars = axes.bar(places, [speedup(w, name) for w in PLAIN], 0.25, color=colour, label=name)
+        axes.bar_label(bars, fmt="%.1f", fontsize=8)
+    axes.axhline(1, color="#555555", linestyle="--", linewidth=1, label="fastest peer, in order")
+    axes.set_xticks(range(len(PLAIN)), PLAIN)
+    axes.set_ylabel("times the fastest peer")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=8)
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    page, found = DOCS / "performance.md", tables()
+    pattern = re.compile(r"(<!-- table: (\w+) -->\n)\n*(?:\|.*\n)*")
+    page.write_text(pattern.sub(lambda m: f"{m[1]}\n{found[m[2]]}", page.read_text()))
+    chart()
+
+
+if __name__ == "__main__":
+    main()

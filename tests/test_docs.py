@@ -1,0 +1,79 @@
+"""Runs the code in the README, the docs and the docstrings."""
+
+import doctest
+import inspect
+import pathlib
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchrec_io as tio
+from tests.support import FIXTURES, ROOT
+from torchrec_io.cli import main
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+NAMES = {"tio": tio, "torch": torch, "DataLoader": DataLoader, "pathlib": pathlib}
+
+
+def blocks(page, language="python"):
+    """Return each block's code, and whether a comment says that another test runs it."""
+    found = re.findall(
+        rf"(<!-- tested .*? -->\n)?```{language}\n(.*?)```", page.read_text(), re.DOTALL
+    )
+    return [(code, bool(elsewhere)) for elsewhere, code in found]
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    """The files that the examples speak of."""
+    monkeypatch.chdir(tmp_path)
+    features = {
+        "image": tio.Raw("uint8", ("height", "width", 3)),
+        "photo": tio.Image(),
+        "label": tio.Fixed("int64"),
+        "tokens": tio.VarLen("int64"),
+    }
+    for path, shard_size in (("train.tfrecord", None), ("data/train", 5)):
+        with tio.TFRecordWriter(path, features, shard_size=shard_size) as writer:
+            for n in range(10):
+                image = torch.full((8, 8, 3), n)
+                writer.write(
+                    {
+                        "image": image,
+                        "photo": image.permute(2, 0, 1),
+                        "label": n,
+                        "tokens": range(n),
+                    }
+                )
+    shutil.copytree(FIXTURES / "tfds/rlds", "robot")
+
+
+@pytest.mark.parametrize("name", tio.__all__)
+def test_each_public_name_has_an_example_that_runs(name):
+    assert ">>>" in inspect.getdoc(getattr(tio, name))
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for test in doctest.DocTestFinder().find(getattr(tio, name), globs=NAMES):
+        assert runner.run(test).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_page_runs_and_its_links_lead_somewhere(page, capsys):
+    namespace = {}
+    for code, elsewhere in blocks(page):
+        if not elsewhere:
+            exec(code if torch.cuda.is_available() else code.replace('"cuda"', '"meta"'), namespace)
+    for code, _ in blocks(page, "console"):
+        for command, output in re.findall(
+            r"^\$ torchrec-io (.*)\n((?:[^$].*\n|\n)*)", code, re.MULTILINE
+        ):
+            capsys.readouterr()
+            assert main(shlex.split(command)) == 0
+            expected, found = output.strip(), capsys.readouterr().out.strip()
+            assert doctest.OutputChecker().check_output(expected, found, doctest.ELLIPSIS), found
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists()

@@ -1,0 +1,31 @@
+import struct
+import sys
+import zlib
+
+import pytest
+
+from tests.support import example, field, masked_crc, python, strings, varint, write
+
+SCRIPT = """import resource, sys, torchrec_io as tio
+tio.TFRecordDataset
+resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+for name, spec in [("record", tio.Fixed(bytes)), ("tensor", tio.SerializedTensor()), ("image", tio.Image())]:
+    try:
+        list(tio.TFRecordStream(name, {"x": spec}))
+    except tio.TFRecordError as error:
+        print(error)
+print(tio.TFRecordDataset("ordinary", {"x": tio.Raw("float32")})[0]["x"].nbytes)"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+def test_past_a_limit_refusal_is_clear_under_a_4_gb_cap(tmp_path):
+    length = struct.pack("<Q", 6 << 30)
+    (tmp_path / "record").write_bytes(zlib.compress(length + masked_crc(length)))
+    tensor = b"\x08\x01" + field(2, field(2, b"\x08" + varint(10**12)))
+    header = b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0)
+    image = b"\x89PNG\r\n\x1a\n\0\0\0\r" + header + zlib.crc32(header).to_bytes(4) + b"\0\0\0\0IDAT"
+    for name, content in [("tensor", tensor), ("image", image), ("ordinary", bytes(30_000_000))]:
+        write(tmp_path / name, [example(x=strings(content))])
+    lines = python("-c", SCRIPT, cwd=tmp_path).stdout.splitlines()
+    endings = ["max_record_bytes", "max_fill_bytes", "MAX_IMAGE_PIXELS", "30000000"]
+    assert all(ending in line for ending, line in zip(endings, lines, strict=True))
