@@ -323,3 +323,21 @@ def test_two_specs_on_one_key_do_not_share_memory(tmp_path):
     assert plain(tio.TFRecordDataset(path, features)[0]) == {"a": [256], "b": [1]}
     with pytest.raises(ValueError, match="both as"):
         tio.TFRecordDataset(path, features | {"x": tio.Fixed("int64")})
+
+
+def test_a_records_tensors_share_one_limit(read):
+    filled = tensor_proto(4, [1000])
+    dataset = read(
+        tio.VarLen(tio.SerializedTensor(max_fill_bytes=2000)),
+        strings(filled, filled),
+        strings(*[filled] * 3),
+    )
+    assert dataset[0]["x"].shape == (2, 1000)
+    with pytest.raises(tio.FeatureError, match="max_fill_bytes"):
+        dataset[1]
+
+
+def test_one_huge_record_does_not_inflate_the_next_batch(read):
+    dataset = read(tio.Fixed(bytes), strings(bytes(1 << 26)), strings(b"tiny"))
+    assert len(dataset[0]["x"]) == 1 << 26
+    assert dataset[[1] * 50_000]["x"] == [b"tiny"] * 50_000

@@ -122,3 +122,11 @@ def test_forgetting_to_close_is_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="never closed"):
         tio.TFRecordWriter(tmp_path / "out").write(b"x")
         gc.collect()
+
+
+def test_large_integers_and_empty_arrays_come_back_exactly(tmp_path):
+    features = {"big": tio.Raw("uint64"), "none": tio.Raw("float32", ("n", -1))}
+    with tio.TFRecordWriter(tmp_path / "out", features) as writer:
+        writer.write({"big": [2**63 + 1, 1], "none": np.zeros((0, 4))})
+    sample = tio.TFRecordDataset(tmp_path / "out", features)[0]
+    assert (sample["big"].tolist(), len(sample["none"])) == ([2**63 + 1, 1], 0)

@@ -14,6 +14,7 @@ class Server(ThreadingHTTPServer):
     drop_after = None  # Bytes of each response.
     fail_every = None  # Requests, with a 503.
     ignores_range = False
+    missing_status = 404
     token = ""
 
     def handle_error(self, request, client_address):
@@ -34,7 +35,7 @@ class Handler(SimpleHTTPRequestHandler):
         if fails or server.token not in self.path:
             return self.send_error(503 if fails else 403)
         if not path.is_file():
-            return super().do_GET()
+            return super().do_GET() if path.exists() else self.send_error(server.missing_status)
         start, stop = 0, (size := path.stat().st_size)
         if wanted and not server.ignores_range:
             start, stop = int(wanted[1]), min(int(wanted[2]) + 1, size)

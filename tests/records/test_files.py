@@ -190,3 +190,10 @@ def test_skipping_does_not_hide_a_file_of_another_format(tmp_path):
     (tmp_path / "data").write_bytes(archive("zip"))
     with pytest.raises(tio.CorruptRecordError, match="ZIP"):
         list(tio.TFRecordStream(tmp_path / "data", bytes, on_error="skip"))
+
+
+def test_a_full_gzip_header_may_be_read_in_two_parts(read, monkeypatch):
+    monkeypatch.setattr(compression, "_INPUT", 64)
+    header = b"\x1f\x8b\x08\x1e" + bytes(6) + b"\2\0hi" + b"name\0comment\0"
+    header += struct.pack("<H", zlib.crc32(header) & 0xFFFF)
+    assert read((header + gzip.compress(framed(*PAYLOADS))[10:]) * 70) == PAYLOADS * 70

@@ -95,3 +95,11 @@ def test_a_relative_path_survives_chdir(tmp_path, monkeypatch):
     dataset = tio.TFRecordDataset("a", bytes)
     monkeypatch.chdir("/")
     assert dataset[0] == b"a"
+
+
+def test_a_set_is_sorted_and_a_glob_gives_each_file_once(tmp_path):
+    names = ["a/a/x", *"bcdefgh"]
+    touch(tmp_path, *names)
+    (tmp_path / "latest").symlink_to(".")
+    assert found({tmp_path / name for name in names}) == found(tmp_path / "**") == names
+    assert found(tmp_path / "**/a/**/x") == ["a/a/x"]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import sys
 import traceback
 
@@ -168,3 +169,34 @@ def test_a_missing_backend_names_its_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(ImportError, match="pip install gcsfs"):
         tio.TFRecordDataset("gs://bucket/file")
+
+
+def test_a_replaced_object_is_noticed_on_other_stores(tmp_path, upload, s3_options, monkeypatch):
+    monkeypatch.setattr(remote, "_RECHECK_SECONDS", 0)
+    url = upload(write(tmp_path / "data", [b"old"]).parent)
+    dataset = tio.TFRecordDataset(url, bytes, storage_options=s3_options)
+    assert dataset[0] == b"old"
+    fsspec.filesystem("s3", **s3_options).pipe(
+        f"{url}/data", write(tmp_path / "new", [b"new"]).read_bytes()
+    )
+    with pytest.raises(tio.CorruptRecordError, match="has changed"):
+        dataset[0]
+
+
+@pytest.mark.filterwarnings("ignore:The server")
+def test_a_download_is_made_again_after_the_cache_is_cleared(server, cache):
+    server.ignores_range = True
+    dataset = tio.TFRecordDataset(f"{server.url}/data/part-00000", ID)
+    shutil.rmtree(cache)
+    assert ids([dataset[[149, 3]]]) == [149, 3]
+
+
+def test_any_answer_about_a_missing_index_means_that_there_is_none(server):
+    server.missing_status = 400
+    assert ids(tio.TFRecordDataset(f"{server.url}/data/part-00000", ID)) == ALL[:150]
+
+
+def test_a_password_that_breaks_its_url_is_not_repeated(server):
+    with pytest.raises(ValueError, match="Percent-encode") as caught:
+        tio.TFRecordStream(server.url.replace("//", "//user:hunter/2@"))
+    assert "hunter" not in str(caught.value)

@@ -33,7 +33,8 @@ class Forecast:
         total = int(sizes.sum())
         for output, share in shares.items():
             room[output] = int(share * total * _MARGIN) // 16 * 16 + 256
-        return room
+        # No output takes more than eight times the input, however large the last batch was.
+        return [min(size, 16 * (total // 2)) for size in room]
 
     def learn(self, sizes: Array, used: list[int]) -> None:
         last = self._last

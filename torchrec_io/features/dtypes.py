@@ -49,6 +49,13 @@ def as_array(value: Any) -> Array:
             return (value.float().numpy().view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)  # type: ignore[no-any-return]
         value = value.numpy()
     array = np.asarray(value)
+    if array.dtype == np.float64 and not isinstance(value, np.ndarray) and (array >= 2**63).any():
+        # NumPy makes floats of integers that do not all fit int64, and so rounds them.
+        items = np.array(value, object)
+        if all(isinstance(item, int | np.integer) for item in items.flat):
+            if array.min() < 0:
+                raise ValueError("no one dtype holds these integers")
+            array = items.astype(np.uint64)
     if array.dtype.name == "bfloat16":  # ml_dtypes, as JAX and TensorFlow use.
         return array.view(BFLOAT16)
     if array.dtype.kind not in "biufc" and array.dtype != BFLOAT16:

@@ -106,11 +106,9 @@ class Raw(Blob):
         """Return the shape with any -1 worked out, if it accounts for exactly `size` bytes."""
         count = math.prod(dim for dim in shape if dim != -1)
         needs = count * dtypes.DTYPES[self.dtype].itemsize
-        if -1 in shape:
-            if needs and size % needs == 0:
-                return tuple(size // needs if dim == -1 else dim for dim in shape)
-        elif needs == size and math.prod(filter(None, shape)) < 2**40:
-            return tuple(shape)
+        rest = size // needs if -1 in shape and needs else int(-1 not in shape)
+        if rest * needs == size and abs(math.prod(filter(None, shape))) < 2**40:
+            return tuple(rest if dim == -1 else dim for dim in shape)
         fits = {1: "uint8", 2: "float16 or int16", 4: "float32 or int32", 8: "float64 or int64"}
         advice = "Check its dtype and shape. If it is a JPEG or PNG, use Image."
         if -1 not in shape and count and size % count == 0 and size // count in fits:

@@ -70,7 +70,7 @@ class _Sequence(Spec):
 
     def _decode_items(self, items: Column, counts: Array, context: Context, noun: str) -> Values:
         """Decode a column with a row for each item, and give each record its `counts` of them."""
-        if self._siblings:
+        if isinstance(self._item, Blob) or self._siblings:
             owners = np.arange(len(counts)) if context.owners is None else context.owners
             context = context._replace(owners=owners.repeat(counts))
         offsets = offsets_of(counts)

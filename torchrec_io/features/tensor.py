@@ -49,7 +49,7 @@ class SerializedTensor(Blob):
             tensor as nested lists.
         shape: The shape that it must have, where None stands for any size or, alone, any shape.
         max_fill_bytes: A TensorProto can ask for its last value to be repeated, so a few bytes
-            can stand for terabytes. Such a tensor may not be larger than this.
+            can stand for terabytes. A record's tensors of that sort may take this much.
         default: Serves for a missing or empty feature. A scalar is broadcast.
         pad: Pads a batch's tensors with this value, in every dimension, to the largest.
         stack: False makes a batch a list.
@@ -127,7 +127,9 @@ class SerializedTensor(Blob):
                 out = context.allocate((len(data) - headers.size,), headers.dtype)
                 codec.active().gather(data, starts + size, ends, out)
                 return as_arrays(out, dtype, (len(spans), *shape))
-        return each_blob(self._decode_one, data, spans, context.allocate)
+        sharers = 1 if context.owners is None else int(np.bincount(context.owners).max())
+        decode = functools.partial(self._decode_one, sharers=sharers)
+        return each_blob(decode, data, spans, context.allocate)
 
     def _accepts(self, dtype: str, shape: tuple[int, ...]) -> bool:
         try:
@@ -136,7 +138,8 @@ class SerializedTensor(Blob):
             return False
         return self.dtype in (None, dtype) or (self.dtype, dtype) == ("str", "bytes")
 
-    def _decode_one(self, blob: Array) -> Any:
+    def _decode_one(self, blob: Array, sharers: int = 1) -> Any:
+        """`sharers` is how many tensors of one record share `max_fill_bytes`."""
         proto, dtype, shape = parse(blob)
         if not self._accepts(dtype, shape):
             raise ValueError(
@@ -158,10 +161,11 @@ class SerializedTensor(Blob):
             raise ValueError(f"holds a damaged tensor, whose values do not fit the shape {shape}.")
         # Even with no values, a string tensor's nest of lists takes memory.
         size = 64 * math.prod(filter(None, shape)) if dtype == "bytes" else count * values.itemsize
-        if (len(values) < count or not count) and size > self.max_fill_bytes:
+        if (len(values) < count or not count) and size * sharers > self.max_fill_bytes:
             raise ValueError(
                 f"asks for {len(values)} values to be repeated to shape {shape}, {size:,} bytes, "
-                f"over the limit of {self.max_fill_bytes:,}. Raise max_fill_bytes= to read it."
+                f"over the limit of {self.max_fill_bytes // sharers:,}. "
+                "Raise max_fill_bytes= to read it."
             )
         if dtype == "bytes":
             return self._strings(values + (values[-1:] or [b""]) * (count - len(values)), shape)

@@ -1,6 +1,5 @@
 """The cache folder, and how files get into a folder that other processes share."""
 
-import getpass
 import hashlib
 import os
 import platform
@@ -29,7 +28,7 @@ def root() -> Path:
 
 
 def _spare_root() -> Path:
-    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    user = os.getuid() if hasattr(os, "getuid") else "cache"  # On Windows, each has their own.
     return Path(tempfile.gettempdir(), f"torchrec_io-{user}")
 
 

@@ -69,7 +69,7 @@ def recognise(head: bytes) -> str | None:
 def inflate(source: Source, compression: str) -> Iterator[bytes]:
     """Yield the inflated content in bounded pieces: all that can be, before any `InflateError`."""
     delivered = 0
-    inflater = _Inflater(source, compression)
+    inflater = _Inflater(source, compression, _fast_zlib)
     try:
         for piece in inflater.run():
             delivered += len(piece)
@@ -77,42 +77,45 @@ def inflate(source: Source, compression: str) -> Iterator[bytes]:
         return
     except _ZlibError:
         pass
-    # The call that failed took its output with it. Go again, a byte at a time near the damage.
+    # The call that failed took its output with it. Go again, a byte at a time near the damage, and
+    # with zlib, which has the last word on what is sound.
+    slowly = range(inflater.fed - 2 * _INPUT, inflater.fed + _INPUT)
     try:
-        for piece in _Inflater(source, compression).run(slow_from=inflater.fed - 2 * _INPUT):
+        for piece in _Inflater(source, compression, zlib).run(slowly):
             if len(piece) > delivered:
                 yield piece[delivered:]
             delivered = max(0, delivered - len(piece))
-        reason = "it is inconsistent"
-    except _ZlibError as error:
-        reason = str(error)
-    raise InflateError(f"the {compression} data is damaged ({reason})")
+    except zlib.error as error:
+        raise InflateError(f"the {compression} data is damaged ({error})") from None
 
 
 class _Inflater:
-    def __init__(self, source: Source, compression: str) -> None:
-        self.source, self.compression = source, compression
+    def __init__(self, source: Source, compression: str, library: Any) -> None:
+        self.source, self.compression, self.library = source, compression, library
         self.fed = 0
 
-    def _inputs(self, slow_from: float) -> Iterator[bytes]:
+    def _inputs(self, slowly: range) -> Iterator[bytes]:
         for offset in range(0, self.source.size, self.source.piece):
             piece = self.source.read(offset, self.source.piece)
             at = 0
             while at < len(piece):
-                part = piece[at : at + (1 if self.fed >= slow_from else _INPUT)]
+                part = piece[at : at + (1 if self.fed in slowly else _INPUT)]
                 at += len(part)
                 self.fed += len(part)
                 yield part
 
-    def run(self, slow_from: float = float("inf")) -> Iterator[bytes]:
+    def run(self, slowly: range = range(0)) -> Iterator[bytes]:
         member: Any = None  # A file may be several streams joined, any of them empty.
-        for data in self._inputs(slow_from):
+        inputs = self._inputs(slowly)
+        for data in inputs:
             while True:
                 if member is None:
                     data = data.lstrip(b"\0")  # Padding, as tape and block devices leave it.
                     if not data:
                         break
-                    member = _fast_zlib.decompressobj(WINDOW_BITS[self.compression])
+                    if len(data) < _INPUT // 2:  # isal can misread a header that comes in parts.
+                        data += next(inputs, b"")
+                    member = self.library.decompressobj(WINDOW_BITS[self.compression])
                 output = member.decompress(data, _OUTPUT)
                 if output:
                     yield output

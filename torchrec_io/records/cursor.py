@@ -1,10 +1,12 @@
 """Reading one stretch of one shard, in order."""
 
+import sys
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..codec.interface import Array
 from ..errors import CorruptRecordError, place
 from .batch import WAY_OUT, Records, join
 from .compression import detect
@@ -108,10 +110,8 @@ class Cursor:
                 refuse_if_cut(source)
             except CorruptRecordError as error:
                 self._warn_or_raise(error)
-        elif self._at is None and start and self._shards.indexes:
-            # Should the cache have been cleared since, the headers lead to the same place.
-            with suppress(OSError, CorruptRecordError):
-                number, offset = start, int(self._shards.indexes[shard].offsets(start, 1)[0])
+        elif self._at is None and start and (known := self._offsets(start, 1)) is not None:
+            number, offset = start, int(known[0])
         scanner = Scanner(source, self._shards.max_record_bytes, number=number, offset=offset)
         while scanner.number < start:
             try:
@@ -123,6 +123,13 @@ class Cursor:
                 scanner.recover(error)
         return scanner
 
+    def _offsets(self, first: int, count: int) -> Array | None:
+        """Return entries of the shard's index, if it has one and the cache still holds it."""
+        if self._shards.indexes:
+            with suppress(OSError, CorruptRecordError):
+                return self._shards.indexes[self._piece.shard].offsets(first, count)
+        return None
+
     def _warn_or_raise(self, error: CorruptRecordError) -> None:
         if not self._shards.skip_damage:
             raise error
@@ -133,6 +140,10 @@ class Cursor:
             raise error
         is_own = scanner.number % self._piece.sharers == self._piece.turn
         scanner.recover(error)
+        # An index from before the damage knows how many records it covered. Going by that keeps
+        # this reader from running into the next one's records.
+        if self._piece.stop is not None and (known := self._offsets(0, sys.maxsize)) is not None:
+            scanner.number = max(scanner.number, int(known[:-1].searchsorted(scanner.offset)))
         if is_own:
             _warn(error)
 
@@ -145,7 +156,11 @@ class Cursor:
             return
         if scanner.number < stop:
             self._warn_or_raise(self._miscount(scanner, scanner.number, count))
-        elif stop == count:
+        elif stop < count:
+            known = self._offsets(stop, 1)
+            if known is not None and scanner.number == stop and scanner.offset != known[0]:
+                self._warn_or_raise(self._miscount(scanner, "another number of", count))
+        else:
             try:
                 has_more = len(scanner.skip(1)) > 0
             except CorruptRecordError as error:

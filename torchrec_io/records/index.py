@@ -337,7 +337,7 @@ def _open(location: Location) -> Index | None:
     try:
         file = location.open()
         return Index.open(file) if file else None
-    except (PermissionError, FileNotFoundError):
+    except OSError:  # A server may answer in any way for a file that it does not have.
         return None
 
 

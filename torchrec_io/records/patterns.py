@@ -66,6 +66,8 @@ def shard_name(prefix: str, number: int, count: int) -> str:
 def resolve(files: Files, storage_options: StorageOptions = None) -> list[Source]:
     """Open every file that `files` names. A list keeps its order, and a pattern is sorted."""
     items = [files] if isinstance(files, str | bytes | PathLike) else list(files)
+    if isinstance(files, set | frozenset):  # Its order would differ from rank to rank.
+        items.sort(key=str)
     if not items:
         raise FileNotFoundError("The list of files is empty.")
     if "" in items:
@@ -102,7 +104,8 @@ def _expand(location: Location) -> list[Source]:
             names = [shard_name(prefix, i, count) + suffix for i in range(count)]
             return open_all([location.parent / name for name in names], location.name)
     if matches is None:
-        matches = sorted(_glob(location), key=lambda match: match.name)
+        by_name = {match.name: match for match in _glob(location)}
+        matches = [by_name[name] for name in sorted(by_name)]
     wanted = [match for match in matches if not _SIDECAR.fullmatch(match.basename)]
     sources = [source for source in _open(wanted) if source]
     if not sources:
@@ -142,7 +145,8 @@ def _glob(pattern: Location) -> Iterator[Location]:
 
 def _descendants(children: list[Location]) -> Iterator[Location]:
     for child in children:
-        if not child.basename.startswith("."):
+        # A link to a folder could lead in a circle, or to the same files again.
+        if not child.basename.startswith(".") and not child.is_linked_folder():
             yield child
             yield from _descendants(child.children() or [])
 

@@ -6,6 +6,7 @@ import re
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -23,6 +24,7 @@ ATTEMPTS = 6
 """How many requests in a row may fail without bringing a byte."""
 _FIRST_WAIT = 0.1
 _REQUEST = 1 << 22  # A longer read is split into concurrent requests of this size.
+_RECHECK_SECONDS = 60
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 _VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "mtime", "updated", "created")
 
@@ -102,7 +104,7 @@ def _strings(value: object) -> list[str]:
 
 
 def _without_user(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", text)
+    return re.sub(r"://[^/]*@", "://", text)
 
 
 def _classify(error: BaseException) -> type[OSError]:
@@ -140,6 +142,9 @@ class RemotePath(Location):
     def parse(cls, url: str, options: StorageOptions) -> "RemotePath":
         if "::" in url.partition("://")[0]:
             raise ValueError("Chained fsspec URLs, with `::`, are not supported.")
+        host = re.split("[/?#]", url.partition("://")[2])[0].rpartition("@")[2]
+        if "@" in url and not re.fullmatch(r"(\[.*\]|[^:]*)(:\d+)?", host):
+            raise ValueError("A URL's password has a `/`, `?` or `#`. Percent-encode it.")
         store = _Store(url, options)
         # Outside HTTP, a question mark is a wildcard unless a name and a value follow it.
         query = re.search(r"\?.*" if store.is_http else r"\?[\w-]+=.*", url)
@@ -173,8 +178,7 @@ class RemotePath(Location):
             return None
         if info["type"] == "directory":
             return None
-        tag = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
-        return RemoteFile(self, info["size"], tag)
+        return RemoteFile(self, info)
 
     def children(self) -> list[Location] | None:
         if "*" in self._url or (self._info and self._info["type"] != "directory"):
@@ -204,11 +208,14 @@ class RemoteFile(Source):
     piece = 1 << 23
     location: RemotePath
 
-    def __init__(self, location: RemotePath, size: int, tag: str) -> None:
-        # Where the store gives no version, nothing cached earlier is known to be current.
-        digest = hashlib.sha256(tag.encode()).digest() if tag else os.urandom(7)
-        super().__init__(location, size, int.from_bytes(digest[:7]))
-        self._tag = tag
+    def __init__(self, location: RemotePath, info: dict[str, Any]) -> None:
+        self._tag_field = next((field for field in _VERSION_FIELDS if info.get(field)), "")
+        self._tag = str(info.get(self._tag_field, ""))
+        version = int.from_bytes(hashlib.sha256(self._tag.encode()).digest()[:7])
+        super().__init__(location, info["size"], version)
+        self._checked_at = time.time()
+        # Where the server gives no version, an earlier download is not known to be current.
+        self._copy_name = f"copy-{version:x}" if self._tag else f"once-{os.urandom(8).hex()}"
         self._copy: LocalFile | None = None
 
     @property
@@ -216,15 +223,26 @@ class RemoteFile(Source):
         # The name leaves out the query, which may be all that tells two URLs apart.
         return f"{self.name} {self.size} {self.fingerprint}"
 
+    def check_unchanged(self) -> None:
+        # Over HTTP, every response says which version it is of.
+        if self.location.store.is_http or time.time() < self._checked_at + _RECHECK_SECONDS:
+            return
+        self._checked_at = time.time()
+        now = self.location.store.call(self.name, lambda fs: fs.info(self.location.url))
+        if (now["size"], str(now.get(self._tag_field, self._tag))) != (self.size, self._tag):
+            raise self.changed()
+
     def read_into(self, out: Array, offset: int) -> None:
-        try:
-            if self._copy is None:
+        self.check_unchanged()
+        # The cache, and the copy with it, may have been cleared.
+        with suppress(http.RangeIgnored, *[FileNotFoundError] * bool(self._copy)):
+            if self._copy:
+                self._copy.read_into(out, offset)
+            else:
                 starts = range(0, len(out), _REQUEST)
                 in_threads(lambda at: self._fetch(out[at : at + _REQUEST], offset + at), starts, 8)
-                return
-        except http.RangeIgnored:
-            pass
-        (self._copy or self._download()).read_into(out, offset)
+            return
+        self._download().read_into(out, offset)
 
     def _fetch(self, out: Array, offset: int) -> None:
         done, step = 0, len(out)
@@ -260,7 +278,7 @@ class RemoteFile(Source):
     def _download(self) -> LocalFile:
         """Copy the file into the cache, since its server sends only whole files."""
         folder = cache.writable_entry(f"{self.location.url} download")
-        location = LocalPath(str(folder / f"copy-{self.version:x}"))
+        location = LocalPath(str(folder / self._copy_name))
         with cache.locked(folder):
             if location.open() is None:
                 for outdated in folder.glob("copy-*"):
@@ -278,6 +296,6 @@ class RemoteFile(Source):
                         ),
                         file.tell,
                     )
-        self._copy = location.open()
-        assert self._copy is not None
+        # Another process may download the same version again, so its time is not compared.
+        self._copy = LocalFile(location, self.size, -1)
         return self._copy

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 from crc32c import crc32c
@@ -11,6 +12,7 @@ from ..codec.interface import FOOTER, FRAMING, HEADER, Array
 from ..codec.reference import mask
 
 _STEP = 1 << 18
+_MAX_CANDIDATES = 4096
 
 
 @functools.cache
@@ -53,7 +55,7 @@ def next_record(data: Array, at_end: bool) -> int | None:
         crc, done = crc32c(data[done : at - FOOTER].data, crc), at - FOOTER
         return mask(crc) == int.from_bytes(data[done:at].data, "little")
 
-    for at in _headers(data):
+    for at in islice(_headers(data), _MAX_CANDIDATES):
         if ends_record(at):
             return at
         first = first or at

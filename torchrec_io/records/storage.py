@@ -50,6 +50,9 @@ class Location(ABC):
     def children(self) -> "list[Location] | None":
         """Return the contents, sorted, if this is a folder."""
 
+    def is_linked_folder(self) -> bool:
+        return False
+
     @abstractmethod
     def write(self, content: bytes) -> None:
         """Create or replace the file here, all at once."""
@@ -96,8 +99,9 @@ class Source(ABC):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("head", "_table")}
 
-    def check_unchanged(self) -> None:  # noqa: B027
-        """Raise if the file has changed, where that is cheap to find out."""
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Raise if the file has changed. A remote file is asked only now and then."""
 
     def changed(self) -> CorruptRecordError:
         return CorruptRecordError(
@@ -142,6 +146,9 @@ class LocalPath(Location):
         if not os.path.isdir(self.path):
             return None
         return [self / name for name in sorted(os.listdir(self.path))]
+
+    def is_linked_folder(self) -> bool:
+        return os.path.islink(self.path) and os.path.isdir(self.path)
 
     def write(self, content: bytes) -> None:
         path = Path(self.path)
