@@ -9,7 +9,8 @@ from tests.support import example, field, masked_crc, python, strings, varint, w
 SCRIPT = """import resource, sys, torchrec_io as tio
 tio.TFRecordDataset
 resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
-for name, spec in [("record", tio.Fixed(bytes)), ("tensor", tio.SerializedTensor()), ("image", tio.Image())]:
+specs = {"record": tio.Fixed(bytes), "tensor": tio.SerializedTensor(), "image": tio.Image()}
+for name, spec in specs.items():
     try:
         list(tio.TFRecordStream(name, {"x": spec}))
     except tio.TFRecordError as error:

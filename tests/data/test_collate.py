@@ -3,9 +3,11 @@
 import copy
 import os
 import pickle
+from collections import namedtuple
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import ConcatDataset, DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -115,3 +117,51 @@ def test_asking_for_cuda_without_it_fails_at_once(dataset, monkeypatch):
     for ask in (lambda: tio.Collate("cuda"), lambda: tio.Loader(dataset, 2, device="cuda:1")):
         with pytest.raises(RuntimeError, match=r"needs CUDA.*Leave out device="):
             ask()
+
+
+def test_a_wrapped_collate_still_delivers_or_warns(dataset):
+    collate = tio.Collate("meta")
+    for wrap in (lambda s: collate(s) | {"n": 1}, lambda s: collate(s).copy()):
+        assert next(iter(DataLoader(dataset, 3, collate_fn=wrap, num_workers=1)))["int"].is_meta
+
+    def take_apart(samples):
+        with pytest.warns(UserWarning, match="taken apart"):
+            return {**collate(samples)}
+
+    assert next(iter(DataLoader(dataset, 3, collate_fn=take_apart, num_workers=1)))["int"].is_cpu
+
+
+def test_a_loop_can_go_on_after_a_transform_has_failed(dataset):
+    divisors = iter([0, 1, 1])
+    collate = tio.Collate("meta", transform=lambda batch: 1 / next(divisors))
+    batches = iter(DataLoader(dataset, collate_fn=collate, num_workers=1, timeout=60))
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [1, 1]
+
+
+Pair = namedtuple("Pair", "left right")
+
+
+def test_a_batch_that_is_a_namedtuple_stays_one():
+    stream = tio.TFRecordStream(
+        PATH, SPECS, batch_size=3, transform=lambda s: Pair(s["int"], s["int"])
+    )
+    (batch,) = DataLoader(stream, None, collate_fn=tio.Collate("meta"))
+    assert (batch.left.shape, batch.right.is_meta) == ((3,), True)
+
+
+def test_editing_one_tensor_does_not_upset_autograd_about_another(dataset):
+    staged = device.stage(dataset[:], torch.device("cpu"))
+    batch, weight = staged.unpack(staged.send()), torch.ones((), requires_grad=True)
+    loss = (batch["matrix"] * weight).sum()
+    batch["optional"] += 1
+    loss.backward()
+    assert weight.grad == batch["matrix"].sum()
+
+
+def test_rows_and_delivered_batches_act_as_plain_containers(dataset):
+    rows = dataset.__getitems__([0, 1])
+    for tree in (tio.Collate("meta")(rows), rows[0], rows[1].copy(), type(rows[0])({**rows[1]})):
+        assert tree_map_only(torch.Tensor, torch.Tensor.half, tree)["int"].dtype == torch.half
+    assert len(rows * 2) == len(rows.copy() + rows) == 4

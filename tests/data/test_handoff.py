@@ -166,5 +166,25 @@ def test_running_out_of_shared_memory_raises(dataset, late):
 
 def test_a_value_that_cannot_be_pickled_raises_rather_than_hangs(dataset):
     collate = tio.Collate(transform=lambda batch: batch | {"f": lambda: None})
-    with pytest.raises(RuntimeError, match="could not hand over"):
+    with pytest.raises(Exception, match="handed over a batch"):
         list(DataLoader(dataset, 2, num_workers=1, collate_fn=collate, timeout=60))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_numpy_view_survives_its_tensor_being_shared(dataset, workers):
+    batches = iter(DataLoader(dataset, 2, num_workers=workers))
+    image = next(batches)["image"]
+    view = image.numpy()
+    image.share_memory_()
+    del image
+    assert all(map(is_intact, batches))
+    assert view[:, 0].tolist() == [0, 1]
+
+
+def test_tuples_travel_in_slabs_too(dataset, few_files):
+    collate = tio.Collate(transform=lambda batch: (batch["id"], batch["image"]))
+    batches = list(
+        DataLoader(dataset, sampler=list(range(200)) * 2, num_workers=1, collate_fn=collate)
+    )
+    assert {type(batch) for batch in batches} == {tuple}
+    assert all(is_intact({"id": labels, "image": images}) for labels, images in batches)

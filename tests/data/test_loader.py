@@ -194,3 +194,19 @@ def test_leaving_early_leaves_nothing_behind(paths, mode, kind, leave):
 def test_options_that_a_stream_decides_are_refused(paths, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         tio.Loader(tio.TFRecordStream(paths, ID, batch_size=2), **bad)
+
+
+def test_setting_a_streams_epoch_again_repeats_it(paths):
+    loader, orders = make(paths, "stream"), []
+    for _ in range(2):
+        loader.dataset.set_epoch(0)
+        orders.append(ids(loader))
+    assert orders[0] == orders[1]
+
+
+def test_python_exits_cleanly_with_a_loop_still_open(paths):
+    script = """import sys, torch, torchrec_io as tio
+busy = lambda _: (torch.rand(200, 200) @ torch.rand(200, 200)).sum()
+batches = iter(tio.Loader(tio.TFRecordDataset(sys.argv[1], transform=busy), 8, threads=2))
+print(len(next(batches)))"""
+    assert python("-c", script, paths[0]).stdout == "8\n"

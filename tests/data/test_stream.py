@@ -1,5 +1,7 @@
 import copy
 import json
+import multiprocessing
+import os
 import pickle
 import tracemalloc
 from itertools import islice
@@ -289,3 +291,51 @@ def test_a_rank_with_nothing_sound_borrows_a_record(tmp_path):
 def test_a_record_that_does_not_fit_its_spec_is_never_skipped(paths):
     with pytest.raises(tio.FeatureError):
         list(tio.TFRecordStream(paths, {"id": tio.Fixed("float32")}, on_error="skip"))
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("start", [5, 45])
+def test_damage_that_came_after_the_index_doubles_no_record(tmp_path, start):
+    payloads = [bytes([n]) * 84 for n in range(100)]
+    tio.build_index(path := write(tmp_path / "data", payloads))
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(100 * (10 + start))
+        file.write(bytes(100 * 40 if start == 5 else 100))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    options = {"on_error": "skip", "world_size": 2, "balance": "none"}
+    found = [p for rank in (0, 1) for p in tio.TFRecordStream(path, bytes, rank=rank, **options)]
+    assert found == payloads[: 10 + start] + payloads[55 if start == 5 else 56 :]
+
+
+def test_an_index_that_miscounts_is_an_error_on_ranks(tmp_path):
+    path = write(tmp_path / "data", [bytes(4)] * 100)
+    lines = ["0 40\n", *(f"{20 * n} 20\n" for n in range(2, 100))]
+    (tmp_path / "text").write_text("".join(lines))
+    with pytest.raises(tio.CorruptRecordError, match="its index says 99"):
+        list(tio.TFRecordStream(path, bytes, index=[tmp_path / "text"], rank=0, world_size=2))
+
+
+def test_workers_agree_on_the_epoch_if_it_changes_as_they_start(paths):
+    stream, go = tio.TFRecordStream(paths, ID, shuffle=True), multiprocessing.Event()
+
+    def start(worker):
+        assert worker == 0 or go.wait(30)
+
+    stream.set_epoch(1)
+    expected = ids(DataLoader(stream, 4, num_workers=2))
+    batches = iter(DataLoader(stream, 4, num_workers=2, worker_init_fn=start))
+    first = next(batches)
+    stream.set_epoch(2)
+    go.set()
+    assert ids([first, *batches]) == expected != ids(DataLoader(stream, 4, num_workers=2))
+
+
+def test_a_subclass_with_its_own_iter_is_not_bypassed(paths):
+    class Filtered(tio.TFRecordStream):
+        def __iter__(self):
+            return islice(super().__iter__(), 3)
+
+    for use in (tio.Loader, lambda stream: tio.Mixture([stream], [1])):
+        with pytest.raises(TypeError, match="bypass"):
+            use(Filtered(paths))

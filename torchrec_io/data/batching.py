@@ -24,16 +24,6 @@ from .rows import Block, Row, Rows, Sample
 from .tensors import is_plain, to_array, to_torch
 
 
-class Collated(list[Any]):
-    """The batch that tuples make. Its type tells it from a list of samples."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-    def __copy__(self) -> "Collated":
-        return Collated(self)
-
-
 def collate(samples: Sequence[Any], fields: Sequence[Field] = ()) -> Any:
     """Return one batch. `fields` describes samples that do not know their own specs."""
     allocate = handoff.allocator()
@@ -53,7 +43,9 @@ def collate(samples: Sequence[Any], fields: Sequence[Field] = ()) -> Any:
     specs = {field.path: field.spec for field in sorted(described, key=lambda f: f.spec._stacks)}
     batch = _merge(list(samples), (), specs, allocate)
     return (
-        Collated(batch) if type(batch) is list and isinstance(samples[0], tuple | list) else batch
+        handoff.Collated(batch)
+        if type(batch) is list and isinstance(samples[0], tuple | list)
+        else batch
     )
 
 

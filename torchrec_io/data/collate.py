@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from . import batching, handoff
 from . import device as devices
 from .device import Device
 from .rows import Transform
+from .tensors import register_like
 
 
 class Collate:
@@ -48,7 +50,8 @@ class Collate:
 
     def __call__(self, samples: Any) -> Any:
         # With batch_size=None, a DataLoader passes on a batch that the dataset has made.
-        if isinstance(samples, Sequence) and not isinstance(samples, batching.Collated | bytes):
+        is_batch = isinstance(samples, handoff.Collated | bytes) or hasattr(samples, "_fields")
+        if isinstance(samples, Sequence) and not is_batch:
             samples = batching.collate(samples, self._fields)
         if self._destination.device is not None:
             return handoff.for_main_process(samples, self._destination.arrival())
@@ -101,10 +104,23 @@ def _restore(device: torch.device | None, transform: Any, token: bytes) -> Desti
 
 
 class _Arrival:
-    def __init__(self, token: bytes) -> None:
-        self._token = token
+    def __init__(self, token: bytes, is_used: bool = False) -> None:
+        self._token, self._is_used = token, is_used
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._is_used = True
+        return _Arrival, (self._token, True)
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            warnings.warn(
+                "A batch from Collate(device=...) was taken apart in a worker, so it stays on the "
+                "CPU and misses its transform. Edit the batch in place, and return it.",
+                stacklevel=1,
+            )
 
     def __call__(self, batch: Any) -> Any:
+        self._is_used = True
         if (destination := _destinations.get(self._token)) is None:
             raise RuntimeError("Create Collate(device=...) in the main process, not in a worker.")
         return destination.deliver(batch)
@@ -135,10 +151,12 @@ class _DeliveredTensor(torch.Tensor):
         return self.as_subclass(torch.Tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.pin_memory().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.pin_memory().__reduce_ex__(protocol)
 
 
 _ON_DEVICE = {
     plain: type(plain.__name__, (_Delivered, plain), {"plain": plain})
     for plain in (dict, list, tuple)
 }
+for _plain, _kind in _ON_DEVICE.items():
+    register_like(_kind, _plain)

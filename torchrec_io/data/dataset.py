@@ -79,8 +79,8 @@ class TFRecordDataset(Dataset[Any]):
 
         Example:
             >>> episodes = tio.TFRecordDataset.from_tfds("robot", "train", select=["steps/action"])
-            >>> episodes[0]["steps"]["action"].shape
-            torch.Size([3, 2])
+            >>> sorted(list(episode["steps"]["action"].shape) for episode in episodes)
+            [[2, 2], [3, 2], [4, 2]]
         """
         return tfds.open_as(cls, directory, split, select, options)
 

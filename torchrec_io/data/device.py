@@ -87,9 +87,13 @@ class Staged(NamedTuple):
 
         def view(leaf: Any) -> Any:
             if isinstance(leaf, _Slot):
+                # `data` gives each its own version counter, so that autograd tells them apart.
                 source = small if leaf.size < _LARGE else sent
                 return (
-                    source[leaf.offset : leaf.offset + leaf.size].view(leaf.dtype).view(leaf.shape)
+                    source[leaf.offset : leaf.offset + leaf.size]
+                    .view(leaf.dtype)
+                    .view(leaf.shape)
+                    .data
                 )
             return leaf.to(self.device) if isinstance(leaf, torch.Tensor) else leaf
 
@@ -129,7 +133,7 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def start(self, staged: Staged) -> Callable[[], Any]:
         """Start the copy. The result gives the batch, ready for the stream that is current then."""

@@ -13,7 +13,8 @@ from torch.utils.data import ConcatDataset, Subset
 from ..codec.interface import Array
 from . import order
 from .dataset import TFRecordDataset
-from .iterable import Job, Pass, Stream
+from .epochs import Pass
+from .iterable import Job, Stream
 from .ranks import Ranks
 from .sharding import Balance, Share
 from .stream import TFRecordStream
@@ -132,6 +133,7 @@ class StreamFeed(Feed):
     """A position is whose turn it is, and the position of each of the stream's workers."""
 
     def __init__(self, stream: Stream, batch_size: int | None, drop_last: bool, lanes: int) -> None:
+        stream._refuse_own_iter("A Loader")
         if stream.batch_size is not None:
             if batch_size not in (None, stream.batch_size) or drop_last:
                 raise ValueError(

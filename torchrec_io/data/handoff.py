@@ -9,17 +9,18 @@ import io
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
+from torch._utils import ExceptionWrapper
 from torch.utils.data import get_worker_info
 
 from ..codec.interface import Allocate
 from ..features.dtypes import DTYPES
 from ..records import memory
 from . import slabs
-from .tensors import NAMES, is_plain, to_array, to_tensor
+from .tensors import NAMES, is_plain, register_like, to_array, to_tensor
 
 _INLINE = 1 << 14  # Up to this many bytes of small tensors simply go through the pipe.
 
@@ -36,29 +37,68 @@ def for_main_process(batch: Any, arrival: Arrival = None) -> Any:
     """Mark a finished batch to be handed over; or, outside a worker, let it arrive at once."""
     if get_worker_info() is None:
         return arrival(batch) if arrival else batch
-    if type(batch) in (dict, _Batch):
-        batch = _Batch(batch)
+    if marked := _MARKED.get(type(batch)):
+        batch = marked(batch)
         batch.arrival = arrival
         return batch
     return Parcel(batch, arrival) if arrival else batch
 
 
-class _Batch(dict[Any, Any]):
-    """An ordinary dict to a collate_fn that wraps ours. Only the worker's queue can tell."""
+class _Marked:
+    """An ordinary container to a collate_fn that wraps ours. Only the worker's queue can tell."""
 
+    plain: type
     arrival: Arrival = None
 
-    def __copy__(self) -> "_Batch":
-        clone = _Batch(self)
+    @property
+    def content(self) -> Any:
+        return self.plain(self)
+
+    def like(self, content: Any) -> Any:
+        clone: Any = type(self)(content)  # type: ignore[call-arg]
         clone.arrival = self.arrival
         return clone
 
+    def copy(self) -> Any:
+        return self.like(self)
+
+    __copy__ = copy
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+        return self.plain, (self.content,)
+
+
+class _Dict(_Marked, dict[Any, Any]):
+    plain = dict
+
+    def __or__(self, other: Any) -> Any:
+        return self.like({**self, **other})
+
+    def __ror__(self, other: Any) -> Any:
+        return self.like({**other, **self})
+
+
+class _Tuple(_Marked, tuple[Any, ...]):
+    plain = tuple
+
+
+class Collated(_Marked, list[Any]):
+    """The batch that tuples make. Its type also tells it from a list of samples."""
+
+    plain = list
+
+
+_MARKED: dict[type, Any] = {
+    dict: _Dict,
+    _Dict: _Dict,
+    tuple: _Tuple,
+    list: Collated,
+    Collated: Collated,
+}
 
 
 class Parcel:
-    """Anything that should be handed over as a batch is. It arrives as its content."""
+    """Anything else that should be handed over as a batch is. It arrives as its content."""
 
     def __init__(self, content: Any, arrival: Arrival = None) -> None:
         self.content, self.arrival = content, arrival
@@ -71,6 +111,10 @@ class _Packer(ForkingPickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[torch.Tensor] = []
 
+    def reducer_override(self, value: Any) -> Any:
+        is_plain_batch = isinstance(value, _Marked) and value.arrival is None
+        return value.__reduce__() if is_plain_batch else NotImplemented
+
     def persistent_id(self, value: Any) -> int | None:
         if not is_plain(value):
             return None
@@ -78,19 +122,22 @@ class _Packer(ForkingPickler):
         return len(self.tensors) - 1
 
 
-def _reduce(batch: _Batch | Parcel) -> tuple[Any, ...]:
-    content = batch.content if isinstance(batch, Parcel) else dict(batch)
+def _reduce(batch: _Marked | Parcel) -> tuple[Any, ...]:
     if not slabs.AVAILABLE:
-        return _arrive, (content, batch.arrival)
+        return _in_turn, (_arrive, batch.content, batch.arrival)
     try:
-        return _unpack, (batch.arrival, *_pack(content))
-    except Exception as error:
+        return _in_turn, (_unpack, batch.arrival, *_pack(batch.content))
+    except Exception:
         # Raised here, in the queue's thread, it would be printed and the loop would wait for ever.
-        kind = MemoryError if isinstance(error, MemoryError) else RuntimeError
-        return _fail, (
-            kind,
-            f"A worker could not hand over a batch. {type(error).__name__}: {error}",
-        )
+        return _identity, (ExceptionWrapper(where="as a worker handed over a batch"),)
+
+
+def _in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A DataLoader raises a wrapped error at its batch's turn, and can then go on."""
+    try:
+        return function(*arguments)
+    except Exception:
+        return ExceptionWrapper(where="as a batch arrived from a worker")
 
 
 def _pack(content: Any) -> tuple[Any, ...]:
@@ -160,9 +207,11 @@ def _arrive(content: Any, arrival: Arrival) -> Any:
     return arrival(content) if arrival else content
 
 
-def _fail(kind: type[Exception], message: str) -> NoReturn:
-    raise kind(message)
+def _identity(value: Any) -> Any:
+    return value
 
 
-ForkingPickler.register(_Batch, _reduce)
 ForkingPickler.register(Parcel, _reduce)
+for _kind in (_Dict, _Tuple, Collated):
+    ForkingPickler.register(_kind, _reduce)
+    register_like(_kind, _kind.plain)

@@ -1,16 +1,15 @@
 """What TFRecordStream and Mixture share: epochs, and an iterator whose place can be saved."""
 
 import operator
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .epochs import Epochs, Pass
+
 STATE_VERSION = 1
-_MAX_WORKERS = 510
 
 Job: TypeAlias = Callable[[], Any]
 Steps: TypeAlias = Iterator[tuple[Job, Any]]
@@ -18,51 +17,6 @@ Steps: TypeAlias = Iterator[tuple[Job, Any]]
 
 A position is nested tuples of numbers, and may come back from JSON as lists. None is the start.
 """
-
-
-class Pass(NamedTuple):
-    """One worker's pass over a stream."""
-
-    epoch: int
-    repeat: int
-    """How many passes came before, if nobody sets epochs. It never changes who owns a record."""
-    worker: int
-    workers: int
-
-
-class Epochs:
-    """The epoch, and each worker's count of passes, in memory that the workers share."""
-
-    def __init__(self) -> None:
-        self._cells = torch.zeros(2 + _MAX_WORKERS, dtype=torch.int64, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
-        self._owner = os.getpid()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._cells.share_memory_()  # A plain pickle or a deep copy has unshared it.
-
-    def _own(self) -> Any:
-        # Ranks that were forked or spawned from one parent must not share an epoch.
-        if self._owner != os.getpid() and get_worker_info() is None:
-            self._cells, self._owner = self._cells.clone().share_memory_(), os.getpid()
-        return self._cells.numpy()
-
-    def get(self) -> int | None:
-        is_set, epoch = self._own()[:2].tolist()
-        return epoch if is_set else None
-
-    def set(self, epoch: int) -> None:
-        self._own()[:2] = 1, epoch
-
-    def begin(self, worker: int, workers: int) -> Pass:
-        if (epoch := self.get()) is not None:
-            return Pass(epoch, 0, worker, workers)
-        this = Pass(0, int(self._own()[2 + worker % _MAX_WORKERS]), worker, workers)
-        self.count(this)
-        return this
-
-    def count(self, this: Pass) -> None:
-        self._own()[2 + this.worker % _MAX_WORKERS] = this.repeat + 1
 
 
 class Stream(IterableDataset[Any], ABC):
@@ -82,6 +36,13 @@ class Stream(IterableDataset[Any], ABC):
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if stream:` would ask for a length that may not be known.
+
+    def _refuse_own_iter(self, user: str) -> None:
+        if type(self).__iter__ is not Stream.__iter__:
+            raise TypeError(
+                f"{user} would bypass {type(self).__name__}.__iter__. "
+                "Use transform=, or a DataLoader."
+            )
 
     @abstractmethod
     def _steps(self, this: Pass, position: Any) -> Steps: ...

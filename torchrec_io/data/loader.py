@@ -27,7 +27,8 @@ _MAX_THREADS = 8
 class Loader:
     """Batches from a dataset: prefetched, sharded by rank, on a device, and resumable.
 
-    The epoch advances with its last batch. A loop that was left early starts that epoch again.
+    The epoch advances with its last batch. A loop that was left early starts again where it began:
+    at the start of that epoch, or at a loaded state's place in it.
 
     Args:
         dataset: A `TFRecordDataset`, a `Subset` or other map-style dataset, or a stream. A stream
@@ -101,16 +102,16 @@ class Loader:
         self._epoch = 0
         self._start: Any = None  # Where a pass begins: None, unless a state was loaded.
         self._position: Any = None
-        self._stream_epoch: int | None = None
+        self._epoch_calls = 0
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
         if isinstance(self.dataset, Stream):  # Follow a `set_epoch` made on the stream itself.
-            epoch = self.dataset._epochs.get()
-            if epoch is not None and epoch != self._stream_epoch:
-                self._stream_epoch = epoch
-                self._move_to(epoch)
+            epochs = self.dataset._epochs
+            if epochs.calls != self._epoch_calls:
+                self._epoch_calls = epochs.calls
+                self._move_to(epochs.get() or 0)
         return self._epoch
 
     def set_epoch(self, epoch: int) -> None:

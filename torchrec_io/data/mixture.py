@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from . import order
-from .iterable import Pass, Steps, Stream
+from .epochs import Pass
+from .iterable import Steps, Stream
 
 _DRAWS = 1024
 
@@ -46,6 +47,8 @@ class Mixture(Stream):
         self._seed, self._stop = operator.index(seed), stop
         if not all(isinstance(stream, Stream) for stream in self._streams):
             raise TypeError("A Mixture takes TFRecordStreams, or other Mixtures.")
+        for stream in self._streams:
+            stream._refuse_own_iter("A Mixture")
         if not self._streams or len(self._weights) != len(self._streams):
             raise ValueError(
                 f"{len(self._streams)} streams cannot have {len(self._weights)} weights."

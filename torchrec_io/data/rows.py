@@ -10,7 +10,7 @@ from ..features.fields import Field, nest
 from ..features.values import row_of
 from ..records import memory
 from ..records.batch import Records
-from .tensors import to_torch
+from .tensors import register_like, to_torch
 
 Transform: TypeAlias = Callable[[Any], Any]
 
@@ -48,9 +48,14 @@ class Row(MutableMapping[str, Any]):
 
     __slots__ = ("block", "data", "fields", "number")
 
-    def __init__(self, block: Block, number: int) -> None:
-        self.block: Block | None = block  # Until it is used.
-        self.number, self.fields = number, block.fields
+    def __init__(self, source: Any, number: int | None = None) -> None:
+        """Take a block's row; or a mapping, since collate functions call `type(sample)(...)`."""
+        self.block: Block | None = source  # Until it is used.
+        self.fields: list[Field]
+        if number is None:
+            self.block, self.fields, self.data = None, [], dict(source)
+        else:
+            self.number, self.fields = number, source.fields
 
     def _dict(self) -> dict[str, Any]:
         if self.block is not None:
@@ -78,6 +83,9 @@ class Row(MutableMapping[str, Any]):
     def __or__(self, other: Any) -> "Sample":
         return Sample({**self, **other}, self.fields)
 
+    def __ror__(self, other: Any) -> "Sample":
+        return Sample({**other, **self}, self.fields)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self._dict(),)
 
@@ -90,9 +98,9 @@ class Sample(dict[str, Any]):
 
     __slots__ = ("fields",)
 
-    def __init__(self, items: dict[str, Any], fields: list[Field]) -> None:
+    def __init__(self, items: Any = (), fields: list[Field] | None = None) -> None:
         super().__init__(items)
-        self.fields = fields
+        self.fields = fields or []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -147,8 +155,19 @@ class Rows(MutableSequence[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self._all(),)
 
+    def __mul__(self, times: int) -> list[Any]:
+        return self._all() * times
+
+    def copy(self) -> list[Any]:
+        return list(self)
+
     def insert(self, index: int, value: Any) -> None:
         self._all().insert(index, value)
 
     def sort(self, **options: Any) -> None:
         self._all().sort(**options)
+
+
+register_like(Row, dict)
+register_like(Sample, dict)
+register_like(Rows, list)

@@ -16,7 +16,8 @@ from ..records.patterns import Files, Selection
 from ..records.scanner import MAX_RECORD_BYTES
 from ..records.storage import StorageOptions, StrPath
 from . import batching, handoff, order, sharding
-from .iterable import Pass, Steps, Stream
+from .epochs import Pass
+from .iterable import Steps, Stream
 from .ranks import Ranks
 from .rows import Transform, with_specs
 from .sampling import FeaturesOption, SampleMaker

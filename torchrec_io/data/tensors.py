@@ -4,19 +4,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import register_pytree_node
 
 from ..codec.interface import Array
 from ..features.dtypes import BFLOAT16, DTYPES
 from ..features.values import Flat
+from ..records import memory
 from .ragged import Ragged
 
 NAMES = {getattr(torch, name): name for name in DTYPES}
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    is_bfloat16 = array.dtype.kind == "V"
+    tensor = torch.from_numpy(array.view(np.int16) if is_bfloat16 else array)
+    if array.nbytes >= memory.SMALL:
+        # Sharing a tensor moves its storage and lets go of the array. Its memory would then be
+        # recycled under any `tensor.numpy()` from before.
+        tensor.untyped_storage()._source = array  # type: ignore[attr-defined]
+    return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
 
 
 def to_torch(value: Any) -> Any:
@@ -28,6 +34,18 @@ def to_torch(value: Any) -> Any:
     if isinstance(value, list):
         return [item if isinstance(item, bytes | str) else to_torch(item) for item in value]
     return value
+
+
+def register_like(kind: type, plain: type) -> None:
+    """Have PyTorch's tree functions, and so torchvision's transforms, see `kind` as `plain`."""
+
+    def flatten(tree: Any) -> tuple[list[Any], Any]:
+        return (list(tree.values()), list(tree)) if plain is dict else (list(tree), None)
+
+    def unflatten(values: Any, names: Any) -> Any:
+        return plain(zip(names, values, strict=True) if plain is dict else values)
+
+    register_pytree_node(kind, flatten, unflatten)
 
 
 def is_plain(value: Any) -> bool:

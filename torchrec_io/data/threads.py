@@ -1,5 +1,6 @@
 """Running jobs in threads, and getting their results in order."""
 
+import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -28,8 +29,9 @@ def run_ahead(
     def serve(may_wait: bool) -> bool:
         """Run the next job. False if there is none to be had."""
         reply = None
-        if not turn.acquire(may_wait):  # It makes the nth request get the nth job.
-            return False
+        # The lock makes the nth request get the nth job. Ctrl-C can leave the consumer holding it.
+        if not turn.acquire(timeout=0.1 * may_wait):
+            return may_wait and not stopping
         try:
             try:
                 if (not may_wait and requests.empty()) or not (reply := requests.get()) or stopping:
@@ -67,14 +69,9 @@ def run_ahead(
         threading.Thread(target=work, name="torchrec_io", daemon=True)
         for _ in range(max(threads - 1, 1))
     ]
-    try:
-        for thread in pool:
-            thread.start()
-        for _ in range(depth):
-            request()
-        while (result := receive()) is not _END:
-            yield result
-    finally:
+
+    def stop() -> None:
+        nonlocal stopping
         stopping = True
         for _ in pool:
             requests.put(None)
@@ -83,3 +80,15 @@ def run_ahead(
             for thread in pool:
                 if thread.is_alive():
                     thread.join()
+
+    atexit.register(stop)  # A thread that is inside torch when Python exits aborts the process.
+    try:
+        for thread in pool:
+            thread.start()
+        for _ in range(depth):
+            request()
+        while (result := receive()) is not _END:
+            yield result
+    finally:
+        atexit.unregister(stop)
+        stop()
