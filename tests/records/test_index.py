@@ -163,7 +163,7 @@ def test_index_must_name_one_existing_file_a_shard(path):
 
 
 def test_racing_ranks_scan_each_shard_once(tmp_path, monkeypatch):
-    paths, log, scan = numbered(tmp_path / "data", [200] * 6), tmp_path / "log", index._scan
+    paths, log, scan = numbered(tmp_path / "data", [200] * 6), tmp_path / "log", index.scan
     barrier = FORK.Barrier(4)
 
     def logged(shard, *arguments):
@@ -175,7 +175,7 @@ def test_racing_ranks_scan_each_shard_once(tmp_path, monkeypatch):
         barrier.wait()
         assert ids([tio.TFRecordDataset(paths, ID)[:]]) == list(range(1200))
 
-    monkeypatch.setattr(index, "_scan", logged)
+    monkeypatch.setattr(index, "scan", logged)
     ranks = [FORK.Process(target=rank) for _ in range(4)]
     for method in ("start", "join"):
         for process in ranks:

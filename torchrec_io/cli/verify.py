@@ -11,8 +11,9 @@ from typing import Any
 
 from ..errors import CorruptRecordError, TFRecordError
 from ..records.batch import WAY_OUT
-from ..records.index import Report, refuse_if_cut, with_progress
+from ..records.index_checks import refuse_if_cut
 from ..records.patterns import resolve
+from ..records.progress import Report, with_progress
 from ..records.scanner import Scanner
 from ..records.storage import Source
 from .command import BAD_DATA, OK, counted

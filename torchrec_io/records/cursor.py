@@ -10,7 +10,7 @@ from ..codec.interface import Array
 from ..errors import CorruptRecordError, place
 from .batch import WAY_OUT, Records, join
 from .compression import detect
-from .index import refuse_if_cut
+from .index_checks import refuse_if_cut
 from .index_format import Index
 from .patterns import Selection
 from .scanner import Scanner

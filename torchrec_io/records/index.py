@@ -1,109 +1,36 @@
-"""Finding a shard's index, deciding whether it still holds, and building one that does."""
+"""Getting an index that holds for each of a dataset's shards."""
 
-import hashlib
-import os
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Literal, TypeAlias, TypeVar
+from typing import TypeAlias
 
-import numpy as np
-
-from ..codec.interface import FOOTER, FRAMING, HEADER, Array
-from ..codec.reference import payload_length
-from ..errors import CorruptRecordError, place
+from ..errors import CorruptRecordError
 from . import cache, compression, index_format
-from .index_format import Index
-from .patterns import Files, resolve
-from .progress import Progress
-from .scanner import MAX_RECORD_BYTES, Scanner
-from .storage import (
-    LocalPath,
-    Location,
-    Source,
-    StorageOptions,
-    StrPath,
-    cpu_count,
-    each_file,
-    in_threads,
-    locate,
+from .index_build import encode, scan
+from .index_checks import (
+    FOLDER,
+    beside,
+    describes,
+    digest,
+    headers_match,
+    in_folder,
+    is_current,
+    open_index,
+    refuse_if_cut,
+    stem,
 )
+from .index_format import Index
+from .progress import Report, with_progress
+from .storage import LocalPath, Location, Source, StorageOptions, StrPath, each_file, locate
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
-Report: TypeAlias = Callable[[int], object]
-_R = TypeVar("_R")
 
-FOLDER = ".torchrec_io"
 _CACHED = "index"
-_SPOT_CHECKS = 32
 # Opening checksums at most this much of the indexes, so that its cost does not grow with ranks
 # times records. Past it, damage shows when a record is read: its header must match its entry.
 _CHECKSUM_BUDGET = 1 << 30
-
-
-def build_index(
-    files: Files,
-    *,
-    directory: StrPath | None = None,
-    format: Literal["native", "dali"] = "native",
-    max_record_bytes: int = MAX_RECORD_BYTES,
-    storage_options: StorageOptions = None,
-) -> list[str]:
-    """Index files ahead of time, so that datasets open at once, wherever the data is copied.
-
-    Args:
-        files: A path, folder, glob, `name@N` or URL, or a list of these.
-        directory: Where the indexes go; pass it to a dataset as `index=`. By default they go into
-            a `.torchrec_io` folder beside each file, where datasets look by themselves.
-        format: "dali" writes text indexes, for DALI and the `tfrecord` package.
-        max_record_bytes: A larger record is an error.
-        storage_options: Passed to fsspec.
-
-    Returns:
-        The path of each file's index.
-
-    Example:
-        >>> tio.build_index("train.tfrecord")
-        ['.torchrec_io/train.tfrecord.index']
-    """
-    if format not in ("native", "dali"):
-        raise ValueError(f'format must be "native" or "dali", not {format!r}.')
-    shards = resolve(files, storage_options)
-    folder = None if directory is None else locate(directory, storage_options)
-
-    def target(shard: Source) -> Location:
-        if format == "dali":
-            return (folder or shard.location.parent / FOLDER) / f"{_stem(shard)}.idx"
-        return _in_folder(folder, shard) if folder else _beside(shard)
-
-    def build(number: int, report: Report) -> str:
-        shard, location = shards[number], target(shards[number])
-        with cache.locked(cache.writable_entry(shard.identity)):
-            if format == "dali":
-                content = index_format.to_text(_scan(shard, max_record_bytes, False, report)[0])
-            elif (old := _open(location)) and _is_current(old, shard) and old.is_intact():
-                return location.name
-            else:
-                content = _encode(shard, *_scan(shard, max_record_bytes, False, report))
-            try:
-                location.write(content)
-            except OSError as error:
-                raise type(error)(
-                    f"Cannot write {location.name}: {error.strerror or error}. Choose another "
-                    "folder with directory=, or let a dataset keep its index in the cache."
-                ) from None
-        return location.name
-
-    if format == "dali":
-        owners: dict[str, Source] = {}
-        for shard in shards:
-            if compression.detect(shard.head):
-                raise ValueError(f"{shard.name} is compressed, so DALI's index cannot describe it.")
-            if (other := owners.setdefault(target(shard).name, shard)).name != shard.name:
-                raise ValueError(f"{other.name} and {shard.name} would share {target(shard).name}.")
-    return with_progress("Indexing", shards, build)
 
 
 class Indexer:
@@ -166,22 +93,24 @@ class Indexer:
         shard = self.shards[number]
         if self._texts:
             return self._given(shard, self._texts[number])
-        places = [_beside(shard)]
+        places = [beside(shard)]
         if folder := self._folder:
-            places[:0] = [_in_folder(folder, shard), _beside(shard, folder)]
-            places.insert(2, _beside(shard, folder / FOLDER))
+            places[:0] = [
+                in_folder(folder, shard),
+                *(beside(shard, f) for f in (folder, folder / FOLDER)),
+            ]
         for location in places:
-            if index := _open(location):
-                if _describes(index, shard) and self._is_usable(index):
+            if index := open_index(location):
+                if describes(index, shard) and self._is_usable(index):
                     return index
-                _refuse_if_cut(index, shard)
+                refuse_if_cut(shard, index)
                 if not (cached and self._cached(shard)):
                     warnings.warn(
                         f"The index {location.name} is out of date or damaged, so it is not "
                         "used. Run build_index again.",
                         stacklevel=1,
                     )
-        if folder and (text := (folder / f"{_stem(shard)}.idx").open()):
+        if folder and (text := (folder / f"{stem(shard)}.idx").open()):
             return self._given(shard, text)
         return self._cached(shard) if cached else None
 
@@ -195,16 +124,16 @@ class Indexer:
 
     def _cached(self, shard: Source) -> Index | None:
         for folder in cache.entries(shard.identity):
-            index = _open(LocalPath(str(folder / _CACHED)))
-            if index and _is_current(index, shard) and self._is_usable(index):
+            index = open_index(LocalPath(str(folder / _CACHED)))
+            if index and is_current(index, shard) and self._is_usable(index):
                 return index
         return None
 
     def _build(self, shard: Source, report: Report) -> Index:
-        def scan() -> bytes:
-            return _encode(shard, *_scan(shard, self._limit, self._allow_damage, report))
+        def make() -> bytes:
+            return encode(shard, *scan(shard, self._limit, self._allow_damage, report))
 
-        return self._into_cache(shard, scan)
+        return self._into_cache(shard, make)
 
     def localise(self, shard: Source, index: Index) -> Index:
         """Return the same index as a local file."""
@@ -215,7 +144,7 @@ class Indexer:
             if index.is_intact():
                 offsets = index.offsets(0, index.header.records + 1)
                 return index_format.encode(shard, offsets, index.header.first_crc)
-            return _encode(shard, *_scan(shard, self._limit, False, lambda size: None))
+            return encode(shard, *scan(shard, self._limit, False, lambda size: None))
 
         return self._into_cache(shard, download)
 
@@ -230,17 +159,17 @@ class Indexer:
         index = Index.open(file)
         if index is None:
             folder = cache.writable_entry(shard.identity)
-            path = folder / f"text-{_digest(f'{file.identity} {file.version} {file.fingerprint}')}"
-            index = _open(LocalPath(str(path)))
-            if index and _is_current(index, shard) and self._is_usable(index):
+            path = folder / f"text-{digest(f'{file.identity} {file.version} {file.fingerprint}')}"
+            index = open_index(LocalPath(str(path)))
+            if index and is_current(index, shard) and self._is_usable(index):
                 return index
             offsets = index_format.from_text(file)
-            if offsets[-1] == shard.size and _headers_match(
+            if offsets[-1] == shard.size and headers_match(
                 shard, lambda i: offsets[i : i + 2], len(offsets) - 1
             ):
-                return _store(path, _encode(shard, offsets, 0))
+                return _store(path, encode(shard, offsets, 0))
             size = int(offsets[-1])
-        elif _describes(index, shard) and self._is_usable(index):
+        elif describes(index, shard) and self._is_usable(index):
             return index
         else:
             size = index.header.file_size
@@ -256,67 +185,6 @@ class Indexer:
         )
 
 
-def with_progress(action: str, shards: list[Source], work: Callable[[int, Report], _R]) -> list[_R]:
-    """Run `work(number, report)` for each shard in threads, under a bar that counts their bytes."""
-    if not shards:
-        return []
-    stopping = threading.Event()
-    remote = any(shard.location.is_remote for shard in shards)
-    with Progress(action, sum(shard.size for shard in shards)) as bar:
-
-        def run(number: int) -> _R:
-            left = shards[number].size
-
-            def report(size: int) -> None:
-                nonlocal left
-                if stopping.is_set():  # Ctrl-C should not wait for the end of a large shard.
-                    raise InterruptedError
-                size = min(size, left)
-                left -= size
-                with Progress._lock:
-                    bar.update(size)
-
-            result = work(number, report)
-            report(left)
-            return result
-
-        # Ranks that race start at different shards, and so share the work.
-        rank = os.environ.get("RANK", "")
-        first = int(rank) * 7919 % len(shards) if rank.isdecimal() else 0
-        order = [*range(first, len(shards)), *range(first)]
-        results = in_threads(run, order, 16 if remote else min(cpu_count(), 16), stopping.set)
-    return [result for _, result in sorted(zip(order, results, strict=True))]
-
-
-def _scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> tuple[Array, int]:
-    """Return a shard's offsets, and how many of its records are damaged stretches."""
-    scanner = Scanner(shard, limit)
-    offsets, damaged = [np.zeros(1, np.int64)], 0
-    while True:
-        before = scanner.offset
-        try:
-            ends = scanner.skip()
-        except CorruptRecordError as error:
-            if not allow_damage:
-                raise
-            scanner.recover(error)
-            ends, damaged = np.array([scanner.offset], np.int64), damaged + 1
-        if not len(ends):
-            return np.concatenate(offsets), damaged
-        offsets.append(ends)
-        report(scanner.offset - before)
-
-
-def _encode(shard: Source, offsets: Array, damaged: int) -> bytes:
-    return index_format.encode(shard, offsets, _first_crc(shard, offsets[1:2]), damaged)
-
-
-def _first_crc(shard: Source, first_end: Array) -> int:
-    if not len(first_end) or first_end[0] < FRAMING or compression.detect(shard.head):
-        return 0
-    return int.from_bytes(shard.read(int(first_end[0]) - FOOTER, FOOTER), "little")
-
-
 def _store(path: Path, content: bytes) -> Index:
     location = LocalPath(str(path))
     try:
@@ -327,89 +195,7 @@ def _store(path: Path, content: bytes) -> Index:
             f"Cannot write an index into {path.parent}: {error.strerror}. Make room, or set "
             "TORCHREC_IO_CACHE to another folder.",
         ) from None
-    index = _open(location)
+    index = open_index(location)
     if index is None:
         raise OSError(f"The index {path} was removed or damaged as soon as it was written.")
     return index
-
-
-def _open(location: Location) -> Index | None:
-    try:
-        file = location.open()
-        return Index.open(file) if file else None
-    except OSError:  # A server may answer in any way for a file that it does not have.
-        return None
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
-
-
-def _stem(shard: Source) -> str:
-    name = shard.location.basename
-    return name if len(os.fsencode(name)) < 200 else f"{name[:40]}-{_digest(name)}"
-
-
-def _beside(shard: Source, folder: Location | None = None) -> Location:
-    return (folder or shard.location.parent / FOLDER) / f"{_stem(shard)}.index"
-
-
-def _in_folder(folder: Location, shard: Source) -> Location:
-    # Shards from several folders can have the same name.
-    return folder / f"{_stem(shard)}.{shard.fingerprint:08x}.index"
-
-
-def _has_same_ends(index: Index, shard: Source) -> bool:
-    return index.header.file_size == shard.size and index.header.fingerprint == shard.fingerprint
-
-
-def _is_current(index: Index, shard: Source) -> bool:
-    return index.header.file_version == shard.version and _has_same_ends(index, shard)
-
-
-def _describes(index: Index, shard: Source) -> bool:
-    """Whether an index holds for this file, which may be a copy of the one that was indexed."""
-    if not _has_same_ends(index, shard):
-        return False
-    # A compressed file ends with a checksum of all its content.
-    if index.header.file_version == shard.version or compression.detect(shard.head):
-        return True
-    return _headers_match(shard, lambda i: index.offsets(i, 2), index.header.records)
-
-
-def _headers_match(shard: Source, bounds: Callable[[int], Array], count: int) -> bool:
-    """Compare a few records' headers with an index. Every read compares the rest."""
-    if shard.location.is_remote:
-        return True
-    # Thousands of small shards should not take longer to check than to index.
-    checks = min(count, _SPOT_CHECKS, 2 + shard.size // 4096)
-    for number in range(checks):
-        start, end = bounds((2 * number + 1) * count // (2 * checks)).tolist()
-        if start < 0 or payload_length(shard.read(start, HEADER)) != end - start - FRAMING:
-            return False
-    return True
-
-
-def refuse_if_cut(shard: Source) -> None:
-    """Raise if the index beside a shard shows that it has lost its last records."""
-    if index := _open(_beside(shard)):
-        _refuse_if_cut(index, shard)
-
-
-def _refuse_if_cut(index: Index, shard: Source) -> None:
-    """A file cut between records is well-formed, so only an index can tell that some are lost."""
-    header = index.header
-    if shard.size >= header.file_size or not index.is_intact():
-        return
-    offsets = index.offsets(0, header.records + 1)
-    kept = int(offsets.searchsorted(shard.size))
-    if shard.size == 0 or (
-        header.content_size == header.file_size
-        and offsets[kept] == shard.size
-        and _first_crc(shard, offsets[1:2]) == header.first_crc
-    ):
-        raise CorruptRecordError(
-            f"{place(shard.name, kept, shard.size)}: the file ends here, but its index "
-            f"{index.file.name} has {header.records:,} records. Restore the file or, if it was "
-            "shortened on purpose, run build_index again."
-        )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import CorruptRecordError
 from . import cache, compression
-from .index import Report
+from .progress import Report
 from .storage import LocalFile, LocalPath, Source
 
 

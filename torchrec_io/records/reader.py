@@ -21,9 +21,10 @@ from ..codec.interface import (
 from ..errors import CorruptRecordError
 from . import compression, inflated, memory
 from .batch import Records, too_large
-from .index import Indexer, with_progress
+from .index import Indexer
 from .offsets import CacheGone, Offsets
 from .patterns import Selection
+from .progress import with_progress
 from .storage import LocalFile, Source, each_file, in_threads
 
 _T = TypeVar("_T")
