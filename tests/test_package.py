@@ -33,8 +33,9 @@ def test_it_runs_without_the_extension_isal_or_posix(tmp_path):
     script = """import os, sys, torch, filelock
 for module in ("torchrec_io.codec._native", "isal", "fcntl", "resource"):
     sys.modules[module] = None
-for name in ("memfd_create", "register_at_fork", "sched_getaffinity", "pread", "preadv", "getuid"):
+for name in ("register_at_fork", "sched_getaffinity", "pread", "preadv", "getuid"):
     vars(os).pop(name, None)
+sys.platform = "other"
 import torchrec_io as tio
 for dataset in (tio.TFRecordDataset(sys.argv[1]), tio.TFRecordStream(sys.argv[1])):
     print(tio.engine(), [batch["id"].values.tolist() for batch in tio.Loader(dataset, 4)])"""

@@ -163,5 +163,5 @@ def test_editing_one_tensor_does_not_upset_autograd_about_another(dataset):
 def test_rows_and_delivered_batches_act_as_plain_containers(dataset):
     rows = dataset.__getitems__([0, 1])
     for tree in (tio.Collate("meta")(rows), rows[0], rows[1].copy(), type(rows[0])({**rows[1]})):
-        assert tree_map_only(torch.Tensor, torch.Tensor.half, tree)["int"].dtype == torch.half
+        assert tree_map_only(torch.Tensor, torch.numel, tree)["matrix"] in (6, 12)
     assert len(rows * 2) == len(rows.copy() + rows) == 4

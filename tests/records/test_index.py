@@ -10,6 +10,7 @@ import tempfile
 from types import SimpleNamespace
 
 import pytest
+from crc32c import crc32c
 
 import torchrec_io as tio
 from tests.support import COMPRESS, ID, flip, framed, ids, masked_crc, numbered, write
@@ -96,6 +97,16 @@ def test_any_damage_to_an_index_is_noticed(path, cache):
         assert file.read_bytes() == original
         file.write_bytes(original[:position])
         assert read(path) == PAYLOADS
+
+
+def test_an_index_with_an_impossible_size_is_not_used(path, cache):
+    read(path)
+    (file,) = cache.glob("*/index")
+    content = bytearray(file.read_bytes())
+    content[31] = 0x80
+    content[60:64] = crc32c(content[:60]).to_bytes(4, "little")
+    file.write_bytes(content)
+    assert read(path) == PAYLOADS
 
 
 def test_an_index_too_large_to_checksum_still_gives_no_wrong_record(path, cache, monkeypatch):

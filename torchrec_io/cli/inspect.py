@@ -49,7 +49,7 @@ def run(args: Namespace) -> tuple[Any, int]:
     if isinstance(problem, MixedKindsError):
         return report | {"note": str(problem), "spec": "features = None"}, OK
     if problem:
-        note = "The records are something else than Example or SequenceExample. Read them with "
+        note = "The records are something else: no Example or SequenceExample. Read them with "
         note += "features=bytes, and parse them in a transform."
         return report | {"record_type": "other", "note": note, "spec": "features = bytes"}, OK
     for (name, is_list), summary in sorted(census.summaries.items()):

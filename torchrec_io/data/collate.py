@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from ..features.fields import flatten
 from ..features.spec import Features
@@ -91,7 +92,7 @@ class Destination:
         assert self.device is not None
         staged = devices.stage(batch, devices.current(self.device))
         batch = self.finish(staged.unpack(staged.send()))
-        if type(batch) in _ON_DEVICE:
+        if type(batch) in _ON_DEVICE and _CONTAINERS_ANSWER:
             return _ON_DEVICE[type(batch)](batch)
         return devices.map_leaves(_DeliveredTensor.mark, batch)
 
@@ -139,7 +140,7 @@ class _Delivered:
 
 
 class _DeliveredTensor(torch.Tensor):
-    """The same, for a tensor that a transform returned outside any of the usual containers."""
+    """The same, for a tensor whose container cannot answer."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -160,3 +161,5 @@ _ON_DEVICE = {
 }
 for _plain, _kind in _ON_DEVICE.items():
     register_like(_kind, _plain)
+# Older releases of PyTorch look inside a container without asking it.
+_CONTAINERS_ANSWER = pin_memory(type("Probe", (dict,), {"pin_memory": lambda self: True})()) is True

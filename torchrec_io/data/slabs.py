@@ -10,10 +10,12 @@ The worker writes only to a slab that is FREE and that it has no view of itself.
 a descriptor open for a slab that has been sent.
 """
 
+import ctypes
 import itertools
 import math
 import multiprocessing
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -27,13 +29,25 @@ from ..codec.interface import Array
 from ..records import memory
 from .tensors import to_array
 
-AVAILABLE = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+# Not `os.memfd_create`, which conda's Python is built without.
+_LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+_CLOSE_ON_EXEC = 1
+AVAILABLE = hasattr(_LIBC, "memfd_create") and os.path.isdir("/proc/self/fd")
 
 _FREE, _OUT, _RETIRED = 0, 1, 2
 _HEADER = 64
 _MAX_TRACKED = 256  # Past this, a worker forgets slabs that the main process goes on holding.
 _MAX_UNSENT = 32  # Each has a descriptor. Past this, arrays are copied into slabs when sent.
 _STALE = 128  # A free slab that this many allocations have passed over is given back.
+
+
+def _create_memfd() -> int:
+    assert _LIBC is not None
+    if (fd := int(_LIBC.memfd_create(b"torchrec_io", _CLOSE_ON_EXEC))) < 0:
+        raise OSError(
+            code := ctypes.get_errno(), f"Cannot create shared memory: {os.strerror(code)}"
+        )
+    return fd
 
 
 def _map(fd: int, size: int) -> Array:
@@ -50,7 +64,7 @@ Ticket: TypeAlias = tuple[int, int, int, Any]
 class _Slab:
     def __init__(self, number: int, size: int) -> None:
         self.number, self.capacity = number, memory.capacity_for(size)
-        self.fd: int | None = os.memfd_create("torchrec_io")
+        self.fd: int | None = _create_memfd()
         self.close = weakref.finalize(self, os.close, self.fd)
         try:
             os.ftruncate(self.fd, _HEADER + self.capacity)

@@ -46,7 +46,7 @@ class Index:
         header = Header(*fields)
         if (magic, version) != (MAGIC, VERSION) or file.size != BODY + 8 * (header.records + 1):
             return None
-        return cls(file, header)
+        return cls(file, header) if header.content_size < 2**63 else None
 
     def offsets(self, first: int, count: int) -> Array:
         return np.frombuffer(self.file.read(BODY + 8 * first, 8 * count), "<i8")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote
 
 import fsspec
+import fsspec.asyn
 import numpy as np
 
 from ..codec.interface import Array
@@ -53,6 +54,9 @@ class _Store:
         return self._client[1]
 
     def _connect(self) -> Any:
+        # Older releases of fsspec keep their event loop across a fork, though its thread is gone.
+        if (thread := fsspec.asyn.iothread[0]) and not thread.is_alive():
+            fsspec.asyn.reset_lock()
         # A listing that fsspec remembers would hide a file that has changed.
         options = {"use_listings_cache": False, **self._options}
         if self.protocol == "s3":
