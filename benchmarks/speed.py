@@ -164,7 +164,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.6, help="the least time for one run")
+    parser.add_argument("--seconds", type=float, default=0.5, help="the least time for one run")
     parser.add_argument("--output", type=Path, default=measure.RESULTS / "speed.json")
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])

@@ -33,6 +33,7 @@ def no_slab_is_left():
     before = mapped_slabs()
     yield
     gc.collect()
+    torch.multiprocessing.reductions.shared_cache.free_dead_references()
     assert mapped_slabs() <= before
 
 
