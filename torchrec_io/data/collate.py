@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from ..features.fields import flatten
 from ..features.spec import Features
-from . import batching, handoff
+from . import batching, handoff, pinning
 from . import device as devices
 from .device import Device
 from .rows import Transform
-from .tensors import register_like
 
 
 class Collate:
@@ -91,10 +89,7 @@ class Destination:
     def deliver(self, batch: Any) -> Any:
         assert self.device is not None
         staged = devices.stage(batch, devices.current(self.device))
-        batch = self.finish(staged.unpack(staged.send()))
-        if type(batch) in _ON_DEVICE and _CONTAINERS_ANSWER:
-            return _ON_DEVICE[type(batch)](batch)
-        return devices.map_leaves(_DeliveredTensor.mark, batch)
+        return pinning.exempt(self.finish(staged.unpack(staged.send())))
 
 
 _destinations: weakref.WeakValueDictionary[bytes, Destination] = weakref.WeakValueDictionary()
@@ -125,41 +120,3 @@ class _Arrival:
         if (destination := _destinations.get(self._token)) is None:
             raise RuntimeError("Create Collate(device=...) in the main process, not in a worker.")
         return destination.deliver(batch)
-
-
-class _Delivered:
-    """Pinning a CUDA tensor is an error, so this answers `pin_memory=True` itself."""
-
-    plain: type
-
-    def pin_memory(self) -> Any:
-        return self.plain(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.plain, (self.plain(self),)
-
-
-class _DeliveredTensor(torch.Tensor):
-    """The same, for a tensor whose container cannot answer."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def mark(cls, leaf: Any) -> Any:
-        return leaf.as_subclass(cls) if type(leaf) is torch.Tensor and not leaf.is_cpu else leaf
-
-    def pin_memory(self, device: Any = None) -> torch.Tensor:
-        return self.as_subclass(torch.Tensor)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.pin_memory().__reduce_ex__(protocol)
-
-
-_ON_DEVICE = {
-    plain: type(plain.__name__, (_Delivered, plain), {"plain": plain})
-    for plain in (dict, list, tuple)
-}
-for _plain, _kind in _ON_DEVICE.items():
-    register_like(_kind, _plain)
-# Older releases of PyTorch look inside a container without asking it.
-_CONTAINERS_ANSWER = pin_memory(type("Probe", (dict,), {"pin_memory": lambda self: True})()) is True

@@ -147,10 +147,8 @@ def _pack(content: Any) -> tuple[Any, ...]:
     if not names or not all(map(is_plain, tensors)) or set(map(type, names)) != {str}:
         packer = _Packer(file := io.BytesIO())
         packer.dump(content)
-        names, tensors = (
-            None,
-            [*packer.tensors, torch.frombuffer(file.getbuffer(), dtype=torch.uint8)],
-        )
+        skeleton = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        names, tensors = None, [*packer.tensors, skeleton]
 
     # A tensor's place is an offset among the small ones or, if negative, a ticket of its own.
     pool, tickets, places, small, size = slabs.pool(), [], [], [], 0
