@@ -4,7 +4,8 @@ import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -23,42 +24,36 @@ def run_ahead(
     if not threads:
         yield from (job() for job in jobs)
         return
-    requests: SimpleQueue[SimpleQueue[Any] | None] = SimpleQueue()
+    permits: SimpleQueue[bool] = SimpleQueue()  # One for each job that may start; False to stop.
+    unclaimed: deque[SimpleQueue[Any]] = deque()
+    replies: deque[SimpleQueue[Any]] = deque()
     turn, stopping = threading.Lock(), False
 
-    def serve(may_wait: bool) -> bool:
-        """Run the next job. False if there is none to be had."""
+    def serve(is_consumer: bool) -> None:
         reply = None
-        # The lock makes the nth request get the nth job. Ctrl-C can leave the consumer holding it.
-        if not turn.acquire(timeout=0.1 * may_wait):
-            return may_wait and not stopping
         try:
-            try:
-                if (not may_wait and requests.empty()) or not (reply := requests.get()) or stopping:
-                    return False
-                job = next(jobs, None)
-            finally:
-                turn.release()
+            with turn:  # So that the nth reply gets the nth job.
+                reply = unclaimed.popleft()
+                job = None if stopping else next(jobs, None)
             reply.put((job() if job else _END, None))
         except BaseException as error:
-            if reply is None or (isinstance(error, KeyboardInterrupt) and not may_wait):
+            if reply is None or (is_consumer and isinstance(error, KeyboardInterrupt)):
                 raise
             reply.put((None, error))
-        return True
 
     def work() -> None:
-        while serve(may_wait=True):
-            pass
-
-    replies: deque[SimpleQueue[Any]] = deque()
+        while permits.get():
+            serve(is_consumer=False)
 
     def request() -> None:
         replies.append(SimpleQueue())
-        requests.put(replies[-1])
+        unclaimed.append(replies[-1])
+        permits.put(True)
 
     def receive() -> Any:
-        while threads > 1 and replies[0].empty() and serve(may_wait=False):
-            pass
+        with suppress(Empty):
+            while threads > 1 and replies[0].empty() and permits.get_nowait():
+                serve(is_consumer=True)
         result, error = replies.popleft().get()
         if error is not None:
             raise error
@@ -74,7 +69,7 @@ def run_ahead(
         nonlocal stopping
         stopping = True
         for _ in pool:
-            requests.put(None)
+            permits.put(False)
         # The garbage collector may close a generator on any thread, one of these included.
         if threading.current_thread() not in pool:
             for thread in pool:
