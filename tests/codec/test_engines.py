@@ -101,6 +101,18 @@ def test_integers_of_every_width_are_read_exactly(engine, tmp_path, rows):
     assert plain(tio.TFRecordDataset(path, {"i": tio.VarLen("int64")})[:]["i"]) == rows
 
 
+@pytest.mark.parametrize("bits", [7, 14, 21, 28, 29, 56, 63])
+def test_large_outputs_are_read_exactly(engine, tmp_path, bits):
+    """The extension stores them in whole cache lines, so rows begin and end all over those."""
+    rng, lengths = np.random.default_rng(bits), [*range(120, 300), 2047, 2048, 2049, 100_000]
+    rows = [(rng.integers(2**bits, size=n) >> rng.integers(bits, size=n)).tolist() for n in lengths]
+    blobs = [rng.bytes(5 * n) for n in lengths]
+    records = [example(i=ints(*r), b=strings(b)) for r, b in zip(rows, blobs, strict=True)]
+    features = {"i": tio.VarLen("int64"), "b": tio.Fixed(bytes)}
+    batch = tio.TFRecordDataset(write(tmp_path / "data", records), features)[:]
+    assert plain(batch) == {"i": rows, "b": blobs}
+
+
 def one_entry(*parts):
     return field(1, field(1, b"".join(parts)))
 

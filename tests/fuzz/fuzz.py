@@ -33,6 +33,8 @@ from torchrec_io.records.reader import Reader
 from torchrec_io.records.scanner import Scanner
 
 BYTES = [0, 1, 2, 3, 4, 8, 0x0A, 0x0B, 0x0C, 0x0D, 0x12, 0x1A, 0x22, 0x7F, 0x80, 0x81, 0xFF]
+# The extension fills large outputs in another way. This record makes them so.
+LARGE = wire.example({"i": np.ones(1 << 16, np.int64), "f": np.ones(1 << 17, np.float32)}, {})
 rng = random.Random()
 
 
@@ -65,9 +67,9 @@ def tensor():
 
 
 def feature(name):
-    count = rng.choice([0, 1, 1, 1, 2, 9, 70, 200])
+    count = rng.choice([0, 1, 1, 1, 2, 9, 70, 300])
     if name == b"i":
-        bits = rng.choice([7, 14, 64])
+        bits = rng.choice([7, 14, 28, 29, 64])
         values = [wire.varint(rng.getrandbits(rng.randint(1, bits))) for _ in range(count)]
         unpacked = b"".join(b"\x08" + value for value in values)
         return field(3, rng.choice([unpacked, *[field(1, b"".join(values))] * 3]))
@@ -116,6 +118,8 @@ def parsing(make_payload, *feature_sets):
 
     def target(folder):
         payloads, decoder = [make_payload() for _ in range(rng.randint(1, 3))], rng.choice(decoders)
+        if rng.random() < 0.05:
+            payloads.insert(rng.randint(0, len(payloads)), LARGE)
         bounds = np.cumsum([0] + [len(payload) + 16 for payload in payloads])
         table = np.zeros((5, len(payloads)), np.int64)
         table[0], table[1], table[3] = bounds[:-1], bounds[1:], range(len(payloads))

@@ -8,10 +8,34 @@
  */
 #include "wire.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 /* ---- Values ---- */
 
+enum { LARGE_OUTPUT = 512 << 10, LARGE_VALUE = 1024, STAGED = 2048 };
+
+/* A large output will not stay in the CPU's cache. Storing past it spares reading each line first,
+ * and leaves the cache to the code that runs next. */
+static void copy_past_cache(uint8_t *out, const uint8_t *in, int64_t size) {
+#ifdef __SSE2__
+    int64_t head = -(uintptr_t)out % 64;
+    memcpy(out, in, head);
+    for (out += head, in += head, size -= head; size >= 64; out += 64, in += 64, size -= 64)
+        for (int i = 0; i < 4; i++)
+            _mm_stream_si128((__m128i *)out + i, _mm_loadu_si128((const __m128i *)in + i));
+    _mm_sfence();
+#endif
+    memcpy(out, in, size);
+}
+
 INLINE void put(Sink *sink, const void *source, int64_t size) {
-    if (size && size <= sink->capacity - sink->used) memcpy(sink->base + sink->used, source, size);
+    if (size && size <= sink->capacity - sink->used) {
+        if (size >= LARGE_VALUE && sink->capacity >= LARGE_OUTPUT)
+            copy_past_cache(sink->base + sink->used, source, size);
+        else memcpy(sink->base + sink->used, source, size);
+    }
     sink->used += size;
 }
 
@@ -21,6 +45,12 @@ INLINE int64_t put_varints(Sink *sink, Span run) {
         int unused = 64 - 8 * span_size(run);
         uint64_t word = load64(run.end - 8) >> unused, value = squeeze(word);
         if ((word & HIGH_BITS) == HIGH_BITS >> 8 >> unused) return put(sink, &value, 8), 1;
+    }
+    if (span_size(run) >= LARGE_VALUE / 8 && span_size(run) <= STAGED &&
+        sink->capacity >= LARGE_OUTPUT) { /* Decoded in the cache, to be stored past it. */
+        int64_t values[STAGED], count = decode_varints(run, values, STAGED);
+        if (count > 0) put(sink, values, 8 * count);
+        return count;
     }
     /* A value takes at least a byte, so with this much room there is no need to count first. */
     int64_t room = (sink->capacity - sink->used) / 8, count = span_size(run);
