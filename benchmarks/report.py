@@ -1,6 +1,7 @@
 """Draws the chart and fills the tables in the docs from the JSON: `python -m benchmarks.report`."""
 
 import json
+import math
 import re
 from collections.abc import Iterable
 from statistics import geometric_mean, median
@@ -33,52 +34,42 @@ def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def targets() -> str:
-    def row(path: str, target: float, found: dict[str, float]) -> list[str]:
-        cells = [f"{name} {value:.2f}" for name, value in found.items()]
-        cells = [
-            c if v >= target else f"**{c}**" for c, v in zip(cells, found.values(), strict=True)
-        ]
-        return [
-            path,
-            f"{target:g}",
-            ", ".join(cells),
-            "yes" if min(found.values()) >= target else "**no**",
-        ]
+def target_row(path: str, target: float, found: dict[str, float]) -> list[str]:
+    cells = []
+    for name, value in found.items():
+        cell = f"{name} {math.floor(value * 100) / 100:.2f}".strip()  # Never rounded up to a pass.
+        cells.append(cell if value >= target else f"**{cell}**")
+    return [path, f"{target:g}", ", ".join(cells)]
 
+
+def targets() -> str:
     def on(contender: str, workloads: Iterable[str] = PLAIN) -> dict[str, float]:
         return {name: speedup(name, contender) for name in workloads}
 
     def mean(contender: str) -> dict[str, float]:
-        return {"mean": geometric_mean(on(contender).values())}
-
-    def memory(name: str) -> float:
-        return SPEED[name]["tf.data"]["peak_mb"] / SPEED[name]["Loader, shuffled"]["peak_mb"]
+        return {"": geometric_mean(on(contender).values())}
 
     own = {name: rate(name, WORKERS) / rate(name, "DataLoader, shuffled") for name in PLAIN}
     limit = {name: rate(name, "Loader") / rate(name, LIMIT) for name in ("spectrograms", "tensors")}
+    memory = {
+        name: found["tf.data"]["peak_mb"] / found.get("Loader", found["Loader, stream"])["peak_mb"]
+        for name, found in SPEED.items()
+    }
     rows = [
-        row("`Loader`, in order", 3, on("Loader")),
-        row("The same, geometric mean", 5, mean("Loader")),
-        row("`Loader`, shuffled", 2.5, on("Loader, shuffled")),
-        row("The same, geometric mean", 3.5, mean("Loader, shuffled")),
-        row("DataLoader, shuffled, no workers", 1.3, on("DataLoader, shuffled")),
-        row("DataLoader, shuffled, 2 workers", 1.5, on(WORKERS)),
-        row("The same, over our rate with no workers", 0.9, own),
-        row("DataLoader, batched stream, 2 workers", 2, on(STREAM)),
-        row("The same, compressed", 2, on(STREAM, ["GZIP"])),
-        row(
-            "`Loader`, other shapes of data",
-            2,
-            on("Loader", ["ragged", "sequences", "random keys"]),
-        ),
-        row("`Loader`, decoding", 1, on("Loader", ["JPEG"])),
-        row("`Loader`, over read and CRC alone", 0.6, limit),
-        row(
-            "tf.data's peak memory, over the shuffled `Loader`'s", 1, {n: memory(n) for n in PLAIN}
-        ),
+        ("`Loader`, in order", 3, on("Loader")),
+        ("The same, geometric mean", 5, mean("Loader")),
+        ("`Loader`, shuffled", 2.5, on("Loader, shuffled")),
+        ("The same, geometric mean", 3.5, mean("Loader, shuffled")),
+        ("DataLoader, shuffled, no workers", 1.3, on("DataLoader, shuffled")),
+        ("DataLoader, shuffled, 2 workers", 1.5, on(WORKERS)),
+        ("The same, over our rate with no workers", 0.9, own),
+        ("DataLoader, batched stream, 2 workers", 2, on(STREAM, [*PLAIN, "GZIP"])),
+        ("`Loader`, other shapes of data", 2, on("Loader", ["ragged", "sequences", "random keys"])),
+        ("`Loader`, decoding", 1, on("Loader", ["JPEG"])),
+        ("`Loader`, over read and CRC alone", 0.6, limit),
+        ("tf.data's peak memory, over `Loader`'s", 1, memory),
     ]
-    return table(["Path", "Target", "Measured", "Met"], rows)
+    return table(["Path", "Target", "Measured"], [target_row(*row) for row in rows])
 
 
 def by_contender(cell: Any, workloads: Iterable[str], needs: str = "runs") -> str:

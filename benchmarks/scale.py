@@ -7,6 +7,7 @@ import shutil
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
@@ -77,10 +78,8 @@ def cold(folder: Path) -> dict[str, Any]:
     """Records a second in the first two seconds after the page cache has dropped the files."""
     results = {}
     for name in ("raw images", "tensors"):
-        workload, files = (
-            workloads.WORKLOADS[name],
-            workloads.prepare(name, measure.DATA, MEGABYTES),
-        )
+        workload = workloads.WORKLOADS[name]
+        files = workloads.prepare(name, measure.DATA, MEGABYTES)
         features = workloads.specs(workload)
         dataset = tio.Loader(
             tio.TFRecordDataset(files, features), workload.batch_size, shuffle=True
@@ -166,9 +165,13 @@ def remote_batches(urls: list[str]) -> float:
     return statistics.median(timed(lambda: dataset[batch])[1] for batch in batches)  # noqa: B023
 
 
+def start_process() -> None:
+    multiprocessing.set_start_method("fork", force=True)  # For its DataLoaders.
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+
+
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, multiprocessing.set_start_method, ("fork", True)) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_process) as pool:
         return pool.submit(function, *arguments).result()
 
 

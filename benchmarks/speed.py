@@ -129,6 +129,8 @@ def agree(one: list[Any], other: list[Any]) -> bool:
 def run(name: str, contenders: list[str], runs: int, seconds: float) -> dict[str, Any]:
     sample, files = prepare(name, measure.DATA, 1), prepare(name, measure.DATA, MEGABYTES)
     contenders = [each for each in contenders if CONTENDERS[each].reads(WORKLOADS[name])]
+    if name == "JPEG":  # Batches under way at the cut-off go uncounted, and these take long.
+        seconds *= 3
     results: dict[str, Any] = {each: {"runs": []} for each in contenders}
     with ExitStack() as stack:
         processes = {each: Process(each, name) for each in contenders}
@@ -163,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time for one run")
     parser.add_argument("--output", type=Path, default=measure.RESULTS / "speed.json")
     args = parser.parse_args()
