@@ -339,3 +339,22 @@ def test_a_subclass_with_its_own_iter_is_not_bypassed(paths):
     for use in (tio.Loader, lambda stream: tio.Mixture([stream], [1])):
         with pytest.raises(TypeError, match="bypass"):
             use(Filtered(paths))
+
+
+@pytest.mark.parametrize("options", [{"shuffle": True, "buffer_size": 16}, {"interleave": 3}])
+@pytest.mark.parametrize("batch_size", [None, 5])
+def test_large_records_come_whole_and_in_the_order_of_small_ones(tmp_path, options, batch_size):
+    def loader(repeats):
+        shards = [[bytes([n]) * (repeats + n) for n in range(at, at + 15)] for at in (0, 20, 40)]
+        paths = [write(tmp_path / f"{repeats}-{i}", shard) for i, shard in enumerate(shards)]
+        return tio.Loader(tio.TFRecordStream(paths, bytes, **options), batch_size)
+
+    def payloads(items):
+        return [p for item in items for p in (item if batch_size else [item])]
+
+    expected = [payload[:1] * (20_000 + payload[0]) for payload in payloads(loader(1))]
+    large = loader(20_000)
+    first, state = next(iter(large)), large.state_dict()
+    assert len(expected) == 45 and payloads(large) == expected
+    large.load_state_dict(state)
+    assert payloads([first, *large]) == expected

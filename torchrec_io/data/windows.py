@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..codec.interface import Array
 from ..errors import CorruptRecordError
-from ..records.batch import Records, join
+from ..records.batch import Records, Scattered, join
 from ..records.cursor import Cursor, Piece, Shards
 from . import order
 
@@ -23,6 +24,7 @@ Position: TypeAlias = tuple[Mark, int]
 """A window, and how many of its records have been handed out."""
 
 START: Position = ((0, 0, 0, ()), 0)
+_LARGE_RECORD = 1 << 14
 
 
 class Plan(NamedTuple):
@@ -107,19 +109,29 @@ class _Filler:
         parts = [part for turn in self._turns for part in turn]
         if not parts:
             return None
-        records = parts[0] if len(parts) == 1 else join(parts)
-        if self._plan.shuffle_key is not None:
-            key = order.key(self._plan.shuffle_key, self._number)
-            records = records[order.shuffled(len(records), key)]
-        elif self._plan.interleave > 1:  # The first of each shard's turn, then the second, ...
-            places = [np.arange(sum(map(len, turn))) for turn in self._turns]
-            records = records[np.concatenate(places).argsort(kind="stable")]
+        records = self._in_order(parts)
         if self._consumed:
             self._shards.fill_hollow(records[self._consumed :])
         start, self._consumed = self._start, 0
         self._number += 1
         self._begin()
         return Window(records, start, self._start)
+
+    def _in_order(self, parts: list[Records]) -> Records:
+        ranking: Array | None = None
+        if self._plan.shuffle_key is not None:
+            ranking = order.shuffled(self._count, order.key(self._plan.shuffle_key, self._number))
+        elif self._plan.interleave > 1:  # The first of each shard's turn, then the second, ...
+            places = [np.arange(sum(map(len, turn))) for turn in self._turns]
+            ranking = np.concatenate(places).argsort(kind="stable")
+        if (
+            ranking is not None
+            and self._bytes >= _LARGE_RECORD * self._count
+            and not self._consumed
+        ):
+            return Scattered(parts, ranking)
+        records = parts[0] if len(parts) == 1 else join(parts)
+        return records if ranking is None else records[ranking]
 
 
 class Windows:

@@ -10,6 +10,7 @@ from ..codec.interface import (
     FOOTER,
     FRAMING,
     HEADER,
+    NO_DATA,
     Allocate,
     Array,
     Check,
@@ -113,19 +114,45 @@ class Records:
         )
 
 
+class Scattered(Records):
+    """Records in several buffers, in an order. Those that are taken are copied into one.
+
+    For large records this beats `join`, which would fault in as much memory again.
+    """
+
+    def __init__(self, parts: Sequence[Records], order: Array) -> None:
+        table = np.concatenate([part.table for part in parts], axis=1)
+        super().__init__(NO_DATA, table[:, order], parts[0].names)
+        self._buffers = [part.data.data for part in parts]
+        self._owners = np.arange(len(parts)).repeat(list(map(len, parts)))[order]
+
+    def __getitem__(self, which: slice | Array) -> Records:
+        table = self.table[:, which]
+        taken = _end_to_end(table.copy(), self.names)
+        out, places = taken.data.data, taken.starts.tolist()
+        sources = zip(self._owners[which].tolist(), *table[:2].tolist(), places, strict=True)
+        for owner, start, end, at in sources:
+            out[at : at + end - start] = self._buffers[owner][start:end]
+        return taken
+
+
 def join(parts: Sequence[Records]) -> Records:
     """Copy records, in order, into one new buffer."""
-    table = np.concatenate([part.table for part in parts], axis=1)
-    sizes = table[1] - table[0]
-    np.cumsum(sizes, out=table[1])
-    table[0] = table[1] - sizes
-    data = memory.empty_bytes(int(sizes.sum()))
+    joined = _end_to_end(np.concatenate([part.table for part in parts], axis=1), parts[0].names)
     at = 0
     for part in parts:
         end = at + part.nbytes
-        codec.active().gather(part.data, part.starts, part.ends, data[at:end])
+        codec.active().gather(part.data, part.starts, part.ends, joined.data[at:end])
         at = end
-    return Records(data, table, parts[0].names)
+    return joined
+
+
+def _end_to_end(table: Array, names: Sequence[str]) -> Records:
+    """Return room for these records, and change `table` to describe it."""
+    sizes = table[1] - table[0]
+    np.cumsum(sizes, out=table[1])
+    table[0] = table[1] - sizes
+    return Records(memory.empty_bytes(int(sizes.sum())), table, names)
 
 
 def too_large(where: str, length: int, limit: int) -> TFRecordError:
