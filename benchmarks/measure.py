@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import tempfile
+import time
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -26,6 +27,20 @@ def warm(files: list[str]) -> None:
         with open(path, "rb", buffering=0) as file:
             while file.read(1 << 20):
                 pass
+
+
+def settle() -> None:
+    """Wait, ten seconds at most, for the cores to be idle: a contender prefetches after its run."""
+
+    def busy_ticks() -> int:
+        user, nice, system = Path("/proc/stat").read_text().split()[1:4]
+        return int(user) + int(nice) + int(system)
+
+    for _ in range(100):
+        before = busy_ticks()
+        time.sleep(0.1)
+        if busy_ticks() - before <= 2:
+            return
 
 
 def machine() -> dict[str, Any]:

@@ -147,12 +147,13 @@ def run(name: str, contenders: list[str], runs: int, seconds: float) -> dict[str
         for _ in range(runs):
             measure.warm(files)
             for each, process in processes.items():
-                time.sleep(0.1)  # Lets the one before finish prefetching.
+                measure.settle()
                 results[each]["runs"].append(round(process.ask("time", seconds, 0), 1))
         for each, process in processes.items():
             results[each]["peak_mb"] = round(process.ask("memory"))
         for _ in range(runs if name in BUSY_WORKLOADS else 0):
             for each in [each for each in BUSY_CONTENDERS if each in processes]:
+                measure.settle()
                 busy = processes[each].ask("time", seconds, BUSY_STEP)
                 results[each].setdefault("busy_runs", []).append(round(busy, 1))
     for each, result in results.items():
@@ -165,7 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="the least time for one run")
     parser.add_argument("--output", type=Path, default=measure.RESULTS / "speed.json")
     args = parser.parse_args()
