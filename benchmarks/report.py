@@ -143,7 +143,7 @@ def chart() -> None:
 
 def main() -> None:
     page, found = DOCS / "performance.md", tables()
-    pattern = re.compile(r"(<!-- table: (\w+) -->\n)\n*(?:\|.*\n)*")
+    pattern = re.compile(r"(<!-- table: (\w+) -->\n)(?:\n(?:\|.*\n)+)?")
     page.write_text(pattern.sub(lambda m: f"{m[1]}\n{found[m[2]]}", page.read_text()))
     chart()
 
