@@ -157,8 +157,13 @@ def test_batches_before_a_bad_one_are_delivered(paths, mode):
 
 
 def interrupt():
-    os.kill(os.getpid(), signal.SIGINT)
-    threading.Event().wait(10)
+    # A shell starts background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait(10)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @MODES
