@@ -1,6 +1,7 @@
 """What the benchmarks share: memory, the machine, and the results file."""
 
 import json
+import multiprocessing
 import os
 import platform
 import re
@@ -19,6 +20,11 @@ def megabytes(field: str, pid: int | str = "self") -> float:
     """Return a memory figure of a process, such as VmHWM or Private_Dirty. Linux only."""
     text = "".join(Path(f"/proc/{pid}/{name}").read_text() for name in ("status", "smaps_rollup"))
     return int(re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[0]) * 1024 / 1e6
+
+
+def workers_megabytes() -> list[float]:
+    """Return the private memory of each child process."""
+    return [megabytes("Private_Dirty", each.pid or 0) for each in multiprocessing.active_children()]
 
 
 def warm(files: list[str]) -> None:

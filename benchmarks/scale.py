@@ -39,11 +39,6 @@ def write_labels(folder: Path, records: int, shards: int) -> list[str]:
     return sorted(map(str, folder.iterdir()))
 
 
-def workers_private_mb() -> int:
-    pids = [child.pid or 0 for child in multiprocessing.active_children()]
-    return round(max(measure.megabytes("Private_Dirty", pid) for pid in pids))
-
-
 def size(folder: Path, records: int, shards: int) -> dict[str, Any]:
     measure.warm(write_labels(folder, records, shards))
     _, index = timed(lambda: tio.build_index(folder))
@@ -62,7 +57,8 @@ def opening(folder: Path) -> dict[str, Any]:
     batches = iter(tio.Loader(dataset, 256, shuffle=True, num_workers=4))
     for _ in islice(batches, 1000):
         pass
-    return {"open_s": opened, "first_batch_s": first, "worker_private_mb": workers_private_mb()}
+    private = round(max(measure.workers_megabytes()))
+    return {"open_s": opened, "first_batch_s": first, "worker_private_mb": private}
 
 
 def indexing(folder: Path) -> dict[str, Any]:
@@ -117,8 +113,7 @@ def epochs(folder: Path) -> dict[str, Any]:
         for _ in range(20):
             for _ in loader:
                 pass
-            pids = [child.pid or 0 for child in multiprocessing.active_children()]
-            workers = sum(measure.megabytes("Private_Dirty", pid) for pid in pids)
+            workers = sum(measure.workers_megabytes())
             results[name].append(round(measure.megabytes("VmRSS") + workers))
     return results
 

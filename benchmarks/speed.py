@@ -98,9 +98,7 @@ def serve(pipe: Connection, contender_name: str, workload_name: str) -> None:
         elif command == "time":
             pipe.send(rate(batches, *arguments))
         else:
-            workers = [child.pid or 0 for child in multiprocessing.active_children()]
-            private = sum(measure.megabytes("Private_Dirty", pid) for pid in workers)
-            pipe.send(measure.megabytes("VmHWM") - bare + private)
+            pipe.send(measure.megabytes("VmHWM") - bare + sum(measure.workers_megabytes()))
 
 
 class Process:

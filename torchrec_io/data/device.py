@@ -87,14 +87,10 @@ class Staged(NamedTuple):
 
         def view(leaf: Any) -> Any:
             if isinstance(leaf, _Slot):
-                # `data` gives each its own version counter, so that autograd tells them apart.
                 source = small if leaf.size < _LARGE else sent
-                return (
-                    source[leaf.offset : leaf.offset + leaf.size]
-                    .view(leaf.dtype)
-                    .view(leaf.shape)
-                    .data
-                )
+                own = source[leaf.offset : leaf.offset + leaf.size]
+                # `data` gives each its own version counter, so that autograd tells them apart.
+                return own.view(leaf.dtype).view(leaf.shape).data
             return leaf.to(self.device) if isinstance(leaf, torch.Tensor) else leaf
 
         return map_leaves(view, self.tree)

@@ -80,12 +80,7 @@ class Image(Blob):
     def _decode_one(self, blob: Array) -> Array:
         encoded = blob.tobytes()
         with opened(encoded) as image:
-            is_usual = (image.format, image.mode, self.mode, self.size) == (
-                "JPEG",
-                "RGB",
-                "RGB",
-                None,
-            )
+            is_usual = image.format == "JPEG" and image.mode == self.mode == "RGB" and not self.size
             if is_usual and (decoded := _jpeg_planes(encoded, *image.size)) is not None:
                 return decoded
             if self._dtype == "uint16":

@@ -124,10 +124,13 @@ class Indexer:
 
     def _cached(self, shard: Source) -> Index | None:
         for folder in cache.entries(shard.identity):
-            index = open_index(LocalPath(str(folder / _CACHED)))
-            if index and is_current(index, shard) and self._is_usable(index):
+            if index := self._current(folder / _CACHED, shard):
                 return index
         return None
+
+    def _current(self, path: Path, shard: Source) -> Index | None:
+        index = open_index(LocalPath(str(path)))
+        return index if index and is_current(index, shard) and self._is_usable(index) else None
 
     def _build(self, shard: Source, report: Report) -> Index:
         def make() -> bytes:
@@ -160,8 +163,7 @@ class Indexer:
         if index is None:
             folder = cache.writable_entry(shard.identity)
             path = folder / f"text-{digest(f'{file.identity} {file.version} {file.fingerprint}')}"
-            index = open_index(LocalPath(str(path)))
-            if index and is_current(index, shard) and self._is_usable(index):
+            if index := self._current(path, shard):
                 return index
             offsets = index_format.from_text(file)
             if offsets[-1] == shard.size and headers_match(

@@ -238,14 +238,15 @@ class RemoteFile(Source):
 
     def read_into(self, out: Array, offset: int) -> None:
         self.check_unchanged()
-        # The cache, and the copy with it, may have been cleared.
-        with suppress(http.RangeIgnored, *[FileNotFoundError] * bool(self._copy)):
-            if self._copy:
+        if self._copy:
+            with suppress(FileNotFoundError):  # The cache may have been cleared.
                 self._copy.read_into(out, offset)
-            else:
+                return
+        else:
+            with suppress(http.RangeIgnored):
                 starts = range(0, len(out), _REQUEST)
                 in_threads(lambda at: self._fetch(out[at : at + _REQUEST], offset + at), starts, 8)
-            return
+                return
         self._download().read_into(out, offset)
 
     def _fetch(self, out: Array, offset: int) -> None:
