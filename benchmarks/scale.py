@@ -142,7 +142,7 @@ def mixing(folder: Path) -> dict[str, Any]:
 
 def remote(folder: Path) -> dict[str, Any]:
     """A shuffled batch of 64 from a loopback HTTP server that takes 20 ms over each request."""
-    from tests.records.servers import serve
+    from tests.storage.servers import serve
 
     files = workloads.prepare("spectrograms", measure.DATA, MEGABYTES)
     with serve(Path(files[0]).parent) as server:

@@ -2,7 +2,7 @@ import ast
 
 from tests.support import ROOT, numbered, python
 
-LAYERS = ["errors", "codec", "records", "features", "data", "cli"]
+LAYERS = ["errors", "codec", "storage", "records", "features", "plan", "data", "cli"]
 
 
 def imports(path):

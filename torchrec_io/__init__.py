@@ -12,7 +12,7 @@ from .features.raw import Raw
 from .features.sequences import FeatureList, VarLen
 from .features.tensor import SerializedTensor
 from .features.writer import TFRecordWriter
-from .records.index_build import build_index
+from .records.index.build import build_index
 
 __all__ = [
     "Collate",

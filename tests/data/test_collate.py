@@ -14,7 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 import torchrec_io as tio
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, plain
-from torchrec_io.data import device
+from torchrec_io.data.transfer import device
 
 PATH = FIXTURES / "specs.tfrecord"
 

@@ -115,7 +115,7 @@ def test_batch_samplers_and_stacked_datasets_work(dataset):
 
 
 def test_the_default_collate_makes_no_samples(dataset, monkeypatch):
-    monkeypatch.delattr("torchrec_io.data.rows.Block.sample")
+    monkeypatch.delattr("torchrec_io.data.batch.rows.Block.sample")
     batch = next(iter(DataLoader(data.Subset(dataset, [3, 1]), 2)))
     assert plain(batch) == {"id": [3, 1], "tokens": [[3, 3, 3], [1]]}
     assert ids([default_collate(dataset.__getitems__(ALL)[::-7])]) == ALL[::-7]

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchrec_io as tio
-from tests.data.test_sharding import balances, check_balance, sizes
+from tests.plan.test_sharding import balances, check_balance, sizes
 from tests.support import (
     ID,
     example,
@@ -28,7 +28,7 @@ from tests.support import (
     strings,
     write,
 )
-from torchrec_io.records.storage import LocalFile
+from torchrec_io.storage.files import LocalFile
 
 ALL = list(range(60))
 
@@ -119,7 +119,7 @@ def test_with_an_index_the_length_is_exact_for_any_workers(paths, drop_last, exp
 
 
 def test_samples_are_collated_without_being_made(paths, monkeypatch):
-    monkeypatch.delattr("torchrec_io.data.rows.Block.sample")
+    monkeypatch.delattr("torchrec_io.data.batch.rows.Block.sample")
     stream = tio.TFRecordStream(
         paths, ID | {"tokens": tio.VarLen("int64")}, shuffle=True, buffer_size=7
     )

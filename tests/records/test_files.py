@@ -11,7 +11,7 @@ import pytest
 
 import torchrec_io as tio
 from tests.support import COMPRESS, flip, framed, masked_crc, write
-from torchrec_io.records import compression
+from torchrec_io.storage import compression
 
 pytestmark = pytest.mark.usefixtures("engine")
 PAYLOADS = [b"first", b"", b"ends in NULs\0\0", bytes(range(40))]

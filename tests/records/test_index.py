@@ -14,8 +14,10 @@ from crc32c import crc32c
 
 import torchrec_io as tio
 from tests.support import COMPRESS, ID, flip, framed, ids, masked_crc, numbered, write
-from torchrec_io.records import compression, index, offsets
+from torchrec_io.records.index import find as index
+from torchrec_io.records.index import offsets
 from torchrec_io.records.scanner import Scanner
+from torchrec_io.storage import compression
 
 PAYLOADS = [b"a" * n for n in (3, 50, 0, 7, 900)]
 FORK = multiprocessing.get_context("fork")

@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import place
 from ..features.image import format_of
 from ..features.infer import read_all
-from ..records.patterns import resolve
+from ..storage.patterns import resolve
 from . import record
 from .command import OK, counted, positive
 

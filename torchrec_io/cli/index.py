@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ..records.index_build import build_index
+from ..records.index.build import build_index
 from .command import OK
 
 

@@ -13,9 +13,9 @@ from typing import Any
 from ..codec.interface import Kind
 from ..errors import FeatureError
 from ..features.infer import Census, Contents, MixedKindsError, Range, read_all
-from ..records import compression
-from ..records.patterns import resolve
-from ..records.storage import each_file
+from ..storage import compression
+from ..storage.patterns import resolve
+from ..storage.threads import each_file
 from . import guess, record
 from .command import OK, counted, positive
 

@@ -23,8 +23,8 @@ from ..errors import FeatureError, printable
 from ..features import dtypes, image
 from ..features.infer import read_all
 from ..features.tensor import SerializedTensor
-from ..records.patterns import resolve
-from ..records.storage import locate
+from ..storage.locate import locate
+from ..storage.patterns import resolve
 from . import guess, record
 from .command import OK, counted, positive
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from ..errors import CorruptRecordError, TFRecordError
 from ..records.batch import WAY_OUT
-from ..records.index_checks import refuse_if_cut
-from ..records.patterns import resolve
-from ..records.progress import Report, with_progress
+from ..records.index.checks import refuse_if_cut
 from ..records.scanner import Scanner
-from ..records.storage import Source
+from ..storage.files import Source
+from ..storage.patterns import resolve
+from ..storage.progress import Report, with_progress
 from .command import BAD_DATA, OK, counted
 
 

@@ -1,6 +1,7 @@
 """The PyTorch side: datasets, order, sharding, collation, and the way to the device."""
 
-from .collate import Collate
+from ..plan import order as order  # tests/golden, which never changes, looks for it here.
+from .batch.collate import Collate
 from .dataset import TFRecordDataset
 from .loader import Loader
 from .mixture import Mixture

@@ -11,14 +11,15 @@ from ..codec.interface import Array
 from ..features import tfds
 from ..features.fields import flatten
 from ..records.batch import Records
-from ..records.index import Indexer, IndexOption
-from ..records.patterns import Files, Selection
+from ..records.index.find import Indexer, IndexOption
 from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
-from ..records.storage import StorageOptions, StrPath
-from . import batching, handoff
-from .rows import Sample, Transform, with_specs
-from .sampling import FeaturesOption, SampleMaker
+from ..storage.files import StorageOptions, StrPath
+from ..storage.patterns import Files, Selection
+from .batch import batcher as batching
+from .batch.maker import FeaturesOption, SampleMaker
+from .batch.rows import Sample, Transform, with_specs
+from .transfer import handoff
 
 
 class TFRecordDataset(Dataset[Any]):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from . import order
+from ..plan import order
 
 _SLOTS = 255
 

@@ -11,12 +11,12 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from ..codec.interface import Array
-from . import order
+from ..plan import order
+from ..plan.sharding import Balance, Share
 from .dataset import TFRecordDataset
 from .epochs import Pass
 from .iterable import Job, Stream
 from .ranks import Ranks
-from .sharding import Balance, Share
 from .stream import TFRecordStream
 
 Step = tuple[Job, Any]

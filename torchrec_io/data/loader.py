@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ..records.storage import cpu_count
-from . import batching, handoff, sharding
-from . import device as devices
-from .collate import Collate
-from .device import Device
+from ..plan import sharding
+from ..plan.sharding import Balance
+from ..storage.threads import cpu_count
+from .batch import batcher as batching
+from .batch.collate import Collate
 from .feeds import Feed, MapFeed, StreamFeed
 from .iterable import STATE_VERSION, Job, Stream, check_layout, check_version
+from .pool import run_ahead
 from .ranks import Ranks
-from .sharding import Balance
-from .threads import run_ahead
+from .transfer import device as devices
+from .transfer import handoff
+from .transfer.device import Device
 
 _MAX_THREADS = 8
 

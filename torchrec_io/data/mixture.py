@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from . import order
+from ..plan import order
 from .epochs import Pass
 from .iterable import Steps, Stream
 

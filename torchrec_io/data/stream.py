@@ -9,20 +9,22 @@ from typing import Any, Literal, Self
 
 from ..codec.interface import Check
 from ..features import tfds
+from ..plan import order, sharding
+from ..plan.sharding import Balance, Share
+from ..plan.windows import START, Plan, Windows
 from ..records.batch import Records
 from ..records.cursor import Piece, Shards
-from ..records.index import Indexer, IndexOption
-from ..records.patterns import Files, Selection
+from ..records.index.find import Indexer, IndexOption
 from ..records.scanner import MAX_RECORD_BYTES
-from ..records.storage import StorageOptions, StrPath
-from . import batching, handoff, order, sharding
+from ..storage.files import StorageOptions, StrPath
+from ..storage.patterns import Files, Selection
+from .batch import batcher as batching
+from .batch.maker import FeaturesOption, SampleMaker
+from .batch.rows import Transform, with_specs
 from .epochs import Pass
 from .iterable import Steps, Stream
 from .ranks import Ranks
-from .rows import Transform, with_specs
-from .sampling import FeaturesOption, SampleMaker
-from .sharding import Balance, Share
-from .windows import START, Plan, Windows
+from .transfer import handoff
 
 _INTERLEAVE = 32
 # Single samples are decoded this many at a time.

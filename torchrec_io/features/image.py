@@ -10,8 +10,8 @@ import numpy as np
 import PIL.features
 import PIL.Image
 
+from ..codec import memory
 from ..codec.interface import Array
-from ..records import memory
 from . import dtypes
 from .blob import Blob, each_blob
 from .spec import Context, as_shape

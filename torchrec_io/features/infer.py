@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..codec import memory
 from ..codec.interface import Array, Column, Kind, ParseError
 from ..errors import FeatureError, printable
-from ..records import memory
 from ..records.batch import Records
-from ..records.patterns import Files, resolve
-from ..records.progress import Progress
 from ..records.scanner import MAX_RECORD_BYTES, Scanner
-from ..records.storage import Source, StorageOptions
+from ..storage.files import Source, StorageOptions
+from ..storage.patterns import Files, resolve
+from ..storage.progress import Progress
 from . import image, tensor
 from .fixed import Fixed
 from .lists import STORED_DTYPES, read_strings

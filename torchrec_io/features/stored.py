@@ -13,7 +13,7 @@ from ..codec.interface import Allocate, Kind, ParseError
 from ..errors import TFRecordError
 from ..records.batch import Records
 from ..records.scanner import Scanner
-from ..records.storage import Source
+from ..storage.files import Source
 from . import explain
 from .decoder import Decoded, SpecDecoder
 from .fields import Field

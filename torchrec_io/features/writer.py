@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import FeatureError
-from ..records.storage import StrPath
 from ..records.writer import ShardWriter
+from ..storage.files import StrPath
 from . import dtypes, lists, wire
 from .fields import Field, flatten
 from .sequences import FeatureList, VarLen

@@ -1,1 +1,1 @@
-"""Where a record is: file patterns, storage, compression, the index, reading and writing."""
+"""Framing: finding, reading, checking and writing records."""

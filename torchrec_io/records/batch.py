@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import codec
-from ..codec import reference
+from ..codec import memory, reference
 from ..codec.interface import (
     FOOTER,
     FRAMING,
@@ -20,7 +20,6 @@ from ..codec.interface import (
     Query,
 )
 from ..errors import CorruptRecordError, TFRecordError, place
-from . import memory
 
 WAY_OUT = (
     'Restore the file, or read past the damage with TFRecordStream(on_error="skip"). '

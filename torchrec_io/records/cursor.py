@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from ..codec.interface import Array
 from ..errors import CorruptRecordError, place
+from ..storage.compression import detect
+from ..storage.patterns import Selection
 from .batch import WAY_OUT, Records, join
-from .compression import detect
-from .index_checks import refuse_if_cut
-from .index_format import Index
-from .patterns import Selection
+from .index.checks import refuse_if_cut
+from .index.format import Index
 from .scanner import Scanner
 
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from .. import codec
+from ..codec import memory
 from ..codec.interface import (
     FRAMING,
     NO_DATA,
@@ -19,13 +20,14 @@ from ..codec.interface import (
     InMemory,
 )
 from ..errors import CorruptRecordError
-from . import compression, inflated, memory
+from ..storage import compression, inflated
+from ..storage.files import LocalFile, Source
+from ..storage.patterns import Selection
+from ..storage.progress import with_progress
+from ..storage.threads import each_file, in_threads
 from .batch import Records, too_large
-from .index import Indexer
-from .offsets import CacheGone, Offsets
-from .patterns import Selection
-from .progress import with_progress
-from .storage import LocalFile, Source, each_file, in_threads
+from .index.find import Indexer
+from .index.offsets import CacheGone, Offsets
 
 _T = TypeVar("_T")
 

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .. import codec
+from ..codec import memory
 from ..codec.interface import FRAMING, HEADER, NO_DATA, Array
 from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
-from . import compression, memory, resync
+from ..storage import compression
+from ..storage.files import Source
+from . import resync
 from .batch import WAY_OUT, Records, too_large
-from .storage import Source
 
 MAX_RECORD_BYTES = 2**31
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..codec.reference import frame
-from .cache import partial_path
-from .compression import WINDOW_BITS
-from .patterns import shard_name
-from .storage import LocalPath, StrPath, locate
+from ..storage.cache import partial_path
+from ..storage.compression import WINDOW_BITS
+from ..storage.files import LocalPath, StrPath
+from ..storage.locate import locate
+from ..storage.patterns import shard_name
 
 
 class ShardWriter:

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ...records.storage import StrPath, locate
+from ...storage.files import StrPath
+from ...storage.locate import locate
 from ..fields import flatten, nest
 from . import schema
 from .folder import Folder

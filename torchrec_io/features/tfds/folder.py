@@ -6,9 +6,9 @@ from itertools import accumulate
 from typing import Any
 
 from ...errors import TFRecordError, printable
-from ...records.index_format import decode_text
-from ...records.patterns import Selection, Span, open_all
-from ...records.storage import Location
+from ...records.index.format import decode_text
+from ...storage.files import Location
+from ...storage.patterns import Selection, Span, open_all
 
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

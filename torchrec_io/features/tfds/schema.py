@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import printable
-from ...records.patterns import Selection
 from ...records.scanner import MAX_RECORD_BYTES
+from ...storage.patterns import Selection
 from .. import dtypes
 from ..blob import Blob
 from ..fields import Field, Path

@@ -1,0 +1,19 @@
+import numpy as np
+
+from torchrec_io.codec import memory
+
+
+def test_a_block_is_reused_only_after_its_last_view_dies():
+    first = memory.empty((300, 1111), np.dtype(np.float32))
+    address, view = first.ctypes.data, first[2:].T[0]
+    del first
+    second = memory.empty((300, 1111), np.dtype(np.float32))
+    assert second.ctypes.data != address
+    del view
+    assert memory.empty((300, 1111), np.dtype(np.float32)).ctypes.data == address
+
+
+def test_idle_memory_is_bounded():
+    held = [memory.empty_bytes(1 << 25) for _ in range(20)]
+    held.clear()
+    assert 0 < sum(map(len, memory._idle)) <= 1 << 28

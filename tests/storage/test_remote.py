@@ -1,0 +1,202 @@
+import json
+import os
+import shutil
+import sys
+import traceback
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from torch.utils.data import DataLoader
+
+import torchrec_io as tio
+from tests.storage.servers import serve
+from tests.support import FIXTURES, ID, ids, numbered, write
+from torchrec_io.records.scanner import Scanner
+from torchrec_io.storage import remote
+
+pytest.importorskip("aiohttp")
+SIZES, ALL = [150, 0, 90], list(range(240))
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(remote, "_FIRST_WAIT", 0.001)
+
+
+@pytest.fixture
+def server(tmp_path):
+    numbered(tmp_path / "data", SIZES)
+    with serve(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3_options():
+    pytest.importorskip("s3fs")
+    moto = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    endpoint = "http://{}:{}".format(*moto.get_host_and_port())
+    yield {"endpoint_url": endpoint, "key": "dummy-key", "secret": "dummy-secret"}
+    moto.stop()
+
+
+@pytest.fixture
+def upload(s3_options):
+    def upload(folder):
+        fs, bucket = fsspec.filesystem("s3", **s3_options), f"b{os.urandom(4).hex()}"
+        fs.mkdir(bucket)
+        fs.put(f"{folder}/", f"{bucket}/my data/", recursive=True)
+        return f"s3://{bucket}/my data"
+
+    return upload
+
+
+def check_both_datasets(files, context="fork", **options):
+    workers = {"num_workers": 2, "multiprocessing_context": context}
+    dataset = tio.TFRecordDataset(files, ID, **options)
+    assert sorted(ids(DataLoader(dataset, 32, shuffle=True, **workers))) == ALL
+    stream = tio.TFRecordStream(files, ID, shuffle=True, **options)
+    assert sorted(ids(DataLoader(stream, 32, **workers))) == ALL
+
+
+@pytest.mark.parametrize(("kind", "context"), [(None, "fork"), ("GZIP", "forkserver")])
+def test_s3_works_with_two_workers(tmp_path, upload, s3_options, kind, context):
+    numbered(tmp_path, SIZES, kind)
+    check_both_datasets(f"{upload(tmp_path)}/part-*", context, storage_options=s3_options)
+
+
+def test_an_index_is_built_into_a_bucket_and_found_there(tmp_path, upload, s3_options, monkeypatch):
+    numbered(tmp_path, SIZES)
+    url, options = upload(tmp_path), {"storage_options": s3_options}
+    assert tio.build_index(url, **options)[0] == f"{url}/.torchrec_io/part-00000.index"
+    monkeypatch.delattr(Scanner, "skip")
+    assert len(tio.TFRecordStream(url, ID, **options)) == 240
+    assert ids([tio.TFRecordDataset(url, ID, **options)[[200, 3]]]) == [200, 3]
+    with pytest.raises(FileNotFoundError):
+        tio.TFRecordDataset(f"{url}/nothing*", **options)
+
+
+def test_a_tfds_folder_is_read_from_a_bucket(upload, s3_options):
+    url = upload(FIXTURES / "tfds/splits")
+    dataset = tio.TFRecordDataset.from_tfds(url, "train[10:14]", storage_options=s3_options)
+    assert ids(dataset) == ids(
+        tio.TFRecordDataset.from_tfds(FIXTURES / "tfds/splits", "train[10:14]")
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The server")
+@pytest.mark.parametrize(
+    "faults",
+    [{}, {"drop_after": 700}, {"fail_every": 4}, {"ignores_range": True, "fail_every": 5}],
+    ids=str,
+)
+def test_http_works_with_two_workers_whatever_the_server_does(server, faults):
+    vars(server).update(faults)
+    check_both_datasets([f"{server.url}/data/part-{n:05d}" for n in range(3)])
+
+
+def test_an_http_folder_or_glob_is_listed(server):
+    for files in ("data", "data/", "data/part-*"):
+        assert ids(tio.TFRecordStream(f"{server.url}/{files}", ID)) == ALL
+
+
+def test_a_dropped_connection_goes_on_from_its_last_byte(server, tmp_path):
+    stream = tio.TFRecordStream(f"{server.url}/data/part-00000", ID)
+    server.drop_after = 2000
+    assert ids(stream) == ALL[:150]
+    size = (tmp_path / "data/part-00000").stat().st_size
+    starts = [start for name, start in server.requests if name == "part-00000" and start]
+    assert starts == list(range(2000, size, 2000))
+
+
+def test_retries_are_bounded(server):
+    server.fail_every = 1
+    with pytest.raises(ConnectionError, match=r"Gave up.*503"):
+        tio.TFRecordStream(f"{server.url}/data/part-00000")
+    assert len(server.requests) == remote.ATTEMPTS
+
+
+def test_neighbours_share_a_request_and_a_prebuilt_index_saves_the_scan(
+    server, tmp_path, monkeypatch
+):
+    payloads = [bytes([n]) * 50_000 for n in range(20)]
+    tio.build_index(write(tmp_path / "large", payloads))
+    monkeypatch.delattr(Scanner, "skip")
+    dataset = tio.TFRecordDataset(f"{server.url}/large", bytes)
+    server.requests.clear()
+    assert dataset[[15, 2, 1, 4, 2]] == [payloads[n] for n in (15, 2, 1, 4, 2)]
+    assert sorted(start for _, start in server.requests) == [50_016, 15 * 50_016]
+
+
+def test_a_file_replaced_on_the_server_is_an_error(server, tmp_path):
+    dataset = tio.TFRecordDataset(f"{server.url}/data/part-00000", ID)
+    os.utime(tmp_path / "data/part-00000", (1, 1))
+    with pytest.raises(tio.CorruptRecordError, match="has changed"):
+        dataset[0]
+
+
+def test_credentials_reach_no_message_cache_name_or_state(server, cache):
+    server.token = "sig=hunter2"
+    url = server.url.replace("//", "//user:swordfish@") + "/data/part-00000?sig=hunter2"
+    dataset, stream = tio.TFRecordDataset(url, ID), tio.TFRecordStream(url, ID)
+    seen = [json.dumps(tio.Loader(each, 4).state_dict()) for each in (dataset, stream)]
+    seen += [f"{file} {file.read_bytes()}" for file in cache.glob("*/*")]
+    for fault in ({"token": "expired"}, {"fail_every": 1}):
+        vars(server).update(fault)
+        with pytest.raises(OSError, match="part-00000") as caught:
+            dataset[0]
+        assert caught.value.__context__ is None
+        seen += traceback.format_exception(caught.value)
+    assert not any(secret in text for text in seen for secret in ("hunter2", "swordfish"))
+
+
+def test_another_backend_is_retried_in_smaller_pieces(monkeypatch, tmp_path):
+    payloads = [bytes([n]) * 30_000 for n in range(9)]
+    fsspec.filesystem("memory").pipe("/flaky", write(tmp_path / "data", payloads).read_bytes())
+    cat_file = MemoryFileSystem.cat_file
+
+    def short_reads_only(fs, path, start, end):
+        if end - start > 70_000:
+            raise ConnectionResetError
+        return cat_file(fs, path, start, end)
+
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", short_reads_only)
+    assert list(tio.TFRecordStream("memory://flaky", bytes)) == payloads
+
+
+def test_a_missing_backend_names_its_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(ImportError, match="pip install gcsfs"):
+        tio.TFRecordDataset("gs://bucket/file")
+
+
+def test_a_replaced_object_is_noticed_on_other_stores(tmp_path, upload, s3_options, monkeypatch):
+    monkeypatch.setattr(remote, "_RECHECK_SECONDS", 0)
+    url = upload(write(tmp_path / "data", [b"old"]).parent)
+    dataset = tio.TFRecordDataset(url, bytes, storage_options=s3_options)
+    assert dataset[0] == b"old"
+    fsspec.filesystem("s3", **s3_options).pipe(
+        f"{url}/data", write(tmp_path / "new", [b"new"]).read_bytes()
+    )
+    with pytest.raises(tio.CorruptRecordError, match="has changed"):
+        dataset[0]
+
+
+@pytest.mark.filterwarnings("ignore:The server")
+def test_a_download_is_made_again_after_the_cache_is_cleared(server, cache):
+    server.ignores_range = True
+    dataset = tio.TFRecordDataset(f"{server.url}/data/part-00000", ID)
+    shutil.rmtree(cache)
+    assert ids([dataset[[149, 3]]]) == [149, 3]
+
+
+def test_any_answer_about_a_missing_index_means_that_there_is_none(server):
+    server.missing_status = 400
+    assert ids(tio.TFRecordDataset(f"{server.url}/data/part-00000", ID)) == ALL[:150]
+
+
+def test_a_password_that_breaks_its_url_is_not_repeated(server):
+    with pytest.raises(ValueError, match="Percent-encode") as caught:
+        tio.TFRecordStream(server.url.replace("//", "//user:hunter/2@"))
+    assert "hunter" not in str(caught.value)

@@ -1,0 +1,1 @@
+"""Carrying a batch to the main process, and to a device."""

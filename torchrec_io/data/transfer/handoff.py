@@ -1,0 +1,215 @@
+"""How a batch gets from a DataLoader's worker to the main process.
+
+PyTorch would create, map and unmap a segment for every tensor, which costs several times more than
+parsing it. Here, large tensors travel in the recycled slab that they were parsed into. Small ones
+share one slab, and are copied out of it on arrival.
+"""
+
+import io
+import pickle
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import get_worker_info
+
+from ...codec import memory
+from ...codec.interface import Allocate
+from ...features.dtypes import DTYPES
+from . import slabs
+from .tensors import NAMES, is_plain, register_like, to_array, to_tensor
+
+_INLINE = 1 << 14  # Up to this many bytes of small tensors simply go through the pipe.
+
+Arrival = Callable[[Any], Any] | None
+"""Runs in the main process on a batch that has arrived there."""
+
+
+def allocator() -> Allocate:
+    """Return what a batch's arrays should be allocated with in this process."""
+    return slabs.pool().empty if slabs.AVAILABLE and get_worker_info() else memory.empty
+
+
+def for_main_process(batch: Any, arrival: Arrival = None) -> Any:
+    """Mark a finished batch to be handed over; or, outside a worker, let it arrive at once."""
+    if get_worker_info() is None:
+        return arrival(batch) if arrival else batch
+    if marked := _MARKED.get(type(batch)):
+        batch = marked(batch)
+        batch.arrival = arrival
+        return batch
+    return Parcel(batch, arrival) if arrival else batch
+
+
+class _Marked:
+    """An ordinary container to a collate_fn that wraps ours. Only the worker's queue can tell."""
+
+    plain: type
+    arrival: Arrival = None
+
+    @property
+    def content(self) -> Any:
+        return self.plain(self)
+
+    def like(self, content: Any) -> Any:
+        clone: Any = type(self)(content)  # type: ignore[call-arg]
+        clone.arrival = self.arrival
+        return clone
+
+    def copy(self) -> Any:
+        return self.like(self)
+
+    __copy__ = copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.plain, (self.content,)
+
+
+class _Dict(_Marked, dict[Any, Any]):
+    plain = dict
+
+    def __or__(self, other: Any) -> Any:
+        return self.like({**self, **other})
+
+    def __ror__(self, other: Any) -> Any:
+        return self.like({**other, **self})
+
+
+class _Tuple(_Marked, tuple[Any, ...]):
+    plain = tuple
+
+
+class Collated(_Marked, list[Any]):
+    """The batch that tuples make. Its type also tells it from a list of samples."""
+
+    plain = list
+
+
+_MARKED: dict[type, Any] = {
+    dict: _Dict,
+    _Dict: _Dict,
+    tuple: _Tuple,
+    list: Collated,
+    Collated: Collated,
+}
+
+
+class Parcel:
+    """Anything else that should be handed over as a batch is. It arrives as its content."""
+
+    def __init__(self, content: Any, arrival: Arrival = None) -> None:
+        self.content, self.arrival = content, arrival
+
+
+class _Packer(ForkingPickler):
+    """Pickles everything but plain tensors, which it collects."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.tensors: list[torch.Tensor] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        is_plain_batch = isinstance(value, _Marked) and value.arrival is None
+        return value.__reduce__() if is_plain_batch else NotImplemented
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not is_plain(value):
+            return None
+        self.tensors.append(value)
+        return len(self.tensors) - 1
+
+
+def _reduce(batch: _Marked | Parcel) -> tuple[Any, ...]:
+    if not slabs.AVAILABLE:
+        return _in_turn, (_arrive, batch.content, batch.arrival)
+    try:
+        return _in_turn, (_unpack, batch.arrival, *_pack(batch.content))
+    except Exception:
+        # Raised here, in the queue's thread, it would be printed and the loop would wait for ever.
+        return _identity, (ExceptionWrapper(where="as a worker handed over a batch"),)
+
+
+def _in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A DataLoader raises a wrapped error at its batch's turn, and can then go on."""
+    try:
+        return function(*arguments)
+    except Exception:
+        return ExceptionWrapper(where="as a batch arrived from a worker")
+
+
+def _pack(content: Any) -> tuple[Any, ...]:
+    # Most batches are a flat dict of tensors, whose names are all the structure that there is.
+    names = list(content) if type(content) is dict else None
+    tensors = list(content.values()) if names else []
+    if not names or not all(map(is_plain, tensors)) or set(map(type, names)) != {str}:
+        packer = _Packer(file := io.BytesIO())
+        packer.dump(content)
+        skeleton = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        names, tensors = None, [*packer.tensors, skeleton]
+
+    # A tensor's place is an offset among the small ones or, if negative, a ticket of its own.
+    pool, tickets, places, small, size = slabs.pool(), [], [], [], 0
+    for tensor in tensors:
+        if tensor.nbytes >= memory.SMALL:
+            tickets.append(pool.send(tensor))
+            place = -len(tickets)
+        else:
+            small.append((to_array(tensor), place := size))
+            size += (tensor.nbytes + 15) & ~15
+        places.append((place, tuple(tensor.shape), NAMES[tensor.dtype]))
+    shared: Any
+    if size > _INLINE:
+        ticket, shared = pool.reserve(size)
+        tickets.append(ticket)
+    else:
+        shared = bytearray(size + 1)
+    for array, offset in small:
+        np.ndarray(array.shape, array.dtype, shared, offset)[...] = array
+    inline = None if size > _INLINE else bytes(shared)
+    return names, places, inline, pool.identity, tickets, pool.take_dropped()
+
+
+def _unpack(
+    arrival: Arrival,
+    names: list[str] | None,
+    places: list[tuple[int, tuple[int, ...], str]],
+    inline: bytes | None,
+    *delivery: Any,
+) -> Any:
+    views, tensors = slabs.receive(*delivery), []
+    shared = inline or views[-1]
+    for place, shape, dtype in places:
+        if place < 0:
+            array = views[-place - 1].view(DTYPES[dtype]).reshape(shape)
+        else:
+            array = np.ndarray(shape, DTYPES[dtype], shared, place).copy()
+        tensors.append(to_tensor(array))
+    if names:
+        return _arrive(dict(zip(names, tensors, strict=True)), arrival)
+    return _arrive(_Unpacker(tensors).load(), arrival)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(tensors[-1].numpy().data))
+        self._tensors = tensors
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self._tensors[number]
+
+
+def _arrive(content: Any, arrival: Arrival) -> Any:
+    return arrival(content) if arrival else content
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+ForkingPickler.register(Parcel, _reduce)
+for _kind in (_Dict, _Tuple, Collated):
+    ForkingPickler.register(_kind, _reduce)
+    register_like(_kind, _kind.plain)

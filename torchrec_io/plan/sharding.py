@@ -1,0 +1,98 @@
+"""Who reads what: pure functions of counts, with no I/O."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..codec.interface import Array
+from ..records.cursor import Piece
+from ..storage.patterns import Span
+
+Balance: TypeAlias = Literal["pad", "drop", "none"]
+
+
+class Share(NamedTuple):
+    """One rank's part in a pass."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    balance: Balance
+    drop_last: bool
+
+    def of(self, total: int) -> tuple[int, int]:
+        """Return where this rank's records start among `total`, and how many it reads.
+
+        It may read one past its own, which repeats a record, or stop short, which drops some.
+        """
+        rank, ranks, batch, balance, drop_last = self
+        start = rank * total // ranks
+        own = (rank + 1) * total // ranks - start
+        fewest, most = total // ranks, -(-total // ranks)
+        if drop_last:
+            return start, (own if balance == "none" else fewest) // batch * batch
+        if balance == "pad":  # Enough to begin the last step of the rank that has most.
+            return start, max(own, (most - 1) // batch * batch + 1)
+        if balance == "drop":  # No more than fits the steps of the rank that has fewest.
+            return start, min(own, -(-fewest // batch) * batch)
+        return start, own
+
+    def steps(self, total: int) -> int:
+        return -(-self.of(total)[1] // self.batch_size)
+
+    def positions(self, first: int, total: int, steps_at_once: int) -> Iterator[Array]:
+        """Yield this rank's positions in a map-style pass from `first` on, as `[steps, batch]`.
+
+        The ranks together take consecutive positions at each step, so a step's samples depend only
+        on `batch_size * world_size`.
+        """
+        stride = self.batch_size * self.world_size
+        whole, rest = divmod(total - first, stride)
+        own = first + self.rank * self.batch_size + np.arange(self.batch_size)
+        for step in range(0, whole, steps_at_once):
+            yield own + stride * np.arange(step, min(step + steps_at_once, whole))[:, None]
+        start, count = self.of(rest)
+        if count:
+            yield (total - rest + np.arange(start, start + count) % rest)[None]
+
+
+def by_records(
+    spans: Sequence[tuple[int, int, int]], share: Share, worker: int, workers: int, rotation: int
+) -> list[Piece]:
+    """Split spans of known length, so that a rank has one short batch at most.
+
+    Each reader gets one stretch of the spans, laid in a circle that starts at `rotation`.
+    """
+    total = sum(stop - start for _, start, stop in spans)
+    start, count = share.of(total)
+    steps = share.steps(total)
+    # A DataLoader asks its workers in turn, so this puts the short batch last.
+    counts = [len(range(other, steps, workers)) * share.batch_size for other in range(workers)]
+    counts[(steps - 1) % workers] -= steps * share.batch_size - count
+    if not counts[worker]:
+        return []
+    low = (rotation + start + sum(counts[:worker])) % total
+    high, pieces = low + counts[worker], []
+    for shard, first, stop in (*spans, *spans):
+        if max(low, 0) < min(high, stop - first):
+            pieces.append(Piece(shard, first + max(low, 0), min(first + high, stop)))
+        low, high = low - (stop - first), high - (stop - first)
+    return pieces
+
+
+def by_files(spans: Sequence[Span], worker: int, workers: int) -> list[Piece]:
+    """Split spans of unknown length. Workers that have to share one take its records in turn."""
+    if len(spans) >= workers or not spans:
+        return [Piece(*span) for span in spans[worker::workers]]
+    turn, number = divmod(worker, len(spans))
+    shard, start, stop = spans[number]
+    return [Piece(shard, start, stop, len(range(number, workers, len(spans))), turn)]
+
+
+def check_options(balance: str, **counts: int | None) -> None:
+    if balance not in ("pad", "drop", "none"):
+        raise ValueError(f'balance must be "pad", "drop" or "none", not {balance!r}.')
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
+            raise ValueError(f"{name} must be a positive integer, not {count!r}.")

@@ -1,0 +1,1 @@
+"""Where each record lies: the index's format, and finding, building and using one."""

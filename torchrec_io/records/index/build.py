@@ -1,0 +1,102 @@
+"""Scanning shards for their offsets."""
+
+from typing import Literal
+
+import numpy as np
+
+from ...codec.interface import Array
+from ...errors import CorruptRecordError
+from ...storage import cache, compression
+from ...storage.files import Location, Source, StorageOptions, StrPath
+from ...storage.locate import locate
+from ...storage.patterns import Files, resolve
+from ...storage.progress import Report, with_progress
+from ..scanner import MAX_RECORD_BYTES, Scanner
+from . import format as index_format
+from .checks import FOLDER, beside, first_crc, in_folder, is_current, open_index, stem
+
+
+def build_index(
+    files: Files,
+    *,
+    directory: StrPath | None = None,
+    format: Literal["native", "dali"] = "native",
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> list[str]:
+    """Index files ahead of time, so that datasets open at once, wherever the data is copied.
+
+    Args:
+        files: A path, folder, glob, `name@N` or URL, or a list of these.
+        directory: Where the indexes go; pass it to a dataset as `index=`. By default they go into
+            a `.torchrec_io` folder beside each file, where datasets look by themselves.
+        format: "dali" writes text indexes, for DALI and the `tfrecord` package.
+        max_record_bytes: A larger record is an error.
+        storage_options: Passed to fsspec.
+
+    Returns:
+        The path of each file's index.
+
+    Example:
+        >>> tio.build_index("train.tfrecord")
+        ['.torchrec_io/train.tfrecord.index']
+    """
+    if format not in ("native", "dali"):
+        raise ValueError(f'format must be "native" or "dali", not {format!r}.')
+    shards = resolve(files, storage_options)
+    folder = None if directory is None else locate(directory, storage_options)
+
+    def target(shard: Source) -> Location:
+        if format == "dali":
+            return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.idx"
+        return in_folder(folder, shard) if folder else beside(shard)
+
+    def build(number: int, report: Report) -> str:
+        shard, location = shards[number], target(shards[number])
+        with cache.locked(cache.writable_entry(shard.identity)):
+            if format == "dali":
+                content = index_format.to_text(scan(shard, max_record_bytes, False, report)[0])
+            elif (old := open_index(location)) and is_current(old, shard) and old.is_intact():
+                return location.name
+            else:
+                content = encode(shard, *scan(shard, max_record_bytes, False, report))
+            try:
+                location.write(content)
+            except OSError as error:
+                raise type(error)(
+                    f"Cannot write {location.name}: {error.strerror or error}. Choose another "
+                    "folder with directory=, or let a dataset keep its index in the cache."
+                ) from None
+        return location.name
+
+    if format == "dali":
+        owners: dict[str, Source] = {}
+        for shard in shards:
+            if compression.detect(shard.head):
+                raise ValueError(f"{shard.name} is compressed, so DALI's index cannot describe it.")
+            if (other := owners.setdefault(target(shard).name, shard)).name != shard.name:
+                raise ValueError(f"{other.name} and {shard.name} would share {target(shard).name}.")
+    return with_progress("Indexing", shards, build)
+
+
+def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> tuple[Array, int]:
+    """Return a shard's offsets, and how many of its records are damaged stretches."""
+    scanner = Scanner(shard, limit)
+    offsets, damaged = [np.zeros(1, np.int64)], 0
+    while True:
+        before = scanner.offset
+        try:
+            ends = scanner.skip()
+        except CorruptRecordError as error:
+            if not allow_damage:
+                raise
+            scanner.recover(error)
+            ends, damaged = np.array([scanner.offset], np.int64), damaged + 1
+        if not len(ends):
+            return np.concatenate(offsets), damaged
+        offsets.append(ends)
+        report(scanner.offset - before)
+
+
+def encode(shard: Source, offsets: Array, damaged: int) -> bytes:
+    return index_format.encode(shard, offsets, first_crc(shard, offsets[1:2]), damaged)

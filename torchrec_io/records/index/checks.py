@@ -1,0 +1,99 @@
+"""Where a shard's prebuilt index would be, and whether an index still holds for its shard."""
+
+import hashlib
+import os
+from collections.abc import Callable
+
+from ...codec.interface import FOOTER, FRAMING, HEADER, Array
+from ...codec.reference import payload_length
+from ...errors import CorruptRecordError, place
+from ...storage import compression
+from ...storage.files import Location, Source
+from .format import Index
+
+FOLDER = ".torchrec_io"
+_SPOT_CHECKS = 32
+
+
+def open_index(location: Location) -> Index | None:
+    try:
+        file = location.open()
+        return Index.open(file) if file else None
+    except OSError:  # A server may answer in any way for a file that it does not have.
+        return None
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def stem(shard: Source) -> str:
+    name = shard.location.basename
+    return name if len(os.fsencode(name)) < 200 else f"{name[:40]}-{digest(name)}"
+
+
+def beside(shard: Source, folder: Location | None = None) -> Location:
+    return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.index"
+
+
+def in_folder(folder: Location, shard: Source) -> Location:
+    # Shards from several folders can have the same name.
+    return folder / f"{stem(shard)}.{shard.fingerprint:08x}.index"
+
+
+def _has_same_ends(index: Index, shard: Source) -> bool:
+    return index.header.file_size == shard.size and index.header.fingerprint == shard.fingerprint
+
+
+def is_current(index: Index, shard: Source) -> bool:
+    return index.header.file_version == shard.version and _has_same_ends(index, shard)
+
+
+def describes(index: Index, shard: Source) -> bool:
+    """Whether an index holds for this file, which may be a copy of the one that was indexed."""
+    if not _has_same_ends(index, shard):
+        return False
+    # A compressed file ends with a checksum of all its content.
+    if index.header.file_version == shard.version or compression.detect(shard.head):
+        return True
+    return headers_match(shard, lambda i: index.offsets(i, 2), index.header.records)
+
+
+def headers_match(shard: Source, bounds: Callable[[int], Array], count: int) -> bool:
+    """Compare a few records' headers with an index. Every read compares the rest."""
+    if shard.location.is_remote:
+        return True
+    # Thousands of small shards should not take longer to check than to index.
+    checks = min(count, _SPOT_CHECKS, 2 + shard.size // 4096)
+    for number in range(checks):
+        start, end = bounds((2 * number + 1) * count // (2 * checks)).tolist()
+        if start < 0 or payload_length(shard.read(start, HEADER)) != end - start - FRAMING:
+            return False
+    return True
+
+
+def first_crc(shard: Source, first_end: Array) -> int:
+    if not len(first_end) or first_end[0] < FRAMING or compression.detect(shard.head):
+        return 0
+    return int.from_bytes(shard.read(int(first_end[0]) - FOOTER, FOOTER), "little")
+
+
+def refuse_if_cut(shard: Source, index: Index | None = None) -> None:
+    """A file cut between records is well-formed, so only an index can tell that some are lost."""
+    if (index := index or open_index(beside(shard))) is None:
+        return
+    header = index.header
+    if shard.size >= header.file_size or not index.is_intact():
+        return
+    offsets = index.offsets(0, header.records + 1)
+    kept = int(offsets.searchsorted(shard.size))
+    if shard.size == 0 or (
+        header.content_size == header.file_size
+        and offsets[kept] == shard.size
+        and first_crc(shard, offsets[1:2]) == header.first_crc
+    ):
+        raise CorruptRecordError(
+            f"{place(shard.name, kept, shard.size)}: the file ends here, but its index "
+            f"{index.file.name} has {header.records:,} records. Restore the file or, if it was "
+            "shortened on purpose, run build_index again."
+        )

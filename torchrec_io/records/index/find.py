@@ -1,0 +1,206 @@
+"""Getting an index that holds for each of a dataset's shards."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
+
+from ...errors import CorruptRecordError
+from ...storage import cache, compression
+from ...storage.files import LocalPath, Location, Source, StorageOptions, StrPath
+from ...storage.locate import locate
+from ...storage.progress import Report, with_progress
+from ...storage.threads import each_file
+from . import format as index_format
+from .build import encode, scan
+from .checks import (
+    FOLDER,
+    beside,
+    describes,
+    digest,
+    headers_match,
+    in_folder,
+    is_current,
+    open_index,
+    refuse_if_cut,
+    stem,
+)
+from .format import Index
+
+IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
+
+_CACHED = "index"
+# Opening checksums at most this much of the indexes, so that its cost does not grow with ranks
+# times records. Past it, damage shows when a record is read: its header must match its entry.
+_CHECKSUM_BUDGET = 1 << 30
+
+
+class Indexer:
+    """Finds or builds the indexes of a dataset's shards.
+
+    It looks at `index=`, then beside the data, then in the cache, and builds only into the cache.
+    """
+
+    def __init__(
+        self,
+        shards: list[Source],
+        index: IndexOption,
+        max_record_bytes: int,
+        storage_options: StorageOptions,
+        *,
+        allow_damage: bool = False,
+    ) -> None:
+        self.shards = shards
+        self._limit, self._allow_damage = max_record_bytes, allow_damage
+        self._remote = any(shard.location.is_remote for shard in shards)
+        self._budget = _CHECKSUM_BUDGET
+        self._folder: Location | None = None
+        self._texts: list[Source] | None = None
+        if index is None:
+            return
+        single = isinstance(index, str | PathLike)
+        given = [locate(path, storage_options) for path in ([index] if single else index)]  # type: ignore[union-attr, arg-type]
+        files = each_file(lambda location: location.open(), given, self._remote)
+        if single and files[0] is None and given[0].children() is not None:
+            self._folder = given[0]
+            return
+        if None in files:
+            raise FileNotFoundError(f"The index {given[files.index(None)].name} does not exist.")
+        if len(files) != len(shards):
+            raise ValueError(
+                f"index= lists {len(files)} files for {len(shards)} shards. Give one for each, in "
+                "the same order, or a folder that build_index wrote."
+            )
+        self._texts = [file for file in files if file]
+
+    def find(self, *, cached: bool = True) -> list[Index] | None:
+        """Return every shard's index if all exist already. Never scans a shard."""
+        found: list[Index] = []
+        # The first shard alone usually shows that there are none.
+        for numbers in (range(1), range(1, len(self.shards))):
+            batch = each_file(lambda n: self._find(n, cached), numbers, self._remote)
+            if None in batch:
+                return None
+            found += filter(None, batch)
+        return found
+
+    def ensure(self) -> list[Index]:
+        """Return every shard's index, building those that are missing, stale or damaged."""
+        found = each_file(lambda n: self._find(n, True), range(len(self.shards)), self._remote)
+        missing = [shard for shard, index in zip(self.shards, found, strict=True) if not index]
+        built = iter(with_progress("Indexing", missing, lambda n, r: self._build(missing[n], r)))
+        return [index or next(built) for index in found]
+
+    def _find(self, number: int, cached: bool) -> Index | None:
+        shard = self.shards[number]
+        if self._texts:
+            return self._given(shard, self._texts[number])
+        places = [beside(shard)]
+        if folder := self._folder:
+            places[:0] = [
+                in_folder(folder, shard),
+                *(beside(shard, f) for f in (folder, folder / FOLDER)),
+            ]
+        for location in places:
+            if index := open_index(location):
+                if describes(index, shard) and self._is_usable(index):
+                    return index
+                refuse_if_cut(shard, index)
+                if not (cached and self._cached(shard)):
+                    warnings.warn(
+                        f"The index {location.name} is out of date or damaged, so it is not "
+                        "used. Run build_index again.",
+                        stacklevel=1,
+                    )
+        if folder and (text := (folder / f"{stem(shard)}.idx").open()):
+            return self._given(shard, text)
+        return self._cached(shard) if cached else None
+
+    def _is_usable(self, index: Index) -> bool:
+        if index.header.damaged and not self._allow_damage:
+            return False
+        if index.file.location.is_remote:  # It is checked if it is downloaded.
+            return True
+        self._budget -= index.file.size
+        return self._budget < 0 or index.is_intact()
+
+    def _cached(self, shard: Source) -> Index | None:
+        for folder in cache.entries(shard.identity):
+            if index := self._current(folder / _CACHED, shard):
+                return index
+        return None
+
+    def _current(self, path: Path, shard: Source) -> Index | None:
+        index = open_index(LocalPath(str(path)))
+        return index if index and is_current(index, shard) and self._is_usable(index) else None
+
+    def _build(self, shard: Source, report: Report) -> Index:
+        def make() -> bytes:
+            return encode(shard, *scan(shard, self._limit, self._allow_damage, report))
+
+        return self._into_cache(shard, make)
+
+    def localise(self, shard: Source, index: Index) -> Index:
+        """Return the same index as a local file."""
+        if not index.file.location.is_remote:
+            return index
+
+        def download() -> bytes:
+            if index.is_intact():
+                offsets = index.offsets(0, index.header.records + 1)
+                return index_format.encode(shard, offsets, index.header.first_crc)
+            return encode(shard, *scan(shard, self._limit, False, lambda size: None))
+
+        return self._into_cache(shard, download)
+
+    def _into_cache(self, shard: Source, make: Callable[[], bytes]) -> Index:
+        folder = cache.writable_entry(shard.identity)
+        with cache.locked(folder):
+            # Another rank may have built it while this one waited.
+            return self._cached(shard) or _store(folder / _CACHED, make())
+
+    def _given(self, shard: Source, file: Source) -> Index:
+        """Take up an index that the user named. It is an error if it does not fit."""
+        index = Index.open(file)
+        if index is None:
+            folder = cache.writable_entry(shard.identity)
+            path = folder / f"text-{digest(f'{file.identity} {file.version} {file.fingerprint}')}"
+            if index := self._current(path, shard):
+                return index
+            offsets = index_format.from_text(file)
+            if offsets[-1] == shard.size and headers_match(
+                shard, lambda i: offsets[i : i + 2], len(offsets) - 1
+            ):
+                return _store(path, encode(shard, offsets, 0))
+            size = int(offsets[-1])
+        elif describes(index, shard) and self._is_usable(index):
+            return index
+        else:
+            size = index.header.file_size
+        if compression.detect(shard.head):
+            problem = "the shard is compressed"
+        elif size != shard.size:
+            problem = f"it covers {size:,} bytes, but the shard has {shard.size:,}"
+        else:
+            problem = "the records are not where it says"
+        raise CorruptRecordError(
+            f"The index {file.name} does not fit {shard.name}: {problem}. Check that the lists "
+            "are in the same order and the shard is whole, or leave out index=."
+        )
+
+
+def _store(path: Path, content: bytes) -> Index:
+    location = LocalPath(str(path))
+    try:
+        location.write(content)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Cannot write an index into {path.parent}: {error.strerror}. Make room, or set "
+            "TORCHREC_IO_CACHE to another folder.",
+        ) from None
+    index = open_index(location)
+    if index is None:
+        raise OSError(f"The index {path} was removed or damaged as soon as it was written.")
+    return index

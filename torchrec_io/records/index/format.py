@@ -1,0 +1,108 @@
+"""One shard's index as a file: our own format (docs/formats.md), and DALI's text."""
+
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from crc32c import crc32c
+
+from ...codec.interface import FRAMING, Array
+from ...errors import CorruptRecordError
+from ...storage.files import Source
+
+MAGIC, VERSION = b"TIOINDEX", 1
+_FIELDS = struct.Struct("<8sIIQQQqIII")
+BODY = _FIELDS.size + 4
+"""Where the offsets begin: one for each record's start, and one for the end of the last."""
+
+
+class Header(NamedTuple):
+    damaged: int
+    """How many of the records are really damaged stretches. Only a skipping stream accepts any."""
+    records: int
+    content_size: int
+    """The shard's size after inflating."""
+    file_size: int
+    file_version: int
+    fingerprint: int
+    first_crc: int
+    """The first record's stored payload CRC, to tell a file that was cut from a new one."""
+    body_crc: int
+
+
+@dataclass(frozen=True)
+class Index:
+    file: Source
+    header: Header
+
+    @classmethod
+    def open(cls, file: Source) -> "Index | None":
+        """Read the header. Returns None for a file that is damaged or of another format."""
+        raw = file.read(0, BODY)
+        if len(raw) < BODY or crc32c(raw[:-4]) != int.from_bytes(raw[-4:], "little"):
+            return None
+        magic, version, *fields = _FIELDS.unpack(raw[:-4])
+        header = Header(*fields)
+        if (magic, version) != (MAGIC, VERSION) or file.size != BODY + 8 * (header.records + 1):
+            return None
+        return cls(file, header) if header.content_size < 2**63 else None
+
+    def offsets(self, first: int, count: int) -> Array:
+        return np.frombuffer(self.file.read(BODY + 8 * first, 8 * count), "<i8")
+
+    def is_intact(self) -> bool:
+        crc, buffer = 0, np.empty(min(4 * self.file.piece, self.file.size), np.uint8)
+        for offset in range(BODY, self.file.size, len(buffer)):
+            piece = buffer[: self.file.size - offset]
+            self.file.read_into(piece, offset)
+            crc = crc32c(piece.data, crc)
+        return crc == self.header.body_crc
+
+
+def encode(shard: Source, offsets: Array, first_crc: int, damaged: int = 0) -> bytes:
+    body = offsets.astype("<i8", copy=False).data
+    header = Header(
+        damaged=damaged,
+        records=len(offsets) - 1,
+        content_size=int(offsets[-1]),
+        file_size=shard.size,
+        file_version=shard.version,
+        fingerprint=shard.fingerprint,
+        first_crc=first_crc,
+        body_crc=crc32c(body),
+    )
+    fields = _FIELDS.pack(MAGIC, VERSION, *header)
+    return b"".join([fields, crc32c(fields).to_bytes(4, "little"), body])
+
+
+def to_text(offsets: Array) -> bytes:
+    lines = map("{} {}\n".format, offsets[:-1].tolist(), np.diff(offsets).tolist())
+    return "".join(lines).encode()
+
+
+def from_text(file: Source) -> Array:
+    """Return the offsets in a DALI or tfrecord2idx index, which must list records end to end."""
+    offsets = [0]
+    for number, line in enumerate(decode_text(file.read()).splitlines(), 1):
+        if not (fields := line.split()):
+            continue
+        if len(fields) != 2 or not all(field.isdecimal() and len(field) < 19 for field in fields):
+            problem = f'expected "offset size", but found {line[:40]!r}'
+        elif int(fields[0]) != offsets[-1]:
+            problem = f"the record starts at byte {int(fields[0]):,}, not at {offsets[-1]:,}"
+        elif int(fields[1]) < FRAMING:
+            problem = f"a size of {fields[1]} is less than a record's {FRAMING} framing bytes"
+        else:
+            offsets.append(offsets[-1] + int(fields[1]))
+            continue
+        raise CorruptRecordError(
+            f"{file.name}, line {number}: {problem}. Leave out index= to have an index built."
+        )
+    return np.array(offsets, np.int64)
+
+
+def decode_text(content: bytes) -> str:
+    """Decode a text file as editors and shells save it: with a BOM or not, even as UTF-16."""
+    utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")

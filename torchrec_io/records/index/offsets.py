@@ -1,0 +1,72 @@
+"""Looking up where records lie, in the indexes of many shards at once."""
+
+from typing import Any
+
+import numpy as np
+
+from ... import codec
+from ...codec.interface import READ_OK, Array, Check, FileTable
+from ...storage.files import LocalFile
+from .format import BODY, Index
+
+_MAX_RESIDENT_BYTES = 1 << 25
+
+
+class CacheGone(Exception):
+    """An index or an inflated copy cannot be read any more, and may have to be made again."""
+
+
+class Offsets:
+    """Reads entries from local index files as they are needed.
+
+    The page cache then shares them between workers and ranks, however large they are. That costs
+    a system call for each record of a shuffled batch, so indexes that are small in all are also
+    kept in memory, which forked workers share. A mapping would serve for both, but holds a
+    descriptor for each shard, and kills the process if its file shrinks.
+    """
+
+    def __init__(self, indexes: list[Index]) -> None:
+        files = [index.file for index in indexes if isinstance(index.file, LocalFile)]
+        # Another rank may write the same index again, so its time is not compared.
+        self._table = FileTable((file.location.path, file.size, -1) for file in files)
+        self._content_sizes = np.array([index.header.content_size for index in indexes], np.int64)
+        lengths = np.array([index.header.records + 1 for index in indexes], np.int64)
+        self._firsts = np.cumsum(lengths) - lengths
+        self._resident: Array | None = None
+        if 8 * lengths.sum() <= _MAX_RESIDENT_BYTES:
+            self._resident = self._read(np.arange(len(files)), np.zeros_like(lengths), lengths)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_resident": None}
+
+    def look_up(self, files: Array, numbers: Array) -> tuple[Array, Array]:
+        """Return the offset and size of one or more records, by file and number."""
+        if self._resident is not None:
+            entries, positions = self._resident, self._firsts[files] + numbers
+        elif np.ptp(numbers) < 64 * len(numbers) and (files == files[0]).all():
+            first = numbers.min(keepdims=True)  # Close together: one read serves them all.
+            entries = self._read(files[:1], first, numbers.max() - first + 2)
+            positions = numbers - first
+        else:
+            order = files.argsort()  # So that each index is opened once.
+            entries = self._read(files[order], numbers[order], np.full(len(files), 2))
+            positions = 2 * order.argsort()
+        offsets, ends = entries[positions], entries[positions + 1]
+        bad = (offsets < 0) | (ends < offsets) | (ends > self._content_sizes[files])
+        if np.count_nonzero(bad):
+            raise self._gone(files[bad.argmax()])
+        return offsets, ends - offsets
+
+    def _read(self, files: Array, firsts: Array, counts: Array) -> Array:
+        entries = np.empty(counts.sum(), "<i8")
+        ranges = np.array([files, BODY + 8 * firsts, 8 * counts], np.int64)
+        status, at = codec.active().read(
+            self._table, ranges[0], ranges[1], ranges[2], Check.NOTHING, entries.view(np.uint8)
+        )
+        if status != READ_OK:
+            raise self._gone(files[at])
+        return entries
+
+    def _gone(self, file: int) -> "CacheGone":
+        path = self._table.path(file)
+        return CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")

@@ -1,0 +1,1 @@
+"""Bytes by offset: local and remote files, their names, the cache, compression."""

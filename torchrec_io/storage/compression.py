@@ -1,0 +1,127 @@
+"""Finding a file's compression from its content, and inflating it."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from ..codec.reference import payload_length
+from .files import Source
+
+try:
+    from isal import isal_zlib as _fast_zlib  # About twice as fast, but not on every platform.
+except ImportError:
+    _fast_zlib = zlib  # type: ignore[misc]
+
+_ZlibError: type[Exception] = _fast_zlib.error  # type: ignore[assignment]
+
+WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
+_INPUT, _OUTPUT = 1 << 17, 1 << 19
+
+_SIGNATURES = [
+    (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the data with `git lfs pull`"),
+    (0, b"PK\x03\x04", "a ZIP archive. Unpack it first"),
+    (0, b"PK\x05\x06", "a ZIP archive. Unpack it first"),
+    (257, b"ustar", "a tar archive. Unpack it first"),
+    (0, b"PAR1", "a Parquet file. Read it with pyarrow"),
+    (0, b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f", "an ArrayRecord file. Read it with array_record"),
+    (0, b"\x89HDF\r\n", "an HDF5 file. Read it with h5py"),
+    (0, b"\x93NUMPY", "a NumPy array. Read it with numpy.load"),
+    (0, b"\x89PNG\r\n", "a PNG image"),
+    (0, b"\xff\xd8\xff\xe0", "a JPEG image"),
+    (0, b"\x28\xb5\x2f\xfd", "compressed with Zstandard. Decompress it first"),
+    (0, b"\xfd7zXZ\0", "compressed with xz. Decompress it first"),
+    (4, b"1AY&SY", "compressed with bzip2. Decompress it first"),
+]
+
+
+class InflateError(Exception):
+    """Compressed data is damaged or cut short."""
+
+
+def detect(head: bytes) -> str | None:
+    """Return "GZIP", "ZLIB" or None for a file that begins with `head`."""
+    # A plain file can begin with gzip's magic bytes (a 35,615-byte record does), so the header
+    # CRC decides.
+    if payload_length(head) is not None:
+        return None
+    if head.startswith(b"\x1f\x8b\x08"):
+        return "GZIP"
+    if len(head) > 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
+        # Two bytes are weak evidence: a small length with a damaged CRC is the likelier story.
+        return "ZLIB" if any(head[3:8]) or head[2] == 3 else None
+    return None
+
+
+def recognise(head: bytes) -> str | None:
+    """Say what a file that is no TFRecord file seems to be, and what to do with it."""
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<?xml")):
+        kind = "an XML document" if text.startswith(b"<?") else "an HTML page"
+        return f"{kind}, perhaps from a download that failed. Download it again"
+    for at, signature, description in _SIGNATURES:
+        if head.startswith(signature, at):
+            return description
+    if head and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head[:256]):
+        return "text" if len(head) > 1 else None
+    return None
+
+
+def inflate(source: Source, compression: str) -> Iterator[bytes]:
+    """Yield the inflated content in bounded pieces: all that can be, before any `InflateError`."""
+    delivered = 0
+    inflater = _Inflater(source, compression, _fast_zlib)
+    try:
+        for piece in inflater.run():
+            delivered += len(piece)
+            yield piece
+        return
+    except _ZlibError:
+        pass
+    # The call that failed took its output with it. Go again, a byte at a time near the damage, and
+    # with zlib, which has the last word on what is sound.
+    slowly = range(inflater.fed - 2 * _INPUT, inflater.fed + _INPUT)
+    try:
+        for piece in _Inflater(source, compression, zlib).run(slowly):
+            if len(piece) > delivered:
+                yield piece[delivered:]
+            delivered = max(0, delivered - len(piece))
+    except zlib.error as error:
+        raise InflateError(f"the {compression} data is damaged ({error})") from None
+
+
+class _Inflater:
+    def __init__(self, source: Source, compression: str, library: Any) -> None:
+        self.source, self.compression, self.library = source, compression, library
+        self.fed = 0
+
+    def _inputs(self, slowly: range) -> Iterator[bytes]:
+        for offset in range(0, self.source.size, self.source.piece):
+            piece = self.source.read(offset, self.source.piece)
+            at = 0
+            while at < len(piece):
+                part = piece[at : at + (1 if self.fed in slowly else _INPUT)]
+                at += len(part)
+                self.fed += len(part)
+                yield part
+
+    def run(self, slowly: range = range(0)) -> Iterator[bytes]:
+        member: Any = None  # A file may be several streams joined, any of them empty.
+        inputs = self._inputs(slowly)
+        for data in inputs:
+            while True:
+                if member is None:
+                    data = data.lstrip(b"\0")  # Padding, as tape and block devices leave it.
+                    if not data:
+                        break
+                    if len(data) < _INPUT // 2:  # isal can misread a header that comes in parts.
+                        data += next(inputs, b"")
+                    member = self.library.decompressobj(WINDOW_BITS[self.compression])
+                output = member.decompress(data, _OUTPUT)
+                if output:
+                    yield output
+                if member.eof:
+                    data, member = member.unused_data, None
+                elif not (data := member.unconsumed_tail) and len(output) < _OUTPUT:
+                    break
+        if member is not None:
+            raise InflateError(f"the {self.compression} data is cut short")

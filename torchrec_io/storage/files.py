@@ -1,0 +1,183 @@
+"""Paths and files, local or remote, behind one interface."""
+
+import errno
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from crc32c import crc32c
+
+from .. import codec
+from ..codec.interface import READ_CHANGED, READ_OK, Array, Check, FileTable
+from ..errors import CorruptRecordError, printable
+from . import cache
+
+StrPath: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+_SAMPLE = 1024
+
+
+class Location(ABC):
+    """A place where a file or a folder may be."""
+
+    name: str
+    """The path as messages show it: printable, and free of credentials."""
+    basename: str
+    is_remote: bool
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Location": ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Location": ...
+
+    @abstractmethod
+    def open(self) -> "Source | None":
+        """Return the file that is here, if there is one."""
+
+    @abstractmethod
+    def children(self) -> "list[Location] | None":
+        """Return the contents, sorted, if this is a folder."""
+
+    def is_linked_folder(self) -> bool:
+        return False
+
+    @abstractmethod
+    def write(self, content: bytes) -> None:
+        """Create or replace the file here, all at once."""
+
+
+class Source(ABC):
+    """A file as it was when opened. It holds no descriptor, so it can be pickled and forked."""
+
+    piece: int
+    """How many bytes are worth reading at a time."""
+
+    def __init__(self, location: Location, size: int, version: int) -> None:
+        self.location = location
+        self.name = location.name
+        self.size = size
+        self.version = version
+        """Changes when the file is rewritten, and usually when it is copied."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Tells this file from all others, in the cache."""
+
+    @abstractmethod
+    def read_into(self, out: Array, offset: int) -> None:
+        """Fill `out` from a range that lies inside the file."""
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        rest = max(0, self.size - offset)
+        out = np.empty(rest if size is None else min(size, rest), np.uint8)
+        if len(out):
+            self.read_into(out, offset)
+        return out.tobytes()
+
+    @cached_property
+    def head(self) -> bytes:
+        return self.read(0, _SAMPLE)
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """A checksum of both ends, which survives a copy."""
+        return crc32c(self.read(max(_SAMPLE, self.size - _SAMPLE)), crc32c(self.head))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("head", "_table")}
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Raise if the file has changed. A remote file is asked only now and then."""
+
+    def changed(self) -> CorruptRecordError:
+        return CorruptRecordError(
+            f"{self.name} has changed since it was opened, when it had {self.size:,} bytes. "
+            "Create the dataset again to read the new contents."
+        )
+
+
+class LocalPath(Location):
+    is_remote = False
+
+    def __init__(self, path: str, absolute: str | None = None) -> None:
+        self._given = path
+        # Fixed now, so that a later chdir changes nothing.
+        self.path = absolute or os.path.join(os.getcwd(), os.path.expanduser(path))
+        self.name = printable(path or ".")
+        self.basename = os.path.basename(path)
+
+    @property
+    def parent(self) -> "LocalPath":
+        return LocalPath(os.path.dirname(self._given), os.path.dirname(self.path))
+
+    def __truediv__(self, name: str) -> "LocalPath":
+        return LocalPath(os.path.join(self._given, name), os.path.join(self.path, name))
+
+    def open(self) -> "LocalFile | None":
+        try:
+            found = os.stat(self.path)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):
+                raise
+            if os.path.islink(self.path):
+                raise FileNotFoundError(f"{self.name} is a link to a missing file.") from None
+            return None
+        if stat.S_ISDIR(found.st_mode):
+            return None
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(f"{self.name} is a pipe or a device. Only regular files can be read.")
+        return LocalFile(self, found.st_size, found.st_mtime_ns)
+
+    def children(self) -> list[Location] | None:
+        if not os.path.isdir(self.path):
+            return None
+        return [self / name for name in sorted(os.listdir(self.path))]
+
+    def is_linked_folder(self) -> bool:
+        return os.path.islink(self.path) and os.path.isdir(self.path)
+
+    def write(self, content: bytes) -> None:
+        path = Path(self.path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with cache.replacing(path) as file:
+            file.write(content)
+
+
+class LocalFile(Source):
+    piece = 1 << 18
+    location: LocalPath
+
+    @property
+    def identity(self) -> str:
+        return os.path.realpath(self.location.path)
+
+    @cached_property
+    def _table(self) -> FileTable:
+        return FileTable([(self.location.path, self.size, self.version)])
+
+    def check_unchanged(self) -> None:
+        now = os.stat(self.location.path)
+        if (now.st_size, now.st_mtime_ns) != (self.size, self.version):
+            raise self.changed()
+
+    def read_into(self, out: Array, offset: int) -> None:
+        files, offsets, sizes = np.array([[0], [offset], [len(out)]], np.int64)
+        status, _ = codec.active().read(self._table, files, offsets, sizes, Check.NOTHING, out)
+        if status != READ_OK:
+            raise self.failure(status)
+
+    def failure(self, status: int) -> Exception:
+        """Word what an engine's `read` returned for this file."""
+        if status == READ_CHANGED:
+            return self.changed()
+        return OSError(status, os.strerror(status), self.name)

@@ -1,0 +1,64 @@
+"""Progress bars, shown only on a terminal and only for work that takes a while."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
+
+from tqdm import tqdm
+
+from .files import Source
+from .threads import cpu_count, in_threads
+
+Report: TypeAlias = Callable[[int], object]
+_R = TypeVar("_R")
+
+if TYPE_CHECKING:
+    _Base = tqdm[NoReturn]
+else:
+    _Base = tqdm
+
+
+class Progress(_Base):
+    """Counts bytes."""
+
+    # tqdm would otherwise leave a thread running, and create a multiprocessing lock.
+    monitor_interval = 0
+    _lock = threading.RLock()
+
+    def __init__(self, action: str, total: int) -> None:
+        super().__init__(
+            desc=action, total=total, unit="B", unit_scale=True, disable=None, delay=0.5
+        )
+
+
+def with_progress(action: str, shards: list[Source], work: Callable[[int, Report], _R]) -> list[_R]:
+    """Run `work(number, report)` for each shard in threads, under a bar that counts their bytes."""
+    if not shards:
+        return []
+    stopping = threading.Event()
+    remote = any(shard.location.is_remote for shard in shards)
+    with Progress(action, sum(shard.size for shard in shards)) as bar:
+
+        def run(number: int) -> _R:
+            left = shards[number].size
+
+            def report(size: int) -> None:
+                nonlocal left
+                if stopping.is_set():  # Ctrl-C should not wait for the end of a large shard.
+                    raise InterruptedError
+                size = min(size, left)
+                left -= size
+                with Progress._lock:
+                    bar.update(size)
+
+            result = work(number, report)
+            report(left)
+            return result
+
+        # Ranks that race start at different shards, and so share the work.
+        rank = os.environ.get("RANK", "")
+        first = int(rank) * 7919 % len(shards) if rank.isdecimal() else 0
+        order = [*range(first, len(shards)), *range(first)]
+        results = in_threads(run, order, 16 if remote else min(cpu_count(), 16), stopping.set)
+    return [result for _, result in sorted(zip(order, results, strict=True))]
