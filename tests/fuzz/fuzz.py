@@ -126,7 +126,11 @@ def parsing(make_payload, *feature_sets):
 
         def decode():
             data = np.frombuffer(frame(payloads), np.uint8).copy()
-            decoded = decoder.decode(Records(data, table, ["fuzz"], Check.PAYLOADS), np.empty)
+            decoded = decoder.decode(
+                Records(data, table, ["fuzz"], Check.PAYLOADS),
+                np.empty,
+                lambda: np.zeros(table.shape[1], np.uint64),
+            )
             return [comparable(rows_of(values)) for values in decoded.batched(np.empty)]
 
         return isinstance(on_both_engines(decode), list)
@@ -143,7 +147,9 @@ def open_reader(path, **options):
 def read_all(path, **options):
     reader = open_reader(path, **options)
     records = reader.locate(np.arange(len(reader)))
-    SpecDecoder({"x": tio.VarLen(bytes)}).decode(records, np.empty)
+    SpecDecoder({"x": tio.VarLen(bytes)}).decode(
+        records, np.empty, lambda: np.zeros(len(records), np.uint64)
+    )
     return [records.payload(i) for i in range(len(records))]
 
 

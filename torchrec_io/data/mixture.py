@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..features.keys import hashed
 from ..plan import order
 from .epochs import Pass
 from .iterable import Steps, Stream
@@ -80,7 +81,7 @@ class Mixture(Stream):
     def _draws(self, this: Pass, first: int) -> Iterator[float]:
         key = order.key("mixture", self._seed, this.epoch, this.worker)
         for start in count(first, _DRAWS):
-            bits = order.hashed(np.arange(start, start + _DRAWS), key)
+            bits = hashed(np.arange(start, start + _DRAWS), key)
             yield from ((bits >> np.uint64(11)) / 2**53).tolist()
 
     def _open(self, number: int, this: Pass, lap: int, position: Any) -> Steps:

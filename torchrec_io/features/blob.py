@@ -73,7 +73,7 @@ class Blob(Spec):
                 np.array([[0, len(self.default)]]),
             )
             siblings: dict[str, Column] = {}
-            context = Context(np.empty, siblings.__getitem__)
+            context = Context(np.empty, siblings.__getitem__, lambda: np.zeros(1, np.uint64))
             return rows_of(self._decode_blobs(data, spans, context))[0]
         if self._dtype is None:
             raise ValueError("it needs a numeric dtype")

@@ -9,6 +9,7 @@ from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Q
 from ..records.batch import Records
 from . import explain
 from .fields import Field, flatten
+from .keys import Keys
 from .spec import Context, Features
 from .values import Misfit, Values
 
@@ -36,7 +37,7 @@ class Decoder(Protocol):
     @property
     def features(self) -> Any: ...
 
-    def decode(self, records: Records, allocate: Allocate) -> Decoded:
+    def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
         """Raises `FeatureError` for a record that does not fit."""
 
 
@@ -66,22 +67,24 @@ class SpecDecoder:
             yield Key(field.key, field.spec._kind, field.spec._is_list, field.spec._prefix)
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
-    def decode(self, records: Records, allocate: Allocate) -> Decoded:
+    def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
         try:
             parsed = self.parse(records, allocate)
         except ParseError as error:
             raise explain.parse_error(records, error) from None
-        return self.shape(records, parsed.columns, allocate)
+        return self.shape(records, parsed.columns, allocate, keys)
 
     def parse(self, records: Records, allocate: Allocate) -> Parsed:
         return records.parse(self._query, allocate)
 
-    def shape(self, records: Records, columns: list[Column], allocate: Allocate) -> Decoded:
+    def shape(
+        self, records: Records, columns: list[Column], allocate: Allocate, keys: Keys
+    ) -> Decoded:
         def sibling(name: str) -> Column:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
             return next((column for column in found if len(column.values)), found[0])
 
-        context, decoded = Context(allocate, sibling), []
+        context, decoded = Context(allocate, sibling, keys), []
         for field, (position, shared) in zip(self.fields, self._sources, strict=True):
             column = columns[position]
             if shared:  # Editing one result in place must not change another.

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..codec.interface import Allocate, Array, Column, Kind
 from . import dtypes
+from .keys import Keys
 from .values import Values
 
 Features: TypeAlias = Mapping[str, "Spec | Features"]
@@ -24,6 +25,8 @@ class Context(NamedTuple):
 
     allocate: Allocate
     sibling: Callable[[str], Column]
+    keys: Keys
+    """Each record's random key."""
     owners: Array | None = None
     """The record that each row belongs to, where rows are not records."""
 

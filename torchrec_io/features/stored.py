@@ -17,6 +17,7 @@ from ..storage.files import Source
 from . import explain
 from .decoder import Decoded, SpecDecoder
 from .fields import Field
+from .keys import Keys
 from .lists import STORED_DTYPES
 from .sequences import FeatureList, VarLen
 from .spec import Spec
@@ -98,14 +99,14 @@ class StoredDecoder:
     def features(self) -> Any:
         return self._known[1].features
 
-    def decode(self, records: Records, allocate: Allocate) -> Decoded:
+    def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
         kinds, decoder = self._known
         with suppress(ParseError):
             columns, has_others = decoder.parse(records, allocate)
             if any(kinds.values()) and not has_others:
-                return decoder.shape(records, columns, allocate)
+                return decoder.shape(records, columns, allocate, keys)
         kinds = survey(records, kinds)
-        decoded = as_stored(kinds).decode(records, allocate)
+        decoded = as_stored(kinds).decode(records, allocate, keys)
         for (name, is_list), seen in kinds.items():
             if len(seen) > 1:  # Its kind differs between records, so it batches as strings do.
                 path = (name_in_sample(name, is_list, kinds),)

@@ -1,33 +1,13 @@
-"""Random orders as pure functions of a key.
-
-Saved states depend on these exact values, so they use no library's generator, whose output may
-change between releases. tests/golden pins them.
-"""
-
-import hashlib
+"""Random orders as pure functions of a key. tests/golden pins them."""
 
 import numpy as np
 
 from ..codec.interface import Array
+from ..features.keys import hashed
+from ..features.keys import key as key
 
 _ROUNDS = 8
 _MIN_BITS = 6  # A Feistel network on fewer bits favours some orders.
-
-
-def key(*parts: object) -> int:
-    """Hash plain Python values into 64 bits."""
-    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:8], "little")
-
-
-def hashed(numbers: Array, key: int) -> Array:
-    """Map each number to 64 random-looking bits, one to one. This is SplitMix64."""
-    bits: Array = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    bits ^= bits >> np.uint64(30)
-    bits *= np.uint64(0xBF58476D1CE4E5B9)
-    bits ^= bits >> np.uint64(27)
-    bits *= np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
-    return bits
 
 
 def shuffled(count: int, key: int) -> Array:

@@ -1,8 +1,11 @@
 """Samples that stay in their batch's arrays until someone looks at them."""
 
+import functools
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
 from itertools import repeat
 from typing import Any, TypeAlias
+
+import torch
 
 from ...codec import memory
 from ...codec.interface import Allocate
@@ -20,7 +23,10 @@ class Block:
 
     def __init__(self, records: Records, decoder: Decoder, allocate: Allocate) -> None:
         self._records, self._decoder = records, decoder
-        self._decoded: Decoded | None = decoder.decode(records, allocate)
+        self._keys = functools.cache(
+            lambda: torch.randint(2**62, (len(records),), device="cpu").numpy().view("uint64")
+        )
+        self._decoded: Decoded | None = decoder.decode(records, allocate, self._keys)
         self.fields = self._decoded.fields
 
     def __len__(self) -> int:
@@ -29,7 +35,7 @@ class Block:
     @property
     def decoded(self) -> Decoded:
         if self._decoded is None:
-            self._decoded = self._decoder.decode(self._records, memory.empty)
+            self._decoded = self._decoder.decode(self._records, memory.empty, self._keys)
         return self._decoded
 
     def sample(self, row: int) -> dict[str, Any]:
