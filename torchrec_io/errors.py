@@ -1,16 +1,37 @@
 """The errors. Each takes one message, which is how a DataLoader rebuilds a worker's exception."""
 
+import re
+
+# Only the writer names no offset.
+_PLACE = re.compile(r"(.+?), record (\d+)(?: \(byte [\d,]+\): |: cannot write )")
+
 
 class TFRecordError(Exception):
     """A file cannot be read as asked. The base of this package's errors.
+
+    Attributes:
+        file: The file of the record that the error is about, as `dataset.files` names it.
+        record: That record's number in its file. Both are None if it is about no one record.
 
     Example:
         >>> try:
         ...     tio.TFRecordDataset("train.tfrecord", max_record_bytes=10)[0]
         ... except tio.TFRecordError as error:
-        ...     print("max_record_bytes" in str(error))
-        True
+        ...     print(error.file, error.record, "max_record_bytes" in str(error))
+        train.tfrecord 0 True
     """
+
+    file: str | None = None
+    record: int | None = None
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        # The place is read from the message, since nothing else survives the way from a worker.
+        # The message is then a whole traceback, which ends with this class's name and the original.
+        heading = f"\n{type(self).__module__}.{type(self).__qualname__}: "
+        original = str(args[0]).rpartition(heading)[2] if args else ""
+        if found := _PLACE.match(original):
+            self.file, self.record = found[1], int(found[2])
 
 
 class CorruptRecordError(TFRecordError):
@@ -34,8 +55,20 @@ class FeatureError(TFRecordError):
     """
 
 
+class UndecodableError(FeatureError):
+    """A value is where its spec expects it, but cannot be decoded, such as half a JPEG.
+
+    This is the one `FeatureError` that `on_error` passes over. `row` is the record's position among
+    those that were being decoded.
+    """
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
+
+
 def place(file: str, record: int, offset: int) -> str:
-    """Name a record, as every error about one begins."""
+    """Name a record, as every error about one begins. Follow it with ": "."""
     return f"{file}, record {record} (byte {offset:,})"
 
 

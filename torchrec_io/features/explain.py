@@ -4,7 +4,7 @@ import difflib
 
 from ..codec import reference
 from ..codec.interface import Key, Kind, ParseError
-from ..errors import FeatureError, printable
+from ..errors import FeatureError, UndecodableError, printable
 from ..records.batch import Records
 from .fields import Field
 from .lists import STORED_DTYPES
@@ -55,7 +55,10 @@ def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError
     problem = f"{_describe(key)} {misfit.problem}"
     if misfit.missing:
         problem = _missing(records.payload(misfit.row), key)
-    return FeatureError(f"{records.place(misfit.row)}: {problem}")
+    message = f"{records.place(misfit.row)}: {problem}"
+    return (
+        UndecodableError(message, int(misfit.row)) if misfit.undecodable else FeatureError(message)
+    )
 
 
 def _describe(key: Key) -> str:

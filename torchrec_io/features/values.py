@@ -32,11 +32,18 @@ Values: TypeAlias = Array | Flat | list[Any]
 
 
 class Misfit(Exception):
-    """A row does not fit its spec. `problem` completes the sentence 'feature "name" ...'."""
+    """A row does not fit its spec. `problem` completes the sentence 'feature "name" ...'.
 
-    def __init__(self, row: int, problem: str, *, missing: bool = False) -> None:
+    `undecodable` says that the fault is in this one value and not in the spec, so that `on_error`
+    may pass over it.
+    """
+
+    def __init__(
+        self, row: int, problem: str, *, missing: bool = False, undecodable: bool = False
+    ) -> None:
         super().__init__(problem)
-        self.row, self.problem, self.missing = row, problem, missing
+        self.row, self.problem = row, problem
+        self.missing, self.undecodable = missing, undecodable
 
 
 def row_of(values: Values, row: int) -> Any:
