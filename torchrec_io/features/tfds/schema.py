@@ -22,6 +22,7 @@ from ..sequences import VarLen
 from ..spec import Spec
 from .folder import Folder
 from .specs import EncodedTensor, FloatImage, Nested, Viewed
+from .text import as_text
 
 _FILE = "features.json"
 _MAX_DEPTH = 64
@@ -93,7 +94,7 @@ def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Schem
             # A name cannot be both a feature and a group.
             nests = not any(key.startswith(f"{other}/") for other in features)
             reader.schema.fields.append(
-                Field(tuple(key.split("/")) if nests else (key,), key, spec)
+                Field(tuple(key.split("/")) if nests else (key,), key, as_text(spec))
             )
             reader.schema.label_files[key] = f"{key.replace('/', '-')}.labels.txt"
         return reader.schema
@@ -293,4 +294,5 @@ def _listed(dtype: str, shape: Shape, place: _Place, default: Any = None) -> Spe
         return Viewed(VarLen(stored, math.prod(filter(None, shape))), dtype, shape)
     else:
         raise _Unsupported(f"it is strings of shape {shape}")
-    return _in_sequences(spec if stored == dtype else Viewed(spec, dtype), place, place.key)
+    spec = as_text(spec) if stored == dtype else Viewed(spec, dtype)
+    return _in_sequences(spec, place, place.key)
