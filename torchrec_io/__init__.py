@@ -8,6 +8,7 @@ from .errors import CorruptRecordError, FeatureError, TFRecordError
 from .features.fixed import Fixed
 from .features.image import Image
 from .features.infer import infer_features
+from .features.origin import Origin
 from .features.raw import Raw
 from .features.sequences import FeatureList, VarLen
 from .features.tensor import SerializedTensor
@@ -23,6 +24,7 @@ __all__ = [
     "Image",
     "Loader",
     "Mixture",
+    "Origin",
     "Ragged",
     "Raw",
     "SerializedTensor",

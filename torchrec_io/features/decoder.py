@@ -10,6 +10,7 @@ from ..records.batch import Records
 from . import explain
 from .fields import Field, flatten
 from .keys import Keys
+from .origin import Origin, places
 from .spec import Context, Features
 from .values import Misfit, Values
 
@@ -47,6 +48,7 @@ class SpecDecoder:
     def __init__(self, features: Features, *, sequence: bool = False) -> None:
         self.fields = flatten(features)
         self.features = features
+        self._stored = [field for field in self.fields if not isinstance(field.spec, Origin)]
         keys: dict[tuple[str, bool], Key] = {}
         for key in self._keys():
             if (other := keys.setdefault((key.name, key.is_list), key)).prefix != key.prefix:
@@ -58,12 +60,17 @@ class SpecDecoder:
         self._query = Query(keys.values(), sequence=sequence)
         self._positions = {name: position for position, name in enumerate(keys)}
         # Each field's column, and whether another field has it too.
-        positions = [self._positions[field.key, field.spec._is_list] for field in self.fields]
+        positions = [self._position(field) for field in self.fields]
         uses = Counter(positions)
         self._sources = [(position, uses[position] > 1) for position in positions]
 
+    def _position(self, field: Field) -> int | None:
+        if isinstance(field.spec, Origin):
+            return None
+        return self._positions[field.key, field.spec._is_list]
+
     def _keys(self) -> Iterable[Key]:
-        for field in self.fields:
+        for field in self._stored:
             yield Key(field.key, field.spec._kind, field.spec._is_list, field.spec._prefix)
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
@@ -75,6 +82,9 @@ class SpecDecoder:
         return self.shape(records, parsed.columns, allocate, keys)
 
     def parse(self, records: Records, allocate: Allocate) -> Parsed:
+        if self.fields and not self._stored:  # An Origin alone does not need an Example.
+            records.load()
+            return Parsed([], has_others=False)
         return records.parse(self._query, allocate)
 
     def shape(
@@ -86,7 +96,7 @@ class SpecDecoder:
 
         context, decoded = Context(allocate, sibling, keys), []
         for field, (position, shared) in zip(self.fields, self._sources, strict=True):
-            column = columns[position]
+            column = places(records, allocate) if position is None else columns[position]
             if shared:  # Editing one result in place must not change another.
                 column = replace(column, values=column.values.copy(), data=column.data.copy())
             try:

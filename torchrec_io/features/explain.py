@@ -52,9 +52,17 @@ def parse_error(records: Records, error: ParseError) -> FeatureError:
 
 def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError:
     key = Key(field.key, field.spec._kind, field.spec._is_list)
-    problem = f"{_describe(key)} {misfit.problem}"
     if misfit.missing:
         problem = _missing(records.payload(misfit.row), key)
+    elif field.path:
+        problem = f"{_describe(key)} {misfit.problem}"
+    elif names := _names(records.payload(misfit.row)):
+        return FeatureError(
+            f"{records.place(misfit.row)}: the record is no bare value, but an Example with: "
+            f'{_listed(names)}. Name the one to read, as in features={{"name": {field.spec!r}}}.'
+        )
+    else:
+        problem = f"the record {misfit.problem}".replace("Fixed(bytes)", "features=bytes")
     message = f"{records.place(misfit.row)}: {problem}"
     return (
         UndecodableError(message, int(misfit.row)) if misfit.undecodable else FeatureError(message)
@@ -74,8 +82,19 @@ def _missing(payload: bytes, key: Key) -> str:
         return f"{_describe(key)} has no value. {optional}"
     if (key.name.encode(), True) in found:
         return f"no {_describe(key)}, but a feature list of that name. Read it with FeatureList."
-    names = sorted(printable(name.decode(errors="replace")) for name, _ in found)
+    names = _names(payload)
     close = difflib.get_close_matches(key.name, names, 1)
     guess = f' Did you mean "{close[0]}"?' if close else ""
-    listed = ", ".join(names[:30] + ["..."] * (len(names) > 30)) or "no features"
-    return f"no {_describe(key)}.{guess} The record has: {listed}. {optional}"
+    return f"no {_describe(key)}.{guess} The record has: {_listed(names)}. {optional}"
+
+
+def _names(payload: bytes) -> list[str]:
+    """Return the names of a record's features. One that is no Example has none."""
+    if is_foreign(payload):
+        return []
+    found = reference.entries(payload, True) or reference.entries(payload, False) or {}
+    return sorted(printable(name.decode(errors="replace")) for name, _ in found)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:30] + ["..."] * (len(names) > 30)) or "no features"

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from .blob import Blob
+from .origin import Origin
 from .spec import Features, Spec
 
 Path: TypeAlias = tuple[str, ...]
@@ -10,7 +12,7 @@ Path: TypeAlias = tuple[str, ...]
 
 class Field(NamedTuple):
     path: Path
-    """Where its value goes in a sample."""
+    """Where its value goes in a sample. Empty, if it is the whole sample."""
     key: str
     """Its name in the file."""
     spec: Spec
@@ -18,7 +20,9 @@ class Field(NamedTuple):
     """For each name in its shape, the keys that may be meant, the nearest first."""
 
 
-def flatten(features: Features, prefix: Path = ()) -> list[Field]:
+def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
+    if isinstance(features, Spec):
+        return [_bare(features)]
     if not isinstance(features, Mapping):
         raise TypeError(f"features must be a dict of specs, None or bytes, not {features!r}.")
 
@@ -48,10 +52,22 @@ def flatten(features: Features, prefix: Path = ()) -> list[Field]:
     return fields
 
 
+def _bare(spec: Spec) -> Field:
+    way_out = f'To read a feature of an Example, pass features={{"name": {spec!r}}}.'
+    if not isinstance(spec, Blob | Origin):
+        raise TypeError(f"Only a Raw, SerializedTensor or Image reads a whole record. {way_out}")
+    if spec.key is not None or spec._siblings:
+        name = spec._siblings[0] if spec.key is None else spec.key
+        raise ValueError(f'A record that is one bare value has no feature "{name}". {way_out}')
+    return Field((), "", spec)
+
+
 def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
-    """Build nested dicts from paths and values."""
+    """Build nested dicts from paths and values. The value of an empty path is returned bare."""
     tree: dict[str, Any] = {}
     for path, value in items:
+        if not path:
+            return value  # type: ignore[no-any-return]
         branch = tree
         for name in path[:-1]:
             branch = branch.setdefault(name, {})

@@ -11,7 +11,9 @@ from ..errors import FeatureError
 from ..records.writer import ShardWriter
 from ..storage.files import StrPath
 from . import dtypes, lists, wire
+from .blob import Blob
 from .fields import Field, flatten
+from .origin import Origin
 from .sequences import FeatureList, VarLen
 from .spec import Features, Stored
 
@@ -26,7 +28,8 @@ class TFRecordWriter:
         path: The file or, with `shard_size`, the start of the shards' names.
         features: The specs to encode by. Dimensions that a `Raw` names are written too. Without
             specs, integers and bools become an `int64_list`, floats a `float_list` of float32 and
-            strings a `bytes_list`, all flattened.
+            strings a `bytes_list`, all flattened. An `Origin` is not written. With one `Raw`,
+            `SerializedTensor` or `Image` in place of the dict, each record is that bare value.
         compression: None, "GZIP" or "ZLIB".
         shard_size: Records a shard. Shards are named `path-00000-of-0000N`.
 
@@ -44,25 +47,34 @@ class TFRecordWriter:
     def __init__(
         self,
         path: StrPath,
-        features: Features | type[bytes] | None = None,
+        features: Features | Blob | type[bytes] | None = None,
         *,
         compression: str | None = None,
         shard_size: int | None = None,
     ) -> None:
-        self._fields = None
+        if isinstance(features, Origin):
+            raise TypeError("An Origin is not stored, so there would be nothing to write.")
+        self._bare = features if isinstance(features, Blob) else None
+        self._fields: dict[str, Field] | None = None
+        self._origins: set[str] = set()
         if features is not None and features is not bytes:
-            self._fields = {"/".join(field.path): field for field in flatten(features)}  # type: ignore[arg-type]
+            fields = {"/".join(field.path): field for field in flatten(features)}  # type: ignore[arg-type]
+            self._origins = {name for name in fields if isinstance(fields[name].spec, Origin)}
+            self._fields = {name: fields[name] for name in fields if name not in self._origins}
         self._shards = ShardWriter(path, compression, shard_size)
         self._name, self._count = path, 0
         self.paths: list[Path] = []
 
-    def write(self, sample: Mapping[str, Any] | bytes) -> None:
-        """Add a record: a dict to encode, or a payload as it is.
+    def write(self, sample: Any) -> None:
+        """Add a record: a dict to encode, or a payload as it is; for a bare spec, its value.
 
         A sample that does not fit raises `FeatureError` and is left out; the writer stays usable.
         """
-        if isinstance(sample, Mapping):
-            payload = self._encode(dict(_leaves(sample)))
+        if self._bare is not None:
+            payload = self._encode_bare(self._bare, sample)
+        elif isinstance(sample, Mapping):
+            leaves = {name: value for name, value in _leaves(sample) if name not in self._origins}
+            payload = self._encode(leaves)
         elif isinstance(sample, bytes | bytearray | memoryview):
             payload = bytes(sample)
         else:
@@ -87,6 +99,14 @@ class TFRecordWriter:
             self.close()
         else:
             self._shards.discard()
+
+    def _encode_bare(self, spec: Blob, value: Any) -> bytes:
+        if isinstance(value, Mapping):
+            raise TypeError(f"With features={spec!r}, write() takes the value itself, not a dict.")
+        try:
+            return spec._encode_blob(value, {})
+        except (ValueError, OverflowError) as error:
+            raise self._refusal("the value", error) from None
 
     def _encode(self, sample: dict[str, Any]) -> bytes:
         name = ""
@@ -118,10 +138,12 @@ class TFRecordWriter:
                     raise ValueError("the sample lacks it, and its spec has no default")
             return wire.example(features, steps)
         except (ValueError, OverflowError) as error:
-            raise FeatureError(
-                f'{self._name}, record {self._count}: cannot write feature "{name}": '
-                f"{str(error).rstrip('.')}."
-            ) from None
+            raise self._refusal(f'feature "{name}"', error) from None
+
+    def _refusal(self, what: str, reason: Exception) -> FeatureError:
+        return FeatureError(
+            f"{self._name}, record {self._count}: cannot write {what}: {str(reason).rstrip('.')}."
+        )
 
 
 def _leaves(sample: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

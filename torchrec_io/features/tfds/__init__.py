@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from ...storage.files import StrPath
 from ...storage.locate import locate
 from ..fields import flatten, nest
+from ..origin import Origin
 from . import schema
 from .folder import Folder
 from .specs import MAX_INFLATED_BYTES
@@ -34,7 +35,8 @@ def open_as(
             name = "/".join(field.path)
             fields[name] = field._replace(path=fields.get(name, field).path)
             found.notes.pop(name, None)
-        names = _selected(list(fields), select)
+        chosen = _selected(list(fields), select)
+        names = [name for name in fields if name in chosen or isinstance(fields[name].spec, Origin)]
         for name in names:
             if name in found.notes:
                 warnings.warn(found.notes[name], stacklevel=3)
@@ -49,13 +51,13 @@ def open_as(
     return dataset  # type: ignore[no-any-return]
 
 
-def _selected(names: list[str], select: Sequence[str] | None) -> list[str]:
+def _selected(names: list[str], select: Sequence[str] | None) -> set[str]:
     if select is None:
-        return names
+        return set(names)
     chosen = set()
     for group in [select] if isinstance(select, str) else select:
         members = [name for name in names if f"{name}/".startswith(f"{group.rstrip('/')}/")]
         if not members:
             raise ValueError(f"select= names {group!r}, but the features are: {names}.")
         chosen.update(members)
-    return [name for name in names if name in chosen]
+    return chosen

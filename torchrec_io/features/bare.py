@@ -1,0 +1,43 @@
+"""Records that are one bare value, with no Example around it."""
+
+import numpy as np
+
+from .. import codec
+from ..codec.interface import FOOTER, HEADER, Allocate, Column
+from ..records.batch import Records
+from . import explain
+from .decoder import Decoded
+from .fields import flatten
+from .keys import Keys
+from .origin import Origin, places
+from .spec import Context, Spec
+from .values import Misfit, offsets_of
+
+
+class BareDecoder:
+    """Decodes each payload by one spec. Its one field has the path `()`."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.fields = flatten(spec)
+        self.features = spec
+
+    def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
+        records.load()
+        read = places if isinstance(self.features, Origin) else payloads
+        siblings: dict[str, Column] = {}
+        context = Context(allocate, siblings.__getitem__, keys)
+        try:
+            values = self.features._decode(read(records, allocate), context)
+        except Misfit as misfit:
+            raise explain.misfit_error(records, self.fields[0], misfit) from None
+        return Decoded(records, self.fields, [values])
+
+
+def payloads(records: Records, allocate: Allocate) -> Column:
+    """Return the payloads of loaded records, as a feature with one bytes value in each."""
+    starts, ends = records.starts + HEADER, records.ends - FOOTER
+    bounds = offsets_of(ends - starts)
+    data = allocate((int(bounds[-1]),), np.dtype(np.uint8))
+    codec.active().gather(records.data, starts, ends, data)
+    spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
+    return Column(spans, data, np.ones(len(records), np.int64), 1)

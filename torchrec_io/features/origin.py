@@ -1,0 +1,52 @@
+"""Where a sample is from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..codec.interface import NO_DATA, Allocate, Column, Kind
+from ..records.batch import Records
+from .spec import Context, Spec
+from .values import Values, stack
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Origin(Spec):
+    """Reads nothing, and gives the record's place as int64 `[file, record]`. A batch is `[B, 2]`.
+
+    `dataset.files[file]` is the file's name, and `record` counts from 0 in that file.
+
+    Example:
+        >>> dataset = tio.TFRecordDataset("data/train-*", {"origin": tio.Origin()})
+        >>> dataset[7]
+        {'origin': tensor([1, 2])}
+    """
+
+    def __post_init__(self) -> None:
+        if self.key is not None:
+            raise TypeError("Origin reads nothing from the record, so it takes no key.")
+
+    @property
+    def _kind(self) -> Kind:
+        return Kind.INT64
+
+    @property
+    def _stacks(self) -> bool:
+        return True
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        return column.values.reshape(-1, 2)
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        return stack(values, None, allocate)
+
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
+        raise ValueError("an Origin is not stored")
+
+
+def places(records: Records, allocate: Allocate) -> Column:
+    """Return the column that an `Origin` decodes, as if each record held its own place."""
+    pairs = allocate((len(records), 2), np.dtype(np.int64))
+    pairs[:, 0], pairs[:, 1] = records.table[2], records.table[3]
+    return Column(pairs.reshape(-1), NO_DATA, np.full(len(records), 2), 2)
