@@ -29,6 +29,12 @@ def read(
 def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int, /) -> None:
     """Copy spans into `out`, which they must fill, each padded with zeros to any `stride`."""
 
+def checksums(data: Array, starts: Array, ends: Array, out: Array, /) -> None:
+    """Store each span's CRC32C in the uint32 `out`."""
+
+def split_fields(data: Array, starts: Array, ends: Array, out: Array, /) -> int:
+    """Store as many fields as fit the `[n, 4]` of `out`. Return how many there are, or -1."""
+
 def parse(
     text: bytes,
     keys: Array,

@@ -153,6 +153,15 @@ class Engine(Protocol):
     def gather(self, data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
         """Fill the bytes `out` with spans of `data`, each padded with zeros to any `stride`."""
 
+    def checksums(self, data: Array, starts: Array, ends: Array) -> Array:
+        """Return the CRC32C of each span of `data`, as uint32."""
+
+    def split_fields(self, data: Array, starts: Array, ends: Array) -> Array | None:
+        """Return a row for each field of these protobuf messages: message, number, start, end.
+
+        Returns None unless all are length-delimited, with a one-byte tag.
+        """
+
     def try_parse(
         self, records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
     ) -> Parsed | None:

@@ -52,6 +52,20 @@ def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int = 0)
     _native.gather(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out, stride)
 
 
+def checksums(data: Array, starts: Array, ends: Array) -> Array:
+    out = np.empty(len(starts), np.uint32)
+    _native.checksums(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out)
+    return out
+
+
+def split_fields(data: Array, starts: Array, ends: Array) -> Array | None:
+    spans = np.ascontiguousarray(starts), np.ascontiguousarray(ends)
+    out = np.empty((2 * len(starts), 4), np.int64)
+    while (count := _native.split_fields(data, *spans, out)) > len(out):
+        out = np.empty((count, 4), np.int64)
+    return None if count < 0 else out[:count]
+
+
 def try_parse(
     records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
 ) -> Parsed | None:

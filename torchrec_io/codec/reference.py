@@ -123,6 +123,31 @@ def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int = 0)
         at += stride or end - start
 
 
+def checksums(data: Array, starts: Array, ends: Array) -> Array:
+    spans = zip(starts.tolist(), ends.tolist(), strict=True)
+    return np.array([crc32c(data[start:end].data) for start, end in spans], np.uint32)
+
+
+def split_fields(data: Array, starts: Array, ends: Array) -> Array | None:
+    view, fields = data.data, []
+    for message, (at, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        while at < end:
+            tag, size = view[at], 0
+            if tag & 0x87 != 2 or tag < 8:
+                return None
+            for i, byte in enumerate(view[at + 1 : min(at + 6, end)]):
+                size |= (byte & 127) << 7 * i
+                if byte < 128:
+                    break
+            else:
+                return None
+            start = at + 2 + i
+            if (at := start + size) > end:
+                return None
+            fields.append((message, tag >> 3, start, at))
+    return np.array(fields, np.int64).reshape(-1, 4)
+
+
 def entries(payload: Array | bytes, sequence: bool) -> dict[tuple[bytes, bool], Any] | None:
     """Map each `(name, is_list)` in a payload to its Feature messages: one, or one a step.
 

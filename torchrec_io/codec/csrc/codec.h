@@ -74,6 +74,16 @@ void start_parser(Parser *parser);
  * engine then reads the batch, or says what is wrong with it. */
 bool parse_record(Parser *parser, const uint8_t *record, int64_t size);
 
+/* ---- spans.c ---- */
+
+/* A field of message `owner`. Its body is data[start:end]. */
+typedef struct { int64_t owner, number, start, end; } WireField;
+
+void checksum_spans(Records spans, uint32_t *out);
+/* Lists the fields of protobuf messages, and returns how many there are, even past `capacity`.
+ * Returns -1 unless all are length-delimited, with a one-byte tag. */
+int64_t split_fields(Records messages, WireField *out, int64_t capacity);
+
 /* ---- framing.c ---- */
 
 enum { HEADER = 12, FOOTER = 4 };

@@ -118,6 +118,26 @@ static PyObject *py_gather(PyObject *self, PyObject *args) {
     return finish(Py_NewRef(Py_None), b, 4);
 }
 
+static PyObject *py_checksums(PyObject *self, PyObject *args) {
+    Py_buffer b[4];
+    Records r;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", b, b + 1, b + 2, b + 3)) return NULL;
+    if (!as_records(b, &r) || !HOLDS(b[3], uint32_t, r.count)) return finish(misfit(), b, 4);
+    PyThreadState *thread = b[0].len > 1 << 20 ? PyEval_SaveThread() : NULL;
+    checksum_spans(r, b[3].buf);
+    if (thread) PyEval_RestoreThread(thread);
+    return finish(Py_NewRef(Py_None), b, 4);
+}
+
+static PyObject *py_split_fields(PyObject *self, PyObject *args) {
+    Py_buffer b[4];
+    Records r;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", b, b + 1, b + 2, b + 3)) return NULL;
+    int64_t room = COUNT(b[3], WireField);
+    if (!as_records(b, &r) || !HOLDS(b[3], WireField, room)) return finish(misfit(), b, 4);
+    return finish(PyLong_FromLongLong(split_fields(r, b[3].buf, room)), b, 4);
+}
+
 /* The name and then the prefix lie at `at` in a block of text. */
 typedef struct { int64_t at, name_size, prefix_size, kind, is_list; } Key;
 
@@ -221,6 +241,7 @@ static PyObject *py_parse(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
+    METHOD(checksums), METHOD(split_fields),
     METHOD(crc32c), METHOD(use_hardware_crc), METHOD(scan),   METHOD(check),
     METHOD(read),   METHOD(gather),           METHOD(parse),  {NULL},
 };
