@@ -61,7 +61,7 @@ INLINE bool is_one_field(Span s, int number) {
 }
 
 /* Returns the number of varints that fill `s`, or -1 if one is cut short or over ten bytes. */
-static int64_t count_varints(Span s) {
+__attribute__((unused)) static int64_t count_varints(Span s) {
     if (s.at < s.end && s.end[-1] >= 128) return -1;
     int64_t count = 0;
     int open = 0; /* Bytes seen so far of a varint that has not ended. */
@@ -123,7 +123,7 @@ INLINE int decode_any(const uint8_t *in, uint64_t stops, int64_t *restrict out) 
 }
 
 /* Decodes the varints that fill `s` into room for `room` int64s. Returns how many, or -1. */
-static int64_t decode_varints(Span s, void *start, int64_t room) {
+__attribute__((unused)) static int64_t decode_varints(Span s, void *start, int64_t room) {
     int64_t *out = start;
     const int64_t *out_end = out + room;
     /* A branch on each value's length is mispredicted half the time, so find the ends of all the
