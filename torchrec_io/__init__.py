@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from .codec import engine
 from .errors import CorruptRecordError, FeatureError, TFRecordError
+from .features.crop import Crop
 from .features.fixed import Fixed
 from .features.image import Image
 from .features.infer import infer_features
@@ -18,6 +19,7 @@ from .records.index.build import build_index
 __all__ = [
     "Collate",
     "CorruptRecordError",
+    "Crop",
     "FeatureError",
     "FeatureList",
     "Fixed",

@@ -91,7 +91,7 @@ def test_specs_are_frozen_comparable_picklable_and_print_as_python():
         "Raw('uint8', pad=0, stack=False)",
         "Raw('uint8', (2,), default=[1, 2, 3])",
         "Image('HSV')",
-        "Image(size=3)",
+        "Image(size=(3,))",
         "FeatureList('int64')",
         "FeatureList(VarLen('int64'), pad=0)",
     ],

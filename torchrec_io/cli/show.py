@@ -116,10 +116,10 @@ def _pixels(found: record.Record, name: str, args: Namespace) -> Array | None:
     blob = np.frombuffer(values[0], np.uint8)
     if not args.dtype and not args.shape:
         if image.format_of(values[0]):
-            with suppress(ValueError):  # Depth maps would be black in 8 bits.
-                return image.Image("I;16")._decode_one(blob).transpose(1, 2, 0)
             with suppress(ValueError):  # Raw pixels can begin like an image.
-                return image.Image()._decode_one(blob).transpose(1, 2, 0)
+                with image.opened(values[0]) as header:  # Depth maps would be black in 8 bits.
+                    mode = "I;16" if header.mode.startswith("I;16") else "RGB"
+                return image.Image(mode)._decode_one(blob).transpose(1, 2, 0)
         with suppress(ValueError):
             if isinstance(array := SerializedTensor()._decode_one(blob), np.ndarray):
                 return _as_picture(array, list(array.shape), name)

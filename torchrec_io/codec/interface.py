@@ -122,6 +122,10 @@ class Parsed(NamedTuple):
     """Whether some record holds a key that the query did not ask for."""
 
 
+class Undecodable(ValueError):
+    """A stored value, such as an image, is damaged. The message completes 'feature "name" ...'."""
+
+
 class ParseError(Exception):
     """A record is malformed (`key` is None), or holds the kind `found` under `key`."""
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..codec.interface import Allocate, Array, Column, Kind
+from ..codec.interface import Allocate, Array, Column, Kind, Undecodable
 from . import dtypes
 from .spec import Context, Spec, Stored, checked_pad, frozen
-from .values import Misfit, Values, collect, rows_of, stack
+from .values import Flat, Misfit, Values, collect, rows_of, stack
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -50,6 +50,11 @@ class Blob(Spec):
     def _shape(self) -> tuple[int | None, ...] | None:
         """The shape of a sample, as far as the spec fixes it."""
 
+    @property
+    def _channels_last(self) -> bool:
+        """Whether the first of a sample's three dimensions is the innermost in memory."""
+        return False
+
     @abstractmethod
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         """Decode `data[start:end]` for each of one or more spans, which fill `data` end to end.
@@ -64,17 +69,16 @@ class Blob(Spec):
         shape = [dim or 0 for dim in self._shape or ()]
         return np.empty((0, *shape), dtypes.DTYPES[self._dtype or "float32"])
 
+    def _decode_alone(self, blob: Array) -> Any:
+        siblings: dict[str, Column] = {}
+        context = Context(np.empty, siblings.__getitem__, lambda: np.zeros(1, np.uint64))
+        return rows_of(self._decode_blobs(blob, np.array([[0, len(blob)]]), context))[0]
+
     def _default(self) -> Any:
         if isinstance(self.default, bytes):
             if self._siblings:
                 raise ValueError("bytes have no shape here, so give numbers")
-            data, spans = (
-                np.frombuffer(bytearray(self.default), np.uint8),
-                np.array([[0, len(self.default)]]),
-            )
-            siblings: dict[str, Column] = {}
-            context = Context(np.empty, siblings.__getitem__, lambda: np.zeros(1, np.uint64))
-            return rows_of(self._decode_blobs(data, spans, context))[0]
+            return self._decode_alone(np.frombuffer(bytearray(self.default), np.uint8))
         if self._dtype is None:
             raise ValueError("it needs a numeric dtype")
         array = dtypes.exactly(self.default, dtypes.DTYPES[self._dtype])
@@ -114,20 +118,50 @@ class Blob(Spec):
                 found = self._decode_blobs(
                     column.data, spans[filled], context._replace(owners=owners)
                 )
-            except Misfit as misfit:
-                misfit.row = int(rows[misfit.row])
+            except Misfit as error:
+                error.row = int(rows[error.row])
                 raise
             if len(rows) == len(counts):
                 return found
             for row, sample in zip(rows.tolist(), rows_of(found), strict=True):
                 samples[row] = sample
-        return collect(samples, len(samples), context.allocate)
+        values = collect(samples, len(samples), self._allocator(context.allocate))
+        return self._laid_out(values, np.empty)
 
     def _batch(self, values: Values, allocate: Allocate) -> Values:
-        return stack(values, self.pad, allocate) if self._stacks else rows_of(values)
+        if self._stacks:
+            return self._laid_out(stack(values, self.pad, self._allocator(allocate)), allocate)
+        return self._laid_out(rows_of(values), allocate)
+
+    def _allocator(self, allocate: Allocate) -> Allocate:
+        """Return what allocates arrays of samples with the strides that this spec promises."""
+
+        def channels_last(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+            *outer, channels, height, width = shape
+            return np.moveaxis(allocate((*outer, height, width, channels), dtype), -1, -3)
+
+        return channels_last if self._channels_last else allocate
+
+    def _laid_out(self, values: Any, allocate: Allocate) -> Values:
+        """Return samples with the strides that this spec promises, copying any that lack them."""
+        if not self._channels_last:
+            return values  # type: ignore[no-any-return]
+        if isinstance(values, Flat):
+            return Flat(np.asarray(self._laid_out(values.values, allocate)), values.offsets)
+        if isinstance(values, list):
+            return [self._laid_out(value, allocate) for value in values]
+        if getattr(values, "ndim", 0) < 3 or np.moveaxis(values, -3, -1).flags.c_contiguous:
+            return values  # type: ignore[no-any-return]
+        out = self._allocator(allocate)(values.shape, values.dtype)
+        out[...] = values
+        return out
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
         return [self._encode_blob(value, siblings)]
+
+
+def misfit(row: int, error: ValueError) -> Misfit:
+    return Misfit(row, str(error), undecodable=isinstance(error, Undecodable))
 
 
 def each_blob(
@@ -140,7 +174,7 @@ def each_blob(
             try:
                 yield decode(data[start:end])
             except ValueError as error:
-                raise Misfit(row, str(error)) from None
+                raise misfit(row, error) from None
 
     return collect(samples(), len(spans), allocate)
 

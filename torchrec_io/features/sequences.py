@@ -84,8 +84,7 @@ class _Sequence(Spec):
             samples = []
             for first, group in zip(offsets.tolist(), split(rows_of(values), counts), strict=False):
                 try:
-                    empty = self._item._no_items()
-                    samples.append(stack(group, self._item_pad, np.empty) if group else empty)
+                    samples.append(self._join(group) if group else self._item._no_items())
                 except Misfit as misfit:
                     misfit.row += first
                     raise
@@ -93,13 +92,33 @@ class _Sequence(Spec):
         except Misfit as misfit:
             row = owner(counts, misfit.row)
             problem = misfit.problem + " Pass default= if that is allowed." * misfit.missing
-            raise Misfit(row, f"at {noun} {misfit.row - offsets[row]} {problem}") from None
+            problem = f"at {noun} {misfit.row - offsets[row]} {problem}"
+            raise Misfit(row, problem, undecodable=misfit.undecodable) from None
+
+    def _join(self, items: list[Any]) -> Any:
+        """Make one record's items, which are arrays of any shapes, its sample."""
+        assert isinstance(self._item, Blob)
+        return stack(items, self._item_pad, self._item._allocator(np.empty))
 
     def _batch(self, values: Values, allocate: Allocate) -> Values:
+        if isinstance(self._item, Blob) and self._item._channels_last:
+            return self._item._laid_out(self._batch_channels_last(values, allocate), allocate)
         if not self._stacks:
             return rows_of(values)
         flat = concatenate(values, self._item_pad, allocate)
         return flat if self.pad is None else stack(flat, self.pad, allocate)
+
+    def _batch_channels_last(self, values: Values, allocate: Allocate) -> Values:
+        assert isinstance(self._item, Blob)
+        if not self._stacks:
+            return rows_of(values)
+        allocate = self._item._allocator(allocate)
+        flat = concatenate(values, self._item_pad, allocate)
+        if self.pad is None:
+            return flat
+        # A Flat with rows of different lengths is padded as bytes, which would lose the strides.
+        is_even = len(set(np.diff(flat.offsets).tolist())) == 1
+        return stack(flat if is_even else rows_of(flat), self.pad, allocate)
 
     def _encode_items(self, value: Any, siblings: dict[str, list[int]]) -> list[Stored]:
         if isinstance(value, bytes | str) or not np.iterable(value):

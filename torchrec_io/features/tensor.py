@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from .. import codec
-from ..codec.interface import Array, Column, common_count
+from ..codec.interface import Array, Column, Undecodable, common_count
 from ..codec.messages import TensorProto
 from . import dtypes, lists, wire
 from .blob import Blob, as_arrays, each_blob
@@ -148,7 +148,7 @@ class SerializedTensor(Blob):
         count, content = math.prod(shape), proto.tensor_content
         if content and dtype != "bytes":
             if len(content) != (size := count * dtypes.DTYPES[dtype].itemsize):
-                raise ValueError(
+                raise Undecodable(
                     f"holds a damaged tensor: {len(content):,} bytes, where {dtype} of shape "
                     f"{shape} needs {size:,}."
                 )
@@ -158,7 +158,7 @@ class SerializedTensor(Blob):
         values: Any = getattr(proto, _TYPES[proto.dtype][1])
         values = list(values) if dtype == "bytes" else _numbers(values, dtype)
         if len(values) > count or content:
-            raise ValueError(f"holds a damaged tensor, whose values do not fit the shape {shape}.")
+            raise Undecodable(f"holds a damaged tensor, whose values do not fit the shape {shape}.")
         # Even with no values, a string tensor's nest of lists takes memory.
         size = 64 * math.prod(filter(None, shape)) if dtype == "bytes" else count * values.itemsize
         if (len(values) < count or not count) and size * sharers > self.max_fill_bytes:
@@ -205,9 +205,9 @@ def parse(blob: Array | bytes) -> tuple[Any, str, tuple[int, ...]]:
     try:
         proto = TensorProto.FromString(bytes(blob))
     except DecodeError:
-        raise ValueError(_NOT_A_TENSOR) from None
+        raise Undecodable(_NOT_A_TENSOR) from None
     if not proto.dtype:
-        raise ValueError(_NOT_A_TENSOR)
+        raise Undecodable(_NOT_A_TENSOR)
     if proto.dtype not in _TYPES:
         raise ValueError(f"holds TensorFlow's dtype number {proto.dtype}. Read it as Fixed(bytes).")
     shape = tuple(dim.size for dim in proto.tensor_shape.dim[: _MAX_RANK + 1])
@@ -217,7 +217,7 @@ def parse(blob: Array | bytes) -> tuple[Any, str, tuple[int, ...]]:
         or min(shape, default=0) < 0
         or math.prod(filter(None, shape)) >= 2**48
     ):
-        raise ValueError(f"holds a damaged tensor, with the shape {shape}.")
+        raise Undecodable(f"holds a damaged tensor, with the shape {shape}.")
     return proto, _TYPES[proto.dtype][0], shape
 
 
@@ -225,7 +225,7 @@ def _numbers(field: Any, dtype: str) -> Array:
     if dtype.startswith("complex"):
         parts = np.array(field, np.float32 if dtype == "complex64" else np.float64)
         if len(parts) % 2:
-            raise ValueError("holds a damaged tensor, with half a complex number.")
+            raise Undecodable("holds a damaged tensor, with half a complex number.")
         return parts.view(dtype)
     if dtype in ("float16", "bfloat16"):  # Stored as bit patterns.
         return np.array(field, np.int32).astype(np.uint16).view(dtypes.DTYPES[dtype])
@@ -233,7 +233,7 @@ def _numbers(field: Any, dtype: str) -> Array:
         return np.array(field, dtype)
     values, bad = dtypes.convert(np.array(field, np.int32), dtypes.DTYPES[dtype])
     if bad is not None:
-        raise ValueError(f"holds a damaged tensor: {field[bad]} does not fit {dtype}.")
+        raise Undecodable(f"holds a damaged tensor: {field[bad]} does not fit {dtype}.")
     return values
 
 

@@ -21,7 +21,7 @@ from ..raw import Raw
 from ..sequences import VarLen
 from ..spec import Spec
 from .folder import Folder
-from .specs import EncodedTensor, FloatImage, Nested, Viewed
+from .specs import DeepImage, EncodedTensor, FloatImage, Nested, StepImages, Viewed
 from .text import as_text
 
 _FILE = "features.json"
@@ -41,9 +41,9 @@ _CONTENTS = {
     "text": ("Text",),
     "translation": ("Translation", "TranslationVariableLanguages"),
 }
-_MODES: dict[str, dict[int | None, str]] = {
-    "uint8": {1: "L", 2: "LA", 3: "RGB", 4: "RGBA", None: "RGB"},
-    "uint16": {1: "I;16", 3: "RGB;16", 4: "RGBA;16"},
+_MODES: dict[str, dict[int, str]] = {
+    "uint8": {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"},
+    "uint16": {1: "I;16", 2: "LA;16", 3: "RGB;16", 4: "RGBA;16"},
 }
 
 Shape = tuple[int | None, ...]
@@ -169,7 +169,10 @@ class _Reader:
 
     def _spec(self, name: str, content: Any, place: _Place) -> Spec:
         if name in ("Image", "LabeledImage"):
-            return _items(_image(content), place, place.key)
+            image, shape = _image(content), _shape(content.get("shape"))
+            if place.in_dataset and len(place.lengths) == 1 and None in (shape or (None,)):
+                return StepImages(image)
+            return _items(image, place, place.key)
         if name == "ClassLabel":
             return _listed("int64", (), place)
         if name == "BBoxFeature":
@@ -254,7 +257,9 @@ def _image(content: Any) -> Blob:
         raise _Unsupported(f"it is an image of shape {shape}")
     if dtype == "float32":
         return FloatImage()
-    if (mode := _MODES.get(dtype, {}).get(channels)) is None:
+    if not channels and dtype in _MODES:
+        return Image(None) if dtype == "uint8" else DeepImage()
+    if (mode := _MODES.get(dtype, {}).get(channels or 0)) is None:
         raise _Unsupported(f"it is a {dtype} image with {channels} channels")
     return Image(mode)
 

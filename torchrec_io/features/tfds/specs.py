@@ -11,6 +11,7 @@ from ...codec.interface import Allocate, Array, Column, Kind
 from .. import dtypes
 from ..blob import Blob
 from ..image import Image
+from ..sequences import VarLen
 from ..spec import Context, Spec
 from ..values import Flat, Misfit, Values, collect, offsets_of, row_of, rows_of
 
@@ -24,12 +25,39 @@ class FloatImage(Image):
 
     mode: str = "RGBA"
 
-    def _decode_one(self, blob: Array) -> Array:
-        pixels = np.ascontiguousarray(super()._decode_one(blob).transpose(1, 2, 0))
-        return pixels.view(np.float32).transpose(2, 0, 1)
+    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
+        def as_floats(pixels: Any) -> Any:
+            return np.moveaxis(np.moveaxis(pixels, -3, -1).view(np.float32), -1, -3)
+
+        found = Image("RGBA", channels_last=True)._decode_blobs(data, spans, context)
+        return list(map(as_floats, found)) if isinstance(found, list) else as_floats(found)
 
     def _no_items(self) -> Array:
         return np.empty((0, 1, 0, 0), np.float32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeepImage(Image):
+    """A uint16 image with as many channels as are stored."""
+
+    mode: str | None = None
+
+    @property
+    def _dtype(self) -> str:
+        return "uint16"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StepImages(VarLen):
+    """A Dataset's images of unstated shape: stacked, or lists if they turn out to differ."""
+
+    def _join(self, items: list[Any]) -> Any:
+        return super()._join(items) if len({item.shape for item in items}) == 1 else items
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        if isinstance(values, list) and len({i.shape for steps in values for i in steps}) > 1:
+            return [list(steps) for steps in values]
+        return super()._batch(values, allocate)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,9 +113,8 @@ class EncodedTensor(Blob):
                         "Raise max_inflated_bytes= in from_tfds to read it.",
                     ) from None
                 except (ValueError, zlib.error) as error:
-                    raise Misfit(
-                        row, f"is not the tensor that features.json says: {error}."
-                    ) from None
+                    problem = f"is not the tensor that features.json says: {error}."
+                    raise Misfit(row, problem, undecodable=isinstance(error, zlib.error)) from None
 
         return collect(arrays(), len(spans), context.allocate)
 
@@ -107,7 +134,7 @@ def _inflate(blob: Array, limit: int) -> bytearray:
         if len(out) > limit:
             raise OverflowError
     if not inflater.eof:
-        raise ValueError("its zlib data is cut short")
+        raise zlib.error("its zlib data is cut short")
     return out
 
 

@@ -1,0 +1,139 @@
+"""From the channels that an image stores to those that a mode asks for, as TensorFlow does it."""
+
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from ..interface import Array
+from .formats import load_jpeg, opened
+
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+"""The 8-bit mode for each number of channels."""
+
+_DEEP_PNGS = {"I;16B", "LA;16B", "RGB;16B", "RGBA;16B"}
+# Pillow stretches gray of fewer bits to 0..255.
+_GRAY_STEPS = {"L;2": 85, "L;4": 17}
+
+
+class NoIds(ValueError):
+    """An image is sound, but holds no class ids."""
+
+
+def stored_channels(image: PIL.Image.Image) -> int:
+    if image.format == "GIF":
+        return 3
+    if image.mode == "P":
+        return 4 if image.has_transparency_data else 3
+    if _layout(image) == "LA;16B":  # Pillow widens this to RGBA.
+        return 2
+    if _is_bmp32(image):
+        return 4
+    bands = len(image.getbands())
+    return bands if image.mode in ("RGBA", "LA") else 3 if bands > 2 else 1
+
+
+def decode(
+    encoded: bytes, channels: int, *, is_deep: bool, ids: bool, shrink: int, is_resized: bool
+) -> Array:
+    """Return `[H, W, channels]` pixels: uint16 if `is_deep`, and unconverted if `ids`."""
+    with opened(encoded) as image:
+        layout, mode = _layout(image), MODES[channels]
+        if image.mode in ("I", "F"):
+            raise ValueError("it has 32-bit pixels")
+        if image.format == "JPEG":
+            image = load_jpeg(encoded, gray=channels < 3 and not ids, shrink=shrink)
+        elif _is_bmp32(image) and mode in ("LA", "RGBA"):
+            image = _with_layout(image, "RGBA", "BGRA")
+        image.load()
+
+        if ids:
+            pixels = np.asarray(image)
+        elif is_deep and (layout in _DEEP_PNGS or image.mode.startswith("I;16")):
+            return _deep_channels(_deep_pixels(image, layout, encoded), image, channels)
+        else:
+            pixels = np.asarray(_converted(image, mode, is_resized))
+    if ids:
+        return _ids(pixels, image.mode, layout)[..., None]
+    pixels = pixels.reshape(image.height, image.width, channels)
+    return pixels.astype(np.uint16) * np.uint16(257) if is_deep else pixels
+
+
+def _layout(image: Any) -> str | None:
+    """Return how a PNG's pixels are stored, which Pillow forgets when it has loaded them."""
+    return image.tile[0].args if image.format == "PNG" and image.tile else None
+
+
+def _is_bmp32(image: Any) -> bool:
+    """Whether it has a fourth byte, which Pillow ignores and TensorFlow takes for alpha."""
+    return bool(image.format == "BMP" and image.tile[0].args[0] == "BGRX")
+
+
+def _with_layout(image: Any, mode: str, layout: str) -> PIL.Image.Image:
+    """Tell Pillow, before it loads an image, that its pixels are stored in another way."""
+    (tile,) = image.tile
+    args = layout if isinstance(tile.args, str) else (layout, *tile.args[1:])
+    image.tile, image._mode = [tile._replace(args=args)], mode
+    return image  # type: ignore[no-any-return]
+
+
+def _converted(image: PIL.Image.Image, mode: str, is_resized: bool) -> PIL.Image.Image:
+    if image.mode.startswith("I;16"):  # Pillow's own conversion would clip at 255.
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    elif image.mode == "CMYK" and image.format == "JPEG":
+        inks = np.asarray(image).astype(np.uint16)
+        # Pillow takes every file to be inverted, as only Adobe's are.
+        light = 255 - inks if "adobe" in image.info else inks
+        # TensorFlow defines whole images, and rounds down. Pillow defines resized ones.
+        pixels = (light[..., :3] * light[..., 3:] + (127 if is_resized else 0)) // 255
+        image = PIL.Image.fromarray(pixels.astype(np.uint8))
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _ids(pixels: Array, mode: str, layout: str | None) -> Array:
+    if mode == "1":
+        return pixels.view(np.uint8) & 1
+    if mode in ("P", "L"):
+        return pixels // _GRAY_STEPS[layout] if layout in _GRAY_STEPS else pixels
+    if mode in ("PA", "LA"):
+        return pixels[..., 0]
+    if not mode.startswith("I;16"):
+        raise NoIds(
+            f'holds a colour image ({mode}), which has no class ids for mode "P". Read it with '
+            'Image(resample="nearest"), and map its colours to ids.'
+        )
+    if pixels.max() > 255:
+        raise NoIds(
+            f'holds ids up to {pixels.max()}, and mode "P" is uint8. Read it with '
+            'Image("I;16", resample="nearest").'
+        )
+    return pixels.astype(np.uint8)
+
+
+def _deep_pixels(image: PIL.Image.Image, layout: str | None, encoded: bytes) -> Array:
+    if image.mode.startswith("I;16"):
+        return np.asarray(image).astype(np.uint16)[..., None]
+    with opened(encoded) as again:
+        if layout == "LA;16B":  # Its four bytes a pixel can pass for RGBA.
+            return np.asarray(_with_layout(again, "RGBA", "RGBA")).view(">u2").astype(np.uint16)
+        # Pillow keeps the high byte of each sample. Told the other byte order, it keeps the low.
+        low = np.asarray(_with_layout(again, image.mode, f"{image.mode};16L"))
+    pixels: Array = np.asarray(image).astype(np.uint16) << 8 | low
+    return pixels
+
+
+def _deep_channels(pixels: Array, image: PIL.Image.Image, channels: int) -> Array:
+    stored = pixels.shape[2]
+    colour = pixels[..., : 3 if stored > 2 else 1]
+    if stored % 2 == 0:
+        alpha = pixels[..., -1:]
+    else:
+        is_clear = (colour == np.array(image.info.get("transparency", -1))).all(2, keepdims=True)
+        alpha = np.where(is_clear, 0, 65535)
+    if channels > 2:
+        colour = np.broadcast_to(colour, (*pixels.shape[:2], 3))
+    elif stored > 2:
+        colour = (colour @ np.array([[9797], [19234], [3737]]) + 16384) >> 15  # libpng's weights
+    return np.concatenate([colour, alpha][: 2 - channels % 2], axis=2).astype(np.uint16)

@@ -1,0 +1,127 @@
+"""Which part of an image to keep."""
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..codec.interface import Array
+from .keys import Keys, hashed, key
+
+_SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+_ATTEMPTS = 10
+
+
+class Crop(ABC):
+    """The box that an `Image` cuts out before it resizes. Make one with `random` or `center`.
+
+    Example:
+        >>> features = {"photo": tio.Image(size=4, crop=tio.Crop.random(flip=True))}
+        >>> tio.TFRecordDataset("train.tfrecord", features)[0]["photo"].shape
+        torch.Size([3, 4, 4])
+    """
+
+    @staticmethod
+    def random(
+        scale: tuple[float, float] = _SCALE,
+        ratio: tuple[float, float] = _RATIO,
+        *,
+        flip: bool = False,
+        group: str | int | None = None,
+    ) -> "Crop":
+        """A random box, drawn as torchvision's `RandomResizedCrop` draws it.
+
+        Within one sample, equal crops make the same draw, so an image and its mask stay aligned.
+
+        Args:
+            scale: The range of the box's area, as a share of the image's.
+            ratio: The range of its width over its height.
+            flip: Mirrors half of the boxes, left to right.
+            group: Crops in different groups draw separately.
+        """
+        if not (group is None or isinstance(group, str | numbers.Integral)):
+            raise TypeError(f"group must be a string or an integer, not {group!r}.")
+        scale, ratio = _range("scale", scale), _range("ratio", ratio)
+        if ratio[0] == 0:
+            raise ValueError(f"ratio must be above 0, not {ratio}.")
+        if isinstance(group, numbers.Integral):
+            group = int(group)
+        return RandomCrop(scale, ratio, bool(flip), group)
+
+    @staticmethod
+    def center(fraction: float = 1.0) -> "Crop":
+        """The largest centred box of `size`'s proportions, times `fraction` on each side."""
+        if not (isinstance(fraction, numbers.Real) and 0 < float(fraction) <= 1):
+            raise ValueError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
+        return CenterCrop(float(fraction))
+
+    @abstractmethod
+    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], keys: Keys) -> Array:
+        """Return `[5, images]` whole numbers: left, top, width, height, and 1 to mirror."""
+
+
+@dataclass(frozen=True, repr=False)
+class RandomCrop(Crop):
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    flip: bool
+    group: str | int | None
+
+    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], keys: Keys) -> Array:
+        # A resumed run must see the same boxes, so these use no library's generator.
+        salts = hashed(np.arange(2 * _ATTEMPTS + 3), key(self.scale, self.ratio, self.group))
+        uniform = (hashed(salts[:, None] ^ keys(), 0) >> np.uint64(11)) * 2.0**-53
+        shares, slants, (across, down, coin) = np.split(uniform, [_ATTEMPTS, 2 * _ATTEMPTS])
+
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        areas = widths * heights * (least + shares * (most - least))  # [attempts, images]
+        ratios = narrowest * (widest / narrowest) ** slants
+        w, h = np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))
+        fits = (w > 0) & (w <= widths) & (h > 0) & (h <= heights)
+        first = fits.argmax(0), np.arange(len(widths))
+        w, h = w[first], h[first]
+        left, top = np.floor(across * (widths - w + 1)), np.floor(down * (heights - h + 1))
+        drawn = [left, top, w, h]
+
+        # If no attempt fits, it is the largest centred box of an allowed ratio.
+        nearest = np.clip(widths / heights, narrowest, widest)
+        boxes = np.where(fits[first], drawn, _centred(widths, heights, nearest, 1.0))
+        return np.vstack([boxes, (coin < 0.5) & self.flip])
+
+    def __repr__(self) -> str:
+        defaults = {"scale": _SCALE, "ratio": _RATIO, "flip": False, "group": None}
+        given = [
+            f"{name}={value!r}" for name, value in vars(self).items() if value != defaults[name]
+        ]
+        return f"Crop.random({', '.join(given)})"
+
+
+@dataclass(frozen=True, repr=False)
+class CenterCrop(Crop):
+    fraction: float
+
+    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], keys: Keys) -> Array:
+        boxes = _centred(widths, heights, size[1] / size[0], self.fraction)
+        return np.vstack([*boxes, np.zeros(len(widths))])
+
+    def __repr__(self) -> str:
+        return f"Crop.center({self.fraction})"
+
+
+def _centred(widths: Array, heights: Array, ratio: Array | float, fraction: float) -> list[Array]:
+    w = np.maximum(np.rint(np.minimum(widths, heights * ratio) * fraction), 1)
+    h = np.maximum(np.rint(np.minimum(heights, widths / ratio) * fraction), 1)
+    return [(widths - w) // 2, (heights - h) // 2, w, h]
+
+
+def _range(name: str, value: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, value)
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not (0 <= low <= high and 0 < high < math.inf):
+        raise ValueError(f"{name} must be (low, high), two positive numbers, not {value!r}.")
+    return low, high
