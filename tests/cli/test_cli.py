@@ -1,5 +1,4 @@
 import io
-import json
 import re
 
 import numpy as np
@@ -23,18 +22,6 @@ from tests.support import (
 from torchrec_io.cli import main
 
 SPECS = FIXTURES / "specs-gzip.tfrecord"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        out, errors = capsys.readouterr()
-        return json.loads(out) if "--json" in arguments else out + errors
-
-    return run
 
 
 def pasted(text):

@@ -10,9 +10,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ..codec import memory
 from ..codec.interface import Kind
 from ..errors import FeatureError
-from ..features.infer import Census, Contents, MixedKindsError, Range, read_all
+from ..features.bare import payloads
+from ..features.contents import Contents, Range, Shapes, describe_bad
+from ..features.explain import Name
+from ..features.infer import Census, MixedKindsError, read_all
 from ..storage import compression
 from ..storage.patterns import resolve
 from ..storage.threads import each_file
@@ -26,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> tuple[Any, int]:
     shards = resolve(args.files, args.storage_options)
-    census, count, first = Census(), 0, None
+    census, bare, count, first = Census(), Contents(), 0, None
     problem: FeatureError | None = None
     for records in read_all(shards, args.limit, args.max_record_bytes):
         first = first or record.parse(records.payload(0))
@@ -36,6 +40,8 @@ def run(args: Namespace) -> tuple[Any, int]:
                 census.add(records)
         except FeatureError as error:
             problem = error
+        if not census.records:
+            bare.add(payloads(records, memory.empty), records)
     kinds = each_file(lambda s: compression.detect(s.head), shards, shards[0].location.is_remote)
     report: dict[str, Any] = {
         "shards": len(shards),
@@ -45,9 +51,15 @@ def run(args: Namespace) -> tuple[Any, int]:
         "compression": Counter(kind or "none" for kind in kinds),
         "record_type": "SequenceExample" if any(k[1] for k in census.summaries) else "Example",
         "features": [],
+        "bad_images": [],
     }
     if isinstance(problem, MixedKindsError):
         return report | {"note": str(problem), "spec": "features = None"}, OK
+    if blob := bare.blob():
+        note = f"The records are no Examples, but bare {_seems('', bare, None)}."
+        spec = f"features = {blob._source('tio.')}"
+        report["bad_images"] += _bad_images(None, bare)
+        return report | {"record_type": "bare", "note": note, "spec": spec}, OK
     if problem:
         note = "The records are something else: no Example or SequenceExample. Read them with "
         note += "features=bytes, and parse them in a transform."
@@ -65,8 +77,22 @@ def run(args: Namespace) -> tuple[Any, int]:
                 else None,
             }
         )
+        report["bad_images"] += _bad_images((name, is_list), summary.contents)
     specs = [f"    {name!r}: {spec._source('tio.')}," for name, spec in census.features().items()]
     return report | {"spec": "\n".join(["features = {", *specs, "}"])}, OK
+
+
+def _bad_images(name: Name, contents: Contents) -> list[dict[str, Any]]:
+    if not (images := contents.images) or not images.bad:
+        return []
+    return [
+        {
+            "feature": name and name[0],
+            "count": images.bad,
+            "first": [bad._asdict() for bad in images.first_bad],
+            "lines": list(describe_bad(name, images)),
+        }
+    ]
 
 
 def _bounds(numbers: Range) -> list[int]:
@@ -77,16 +103,19 @@ def _span(bounds: list[int]) -> str:
     return " to ".join(f"{n:,}" for n in dict.fromkeys(bounds))
 
 
+def _dims(shapes: Shapes) -> str:
+    return "x".join("?" if dim is None else str(dim) for dim in shapes.dims or ()) or "scalar"
+
+
 def _seems(name: str, contents: Contents, first: record.Record | None) -> str:
     sizes = f"{_span(_bounds(contents.sizes))} bytes"
-    shape = "x".join("?" if dim is None else str(dim) for dim in contents.shape or ())
-    if contents.images:
-        formats, modes = (
-            "/".join(sorted(set(part))) for part in zip(*contents.images, strict=True)
-        )
-        return f"{formats} images, {modes}, {shape}"
+    if images := contents.images:
+        formats, modes = ("/".join(sorted(set(part))) for part in zip(*images.kinds, strict=True))
+        bad = f"; {images.bad:,} bad" if images.bad else ""
+        return f"{formats} images, {modes}, {_dims(images.shapes)}{bad}"
     if contents.tensors:
-        return f"serialized tensors, {'/'.join(sorted(contents.tensors))}, {shape or 'scalar'}"
+        dtypes = "/".join(sorted(contents.tensors))
+        return f"serialized tensors, {dtypes}, {_dims(contents.tensor_shapes)}"
     if contents.is_text:
         return f"text, {sizes}" if contents.sizes.high else "empty"
     if first and name in first.features and (values := first.features[name].values):
@@ -123,5 +152,8 @@ def lines(report: Any) -> Iterator[str]:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         for row in table:
             yield "  ".join(map(str.ljust, row, widths)).rstrip()
+    for bad in report["bad_images"]:
+        yield ""
+        yield from bad["lines"]
     yield ""
     yield from report["spec"].split("\n")

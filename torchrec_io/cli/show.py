@@ -10,25 +10,26 @@ import io
 import math
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import PIL.Image
-from PIL import ImageDraw
 
 from ..codec.interface import Array, Kind
 from ..errors import FeatureError, printable
-from ..features import dtypes, image
+from ..features import dtypes, explain
+from ..features.contents import image_header
+from ..features.image import Image
 from ..features.infer import read_all
 from ..features.tensor import SerializedTensor
 from ..storage.locate import locate
 from ..storage.patterns import resolve
-from . import guess, record
+from . import guess, record, sheet
 from .command import OK, counted, positive
 
-_TILE, _CAPTION, _MARGIN = 192, 18, 6
+_JUDGED = 16  # So many records decide which feature is the image.
+_BARE = "the record"  # Stands for the feature of a record that is no Example.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,54 +45,94 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> tuple[Any, int]:
     if not args.output.lower().endswith(".png"):
         raise ValueError(f"The output must be a .png file, not {args.output}.")
-    name, label = args.feature, args.label
-    tiles: list[tuple[PIL.Image.Image | None, str]] = []
     shards = resolve(args.files, args.storage_options)
+    places: list[str] = []
+    found: list[record.Record] = []
     for records in read_all(shards, args.count, args.max_record_bytes):
-        for i in range(len(records)):
-            try:
-                found = _features(records.payload(i))
-                name = name or _choose_image(found, args)
-                label = label or _choose_label(found, name)
-                for wanted in (name, label) if not tiles else ():
-                    if wanted and wanted not in found.features:
-                        raise ValueError(f"no feature {wanted!r}. It has: {list(found.features)}.")
-                tiles.append((_tile(found, name, args), _caption(found, label)))
-            except ValueError as error:
-                raise FeatureError(f"{records.place(i)}: {error}") from None
-    if not tiles:
+        places += map(records.place, range(len(records)))
+        found += (_features(records.payload(i)) for i in range(len(records)))
+    if not found:
         raise FeatureError("The files have no records to show.")
+    try:
+        name = args.feature or _choose_image(found, args)
+        label = args.label or next(filter(None, (_choose_label(f, name) for f in found)), None)
+        _require(filter(None, (name, label)), found)
+    except ValueError as error:
+        raise FeatureError(f"{places[0]}: {error}") from None
+
+    tiles, bad = [], []
+    for place, each, pixels in zip(places, found, _pictures(found, name, args), strict=True):
+        if isinstance(pixels, ValueError):
+            bad.append(f"{place}: {pixels}")
+        tiles.append((sheet.tile(pixels), _caption(each, label)))
+    if len(bad) == len(tiles):
+        raise FeatureError(bad[0])
     content = io.BytesIO()
-    _sheet(tiles).save(content, "PNG")
+    sheet.draw(tiles).save(content, "PNG")
     locate(args.output).write(content.getvalue())
-    captions = [caption for _, caption in tiles]
-    return {"output": args.output, "feature": name, "label": label, "captions": captions}, OK
+    return {
+        "output": args.output,
+        "feature": None if name == _BARE else name,
+        "label": label,
+        "captions": [caption for _, caption in tiles],
+        "bad_images": bad,
+    }, OK
 
 
 def lines(report: Any) -> Iterator[str]:
-    images = counted(len(report["captions"]), "image")
-    yield f'Drew {images} of "{report["feature"]}" in {report["output"]}'
+    bad = report["bad_images"]
+    yield from bad
+    images = counted(len(report["captions"]) - len(bad), "image")
+    feature = "" if report["feature"] is None else f' of "{report["feature"]}"'
+    crossed = f", and a cross for {counted(len(bad), 'bad one')}" if bad else ""
+    yield f"Drew {images}{feature} in {report['output']}{crossed}"
 
 
 def _features(payload: bytes) -> record.Record:
     if (found := record.parse(payload)) is None:
-        raise ValueError("the record is no Example, so it has no features to show.")
+        return record.Record({_BARE: record.Feature(Kind.BYTES, [payload])}, {})
     firsts = {name: steps[0] for name, steps in found.lists.items() if steps}
     return record.Record(firsts | found.features, {})
 
 
-def _choose_image(found: record.Record, args: Namespace) -> str:
-    def promise(name: str) -> tuple[bool, ...]:
-        kind, values = found.features[name]
-        is_encoded = kind is Kind.BYTES and bool(values and image.format_of(values[0]))
-        return not is_encoded, kind is not Kind.BYTES, "im" not in name
+def _names(found: list[record.Record]) -> list[str]:
+    return list(dict.fromkeys(name for each in found for name in each.features))
 
-    for name in sorted(found.features, key=promise):
-        with suppress(ValueError):
-            if (pixels := _pixels(found, name, args)) is not None and min(pixels.shape[:2]) > 1:
-                return name
+
+def _require(wanted: Iterable[str], found: list[record.Record]) -> None:
+    names = _names(found)
+    for name in wanted:
+        if name not in names:
+            has = "It is no Example" if names == [_BARE] else f"It has: {names}"
+            raise ValueError(f"no feature {name!r}. {has}.")
+
+
+def _is_encoded(found: list[record.Record], name: str) -> bool:
+    """Whether the feature holds encoded images. Raw pixels may begin like one, but no more."""
+    features = (each.features[name] for each in found if name in each.features)
+    return any(kind is Kind.BYTES and blobs and image_header(blobs[0]) for kind, blobs in features)
+
+
+def _choose_image(found: list[record.Record], args: Namespace) -> str:
+    def promise(name: str) -> tuple[bool, ...]:
+        kind = next(each.features[name].kind for each in found if name in each.features)
+        return not _is_encoded(found, name), kind is not Kind.BYTES, "im" not in name
+
+    names = _names(found)
+    for name in sorted(names, key=promise):
+        verdicts = [
+            not isinstance(pixels, ValueError) and min(pixels.shape[:2]) > 1
+            for pixels in _pictures(found[:_JUDGED], name, args)
+            if pixels is not None
+        ]
+        if any(verdicts) and (_is_encoded(found, name) or sum(verdicts) >= len(verdicts) / 2):
+            return name
+    if names == [_BARE]:
+        raise ValueError(
+            "the record is no Example, and no image. Describe raw pixels with --shape and --dtype."
+        )
     raise ValueError(
-        f"none of {list(found.features)} looks like an image. Name it with --feature, and "
+        f"none of {names} looks like an image. Name it with --feature, and "
         "describe raw pixels with --shape and --dtype."
     )
 
@@ -104,8 +145,22 @@ def _choose_label(found: record.Record, image_name: str) -> str | None:
     return None
 
 
-def _pixels(found: record.Record, name: str, args: Namespace) -> Array | None:
+def _pictures(
+    found: list[record.Record], name: str, args: Namespace
+) -> Iterator[Array | ValueError | None]:
+    """Yield each record's pixels, or what is wrong with them, or None if it has none."""
+    is_encoded = not args.dtype and not args.shape and _is_encoded(found, name)
+    for each in found:
+        try:
+            yield _pixels(each, name, args, is_encoded)
+        except ValueError as error:
+            yield error
+
+
+def _pixels(found: record.Record, name: str, args: Namespace, is_encoded: bool) -> Array | None:
     """Return `[H, W, C]`, or None if the record has no image there."""
+    if _BARE in found.features and name != _BARE:
+        raise ValueError("the record is no Example, so it has no features to show.")
     kind, values = found.features.get(name, (None, []))
     if not values or values[0] == b"":
         return None
@@ -114,12 +169,9 @@ def _pixels(found: record.Record, name: str, args: Namespace) -> Array | None:
         shape = _shape(found, name, args) or ([side, side] if side >= 8 else [])
         return _as_picture(np.array(values), shape, name)
     blob = np.frombuffer(values[0], np.uint8)
+    if is_encoded:
+        return _decoded(values[0], name)
     if not args.dtype and not args.shape:
-        if image.format_of(values[0]):
-            with suppress(ValueError):  # Raw pixels can begin like an image.
-                with image.opened(values[0]) as header:  # Depth maps would be black in 8 bits.
-                    mode = "I;16" if header.mode.startswith("I;16") else "RGB"
-                return image.Image(mode)._decode_one(blob).transpose(1, 2, 0)
         with suppress(ValueError):
             if isinstance(array := SerializedTensor()._decode_one(blob), np.ndarray):
                 return _as_picture(array, list(array.shape), name)
@@ -130,6 +182,17 @@ def _pixels(found: record.Record, name: str, args: Namespace) -> Array | None:
     if len(blob) % dtypes.DTYPES[dtype].itemsize:
         raise ValueError(f"{name!r} has {len(blob):,} bytes, which are no {dtype} values.")
     return _as_picture(blob.view(dtypes.DTYPES[dtype]), list(guessed), name)
+
+
+def _decoded(value: bytes, name: str) -> Array:
+    header = image_header(value)
+    # Depth maps would be black in 8 bits.
+    spec = Image("I;16" if header and header.mode.startswith("I;16") else "RGB")
+    try:
+        return spec._decode_one(np.frombuffer(value, np.uint8)).transpose(1, 2, 0)
+    except ValueError as error:
+        subject = None if name == _BARE else (name, False)
+        raise ValueError(explain.about(subject, str(error))) from None
 
 
 def _shape(found: record.Record, name: str, args: Namespace) -> list[int]:
@@ -157,19 +220,6 @@ def _as_picture(array: Array, shape: list[int], name: str) -> Array:
     return pixels.transpose(1, 2, 0) if is_planar else pixels
 
 
-def _tile(found: record.Record, name: str, args: Namespace) -> PIL.Image.Image | None:
-    if (pixels := _pixels(found, name, args)) is None:
-        return None
-    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
-    if pixels.dtype != np.uint8:  # Nothing says what their range is, so stretch it.
-        pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0) / 2
-        pixels = np.rint((pixels - pixels.min()) / (np.ptp(pixels) or 1) * 255).astype(np.uint8)
-    picture = PIL.Image.fromarray(pixels).convert("RGB")
-    scale = _TILE / max(picture.size)
-    method = PIL.Image.Resampling.NEAREST if scale > 1 else PIL.Image.Resampling.LANCZOS
-    return picture.resize([max(1, round(side * scale)) for side in picture.size], method)
-
-
 def _caption(found: record.Record, label: str | None) -> str:
     def text(value: Any) -> str:
         if not isinstance(value, bytes):
@@ -181,17 +231,3 @@ def _caption(found: record.Record, label: str | None) -> str:
 
     values = found.features[label].values[:8] if label in found.features else []
     return ", ".join(dict.fromkeys(map(text, values)))
-
-
-def _sheet(tiles: list[tuple[PIL.Image.Image | None, str]]) -> PIL.Image.Image:
-    columns = math.ceil(math.sqrt(len(tiles)))
-    width, height = _TILE + _MARGIN, _TILE + _CAPTION + _MARGIN
-    size = columns * width + _MARGIN, -(-len(tiles) // columns) * height + _MARGIN
-    sheet = PIL.Image.new("RGB", size, "white")
-    for i, (picture, caption) in enumerate(tiles):
-        cell = PIL.Image.new("RGB", (_TILE, _TILE + _CAPTION), "#eeeeee")
-        if picture is not None:
-            cell.paste(picture, ((_TILE - picture.width) // 2, (_TILE - picture.height) // 2))
-        ImageDraw.Draw(cell).text((3, _TILE + 2), caption or f"#{i}", "black", font_size=12)
-        sheet.paste(cell, (_MARGIN + i % columns * width, _MARGIN + i // columns * height))
-    return sheet

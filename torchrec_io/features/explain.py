@@ -1,14 +1,19 @@
 """Wording the errors about a record's features."""
 
 import difflib
+from typing import TypeAlias
 
 from ..codec import reference
 from ..codec.interface import Key, Kind, ParseError
 from ..errors import FeatureError, UndecodableError, printable
 from ..records.batch import Records
+from . import image
 from .fields import Field
 from .lists import STORED_DTYPES
 from .values import Misfit
+
+Name: TypeAlias = tuple[str, bool] | None
+"""A feature's key and whether it is a feature list; or None, for a record that is a bare value."""
 
 _AS_BYTES = "Read its payloads with features=bytes, and parse them in a transform."
 
@@ -30,11 +35,32 @@ def is_foreign(payload: bytes) -> bool:
     return not all(name.decode(errors="surrogateescape").isprintable() for name, _ in found)
 
 
+def about(name: Name, problem: str) -> str:
+    """Put a subject in front of a `Misfit`'s problem."""
+    if name is None:
+        return f"the record {problem}".replace("Fixed(bytes)", "features=bytes")
+    return f"{_describe(Key(name[0], Kind.BYTES, name[1]))} {problem}"
+
+
 def not_an_example(records: Records, row: int) -> FeatureError:
+    payload = records.payload(row)
     return FeatureError(
         f"{records.place(row)}: the record is no Example or SequenceExample; it begins "
-        f"{records.payload(row)[:16]!r}. {_AS_BYTES}"
+        f"{payload[:16]!r}. {_how_to_read(payload)}"
     )
+
+
+def _how_to_read(payload: bytes) -> str:
+    if name := image.format_of(payload):
+        return f"For a bare {name} image pass features=Image(), or else features=bytes."
+    if resembles_tensor(payload):
+        return "For a bare tensor pass features=SerializedTensor(), or else features=bytes."
+    return _AS_BYTES
+
+
+def resembles_tensor(value: bytes) -> bool:
+    """Whether a value begins with a dtype and a shape, as a TensorProto does."""
+    return value.startswith(b"\x08") and value[2:3] == b"\x12"
 
 
 def parse_error(records: Records, error: ParseError) -> FeatureError:
@@ -62,7 +88,7 @@ def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError
             f'{_listed(names)}. Name the one to read, as in features={{"name": {field.spec!r}}}.'
         )
     else:
-        problem = f"the record {misfit.problem}".replace("Fixed(bytes)", "features=bytes")
+        problem = about(None, misfit.problem)
     message = f"{records.place(misfit.row)}: {problem}"
     return (
         UndecodableError(message, int(misfit.row)) if misfit.undecodable else FeatureError(message)
@@ -76,7 +102,8 @@ def _describe(key: Key) -> str:
 def _missing(payload: bytes, key: Key) -> str:
     optional = "Pass default= if the feature is optional."
     if is_foreign(payload):
-        return f"no {_describe(key)}: the record seems to be no Example at all. {_AS_BYTES}"
+        way_out = _how_to_read(payload)
+        return f"no {_describe(key)}: the record seems to be no Example at all. {way_out}"
     found = reference.entries(payload, True) or reference.entries(payload, False) or {}
     if (key.name.encode(), False) in found:
         return f"{_describe(key)} has no value. {optional}"

@@ -1,5 +1,6 @@
 """Working out specs from the records themselves."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -7,16 +8,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..codec import memory
-from ..codec.interface import Array, Column, Kind, ParseError
+from ..codec.interface import Column, Kind, ParseError
 from ..errors import FeatureError, printable
 from ..records.batch import Records
 from ..records.scanner import MAX_RECORD_BYTES, Scanner
 from ..storage.files import Source, StorageOptions
 from ..storage.patterns import Files, resolve
 from ..storage.progress import Progress
-from . import image, tensor
+from .contents import Contents, Range, describe_bad
 from .fixed import Fixed
-from .lists import STORED_DTYPES, read_strings
+from .lists import STORED_DTYPES
 from .sequences import FeatureList, VarLen
 from .spec import Spec
 from .stored import Kinds, as_stored, name_in_sample, survey
@@ -31,7 +32,8 @@ def infer_features(
 ) -> dict[str, Spec]:
     """Read the records, and return the tightest specs that hold for all of them.
 
-    Images are recognised by their headers, not decoded. Bytes alone do not say that they are a
+    Images are recognised by their headers, not decoded. If most of a feature's values are images,
+    its spec is an `Image`, and a warning names the others. Bytes alone do not say that they are a
     `Raw` array, so such a feature comes back as `Fixed(bytes)`.
 
     Args:
@@ -48,6 +50,9 @@ def infer_features(
     census = Census()
     for records in read_all(resolve(files, storage_options), limit, max_record_bytes):
         census.add(records)
+    for name, summary in census.summaries.items():
+        if (images := summary.contents.images) and images.bad:
+            warnings.warn("\n".join(describe_bad(name, images)), stacklevel=2)
     return census.features()
 
 
@@ -75,80 +80,6 @@ class MixedKindsError(FeatureError):
 
 
 @dataclass
-class Range:
-    low: int | None = None
-    high: int | None = None
-
-    def add(self, numbers: Array) -> None:
-        if len(numbers):
-            low, high = int(numbers.min()), int(numbers.max())
-            self.low = low if self.low is None else min(self.low, low)
-            self.high = high if self.high is None else max(self.high, high)
-
-
-@dataclass
-class Contents:
-    """What all of a feature's bytes values have been so far. None: not all were that."""
-
-    sizes: Range = field(default_factory=Range)
-    is_text: bool = True
-    images: set[tuple[str, str]] | None = field(default_factory=set)
-    """Formats and modes."""
-    tensors: set[str] | None = field(default_factory=set)
-    """Dtypes."""
-    shape: tuple[int | None, ...] | None = None
-    """Of the images or tensors: None in a dimension that varies."""
-    ranks: set[int] = field(default_factory=set)
-
-    def add(self, column: Column) -> None:
-        self.sizes.add(column.values[:, 1] - column.values[:, 0])
-        if self.is_text or self.images is not None or self.tensors is not None:
-            for value in dict.fromkeys(read_strings(column, "bytes")):
-                self._add_value(value)
-
-    def _add_value(self, value: bytes) -> None:
-        if self.is_text:
-            self.is_text = "".join(value.decode(errors="surrogateescape").split()).isprintable()
-        if self.images is not None:
-            try:
-                with image.opened(value) as found:
-                    self.images.add((str(found.format), found.mode))
-                    self._add_shape((found.height, found.width))
-                    if found.mode in ("I", "F"):
-                        raise ValueError
-            except ValueError:
-                self.images = None
-        if self.tensors is not None:
-            try:
-                _, dtype, shape = tensor.parse(value)
-                if not value.startswith(b"\x08") or value[2:3] != b"\x12":
-                    raise ValueError  # Short strings parse as all sorts of things.
-                tensor.SerializedTensor()._decode_one(np.frombuffer(value, np.uint8))
-                self.tensors.add(dtype)
-                self._add_shape(shape)
-            except ValueError:
-                self.tensors = None
-
-    def _add_shape(self, shape: tuple[int, ...]) -> None:
-        self.ranks.add(len(shape))
-        pairs = zip(shape if self.shape is None else self.shape, shape, strict=False)
-        self.shape = tuple(old if old == new else None for old, new in pairs)
-
-    def blob(self) -> Spec | None:
-        """Return the spec of one value, if they are arrays."""
-        shape = self.shape if len(self.ranks) == 1 else None
-        alike = shape is not None and None not in shape
-        if self.images:
-            modes = {mode for _, mode in self.images}
-            mode = "RGBA" if modes & {"RGBA", "LA"} else "L" if modes <= {"1", "L"} else "RGB"
-            return image.Image("I;16" if modes == {"I;16"} else mode, stack=alike)
-        if self.tensors:
-            dtype = next(iter(self.tensors)) if len(self.tensors) == 1 else None
-            return tensor.SerializedTensor(dtype, shape, stack=alike and dtype is not None)
-        return None
-
-
-@dataclass
 class Summary:
     """What is known about one key."""
 
@@ -160,7 +91,7 @@ class Summary:
     steps: Range = field(default_factory=Range)
     contents: Contents = field(default_factory=Contents)
 
-    def add(self, column: Column) -> None:
+    def add(self, column: Column, records: Records) -> None:
         self.counts.add(column.counts)
         if column.steps is not None:
             self.steps.add(column.steps)
@@ -168,7 +99,7 @@ class Summary:
             np.count_nonzero(column.counts if column.steps is None else column.steps)
         )
         if self.kind is Kind.BYTES:
-            self.contents.add(column)
+            self.contents.add(column, records)
 
     @property
     def stored_dtype(self) -> str:
@@ -202,7 +133,7 @@ class Census:
             self._learn(records)
             parsed = self._decoder.parse(records, memory.empty)
         for each, column in zip(self._decoder.fields, parsed.columns, strict=True):
-            self.summaries[each.key, each.spec._is_list].add(column)
+            self.summaries[each.key, each.spec._is_list].add(column, records)
         self.records += len(records)
 
     def _learn(self, records: Records) -> None:
