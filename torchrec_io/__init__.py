@@ -1,6 +1,7 @@
 """TFRecord files, read in place by PyTorch."""
 
 from importlib import import_module as _import_module
+from sys import modules as _modules
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from .codec import engine
@@ -51,3 +52,6 @@ else:
 
     def __dir__() -> list[str]:
         return __all__
+
+    if _modules.get("torch"):  # Then it costs little, and `torch.load` gets to know `Ragged`.
+        _import_module(".data", __name__)

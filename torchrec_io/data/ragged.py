@@ -6,13 +6,19 @@ from dataclasses import dataclass
 from typing import Any, SupportsIndex, overload
 
 import torch
+import torch.distributed.utils
+
+from . import trainers
 
 
-@dataclass(frozen=True, eq=False)
+# Not frozen, since Lightning casts a dataclass by assigning to the fields of a copy.
+@dataclass(eq=False)
 class Ragged:
     """Rows of different lengths, end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
     This is the layout of `nn.EmbeddingBag(include_last_offset=True)` and of jagged nested tensors.
+    It is a pytree node, which DDP and the trainers move, and `torch.compile`, `torch.export` and
+    `torch.load` accept.
 
     Attributes:
         values: `[total, ...]`.
@@ -55,6 +61,8 @@ class Ragged:
         return self.values[start:end]
 
     def __iter__(self) -> Iterator[torch.Tensor]:
+        if not torch.compiler.is_compiling() and trainers.lightning_guesses_batch_size():
+            return iter([self.offsets[1:]])  # It would take the first row's length for that.
         return iter(torch.split(self.values, self.lengths.tolist()) if len(self) else ())
 
     def to_padded(self, value: float = 0) -> torch.Tensor:
@@ -91,6 +99,21 @@ class Ragged:
         """Return a copy in pinned memory. A DataLoader with `pin_memory=True` calls this."""
         return Ragged(self.values.pin_memory(), self.offsets.pin_memory())
 
+    @property
+    def device(self) -> torch.device:
+        """Where the tensors are."""
+        return self.values.device
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """Like `Tensor.record_stream`."""
+        self.values.record_stream(stream)
+        self.offsets.record_stream(stream)
+
+    @property
+    def data(self) -> "Ragged":
+        """Itself. DDP asks this for `device` and `record_stream`."""
+        return self
+
     def _mask(self) -> torch.Tensor:
         lengths = self.lengths
         longest = int(lengths.max()) if len(self) else 0
@@ -98,3 +121,10 @@ class Ragged:
 
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+torch.export.register_dataclass(Ragged, serialized_type_name="torchrec_io.Ragged")
+torch.serialization.add_safe_globals([Ragged])
+# DDP and FSDP move the inputs that are instances of `(Tensor, PackedSequence)`, and have no hook.
+# Their module uses that name only in `isinstance`, which takes nested tuples.
+_utils = vars(torch.distributed.utils)
+_utils["PackedSequence"] = (_utils["PackedSequence"], Ragged)
