@@ -8,6 +8,7 @@ from .codec import engine
 from .errors import CorruptRecordError, FeatureError, TFRecordError
 from .features.crop import Crop
 from .features.fixed import Fixed
+from .features.hash import Hash
 from .features.image import Image
 from .features.infer import infer_features
 from .features.origin import Origin
@@ -24,6 +25,7 @@ __all__ = [
     "FeatureError",
     "FeatureList",
     "Fixed",
+    "Hash",
     "Image",
     "Loader",
     "Mixture",

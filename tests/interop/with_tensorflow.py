@@ -7,6 +7,7 @@ import torchrec_io as tio
 from tests.features.expected import SPECS, describe
 from tests.features.test_tfds import check_against_tfds
 from tests.fixtures import generate
+from tests.support import FIXTURES
 
 folder = Path(sys.argv[1])
 generate.write_specs(folder)
@@ -24,6 +25,9 @@ for compression in ("", "GZIP", "ZLIB"):
             writer.write(sample)
     records = list(tf.data.TFRecordDataset(str(folder / "ours"), compression))
     assert generate.describe(generate.parse(records)) == theirs
+
+generate.write_hashes(folder)
+assert (folder / "hashes.json").read_text() == (FIXTURES / "hashes.json").read_text()
 
 generate.write_tfds(folder, "rlds", *generate.data_sets()["rlds"])
 check_against_tfds(folder / "rlds")

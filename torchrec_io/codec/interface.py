@@ -166,6 +166,15 @@ class Engine(Protocol):
         Returns None unless all are length-delimited, with a one-byte tag.
         """
 
+    def hash_buckets(self, data: Array, spans: Array, buckets: int, out: Array) -> None:
+        """Fill `out` with the FarmHash Fingerprint64 of each span, modulo `buckets`."""
+
+    def strings(self, data: Array, spans: Array, is_text: bool) -> list[Any]:
+        """Return each span as bytes or as str. The first that is not UTF-8 raises its error."""
+
+    def split(self, items: list[Any], offsets: Array) -> list[list[Any]]:
+        """Return each `items[offsets[i]:offsets[i + 1]]`."""
+
     def try_parse(
         self, records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
     ) -> Parsed | None:

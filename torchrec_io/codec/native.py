@@ -66,6 +66,18 @@ def split_fields(data: Array, starts: Array, ends: Array) -> Array | None:
     return None if count < 0 else out[:count]
 
 
+def hash_buckets(data: Array, spans: Array, buckets: int, out: Array) -> None:
+    _native.hash_buckets(data, np.ascontiguousarray(spans), buckets, out)
+
+
+def strings(data: Array, spans: Array, is_text: bool) -> list[Any]:
+    return _native.strings(data, np.ascontiguousarray(spans), is_text)
+
+
+def split(items: list[Any], offsets: Array) -> list[list[Any]]:
+    return _native.split(items, offsets)
+
+
 def try_parse(
     records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
 ) -> Parsed | None:

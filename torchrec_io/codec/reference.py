@@ -3,7 +3,7 @@
 import errno
 import os
 import struct
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,6 +11,7 @@ from crc32c import crc32c
 from google.protobuf.message import DecodeError
 
 from . import messages
+from .fingerprint import fingerprint64
 from .interface import (
     FOOTER,
     FRAMING,
@@ -146,6 +147,20 @@ def split_fields(data: Array, starts: Array, ends: Array) -> Array | None:
                 return None
             fields.append((message, tag >> 3, start, at))
     return np.array(fields, np.int64).reshape(-1, 4)
+
+
+def hash_buckets(data: Array, spans: Array, buckets: int, out: Array) -> None:
+    out[:] = [fingerprint64(string) % buckets for string in strings(data, spans, False)]
+
+
+def strings(data: Array, spans: Array, is_text: bool) -> list[Any]:
+    view = data.data
+    found = [view[start:end].tobytes() for start, end in spans.tolist()]
+    return [string.decode() for string in found] if is_text else found
+
+
+def split(items: list[Any], offsets: Array) -> list[list[Any]]:
+    return [items[start:end] for start, end in pairwise(offsets.tolist())]
 
 
 def entries(payload: Array | bytes, sequence: bool) -> dict[tuple[bytes, bool], Any] | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import codec
 from ..codec.interface import Array, Column, Kind
 from . import dtypes
 from .spec import Stored
@@ -32,16 +33,13 @@ def read_numbers(column: Column, dtype: str) -> Array:
 
 
 def read_strings(column: Column, dtype: str) -> list[Any]:
-    data = column.data.data
-    strings: list[Any] = [data[start:end].tobytes() for start, end in column.values.tolist()]
-    if dtype == "str":
-        for i, string in enumerate(strings):
-            try:
-                strings[i] = string.decode()
-            except UnicodeDecodeError:
-                problem = f"holds {string[:24]!r}, which is not UTF-8. Read it as bytes."
-                raise Misfit(owner(column.counts, i), problem) from None
-    return strings
+    engine = codec.active()
+    try:
+        return engine.strings(column.data, column.values, dtype == "str")
+    except UnicodeDecodeError as error:
+        position = engine.strings(column.data, column.values, False).index(error.object)
+        problem = f"holds {error.object[:24]!r}, which is not UTF-8. Read it as bytes."
+        raise Misfit(owner(column.counts, position), problem) from None
 
 
 def is_text(value: Any) -> bool:

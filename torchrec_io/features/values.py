@@ -68,7 +68,7 @@ def owner(counts: Array, position: int) -> int:
 
 
 def split(items: list[Any], counts: Array) -> list[list[Any]]:
-    return [items[start:end] for start, end in pairwise(offsets_of(counts).tolist())]
+    return codec.active().split(items, offsets_of(counts))
 
 
 def nested(items: list[Any], shape: Sequence[int]) -> list[Any]:

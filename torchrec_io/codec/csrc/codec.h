@@ -84,6 +84,10 @@ void checksum_spans(Records spans, uint32_t *out);
  * Returns -1 unless all are length-delimited, with a one-byte tag. */
 int64_t split_fields(Records messages, WireField *out, int64_t capacity);
 
+/* ---- fingerprint.c ---- */
+
+uint64_t fingerprint64(const uint8_t *data, uint64_t size);
+
 /* ---- framing.c ---- */
 
 enum { HEADER = 12, FOOTER = 4 };

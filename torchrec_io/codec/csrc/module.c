@@ -138,6 +138,68 @@ static PyObject *py_split_fields(PyObject *self, PyObject *args) {
     return finish(PyLong_FromLongLong(split_fields(r, b[3].buf, room)), b, 4);
 }
 
+/* Where a string starts and ends. */
+typedef struct { int64_t start, end; } Bounds;
+
+/* b[0:2] are data and spans. Returns the number of spans, or -1. */
+static int64_t count_spans(const Py_buffer *b) {
+    const Bounds *spans = b[1].buf;
+    int64_t count = COUNT(b[1], Bounds);
+    if (!HOLDS(b[1], Bounds, count)) return -1;
+    for (int64_t i = 0; i < count; i++)
+        if (spans[i].start < 0 || spans[i].start > spans[i].end || spans[i].end > b[0].len) return -1;
+    return count;
+}
+
+static PyObject *py_hash_buckets(PyObject *self, PyObject *args) {
+    Py_buffer b[3];
+    long long buckets;
+    if (!PyArg_ParseTuple(args, "y*y*Lw*", b, b + 1, &buckets, b + 2)) return NULL;
+    int64_t count = count_spans(b), *out = b[2].buf;
+    if (buckets < 1 || !HOLDS(b[2], int64_t, count)) return finish(misfit(), b, 3);
+    /* A few strings take less time than getting the GIL back. */
+    PyThreadState *thread = b[0].len + b[1].len > 1 << 19 ? PyEval_SaveThread() : NULL;
+    const uint8_t *data = b[0].buf;
+    for (const Bounds *s = b[1].buf; count--; s++)
+        *out++ = fingerprint64(data + s->start, s->end - s->start) % (uint64_t)buckets;
+    if (thread) PyEval_RestoreThread(thread);
+    return finish(Py_NewRef(Py_None), b, 3);
+}
+
+static PyObject *py_strings(PyObject *self, PyObject *args) {
+    Py_buffer b[2];
+    int is_text;
+    if (!PyArg_ParseTuple(args, "y*y*p", b, b + 1, &is_text)) return NULL;
+    int64_t count = count_spans(b);
+    PyObject *list = count < 0 ? misfit() : PyList_New(count);
+    const Bounds *s = b[1].buf;
+    for (int64_t i = 0; list && i < count; i++, s++) {
+        const char *at = (const char *)b[0].buf + s->start;
+        PyObject *string = is_text ? PyUnicode_DecodeUTF8(at, s->end - s->start, NULL)
+                                   : PyBytes_FromStringAndSize(at, s->end - s->start);
+        if (!string || PyList_SetItem(list, i, string) < 0) Py_CLEAR(list);
+    }
+    return finish(list, b, 2);
+}
+
+static PyObject *py_split(PyObject *self, PyObject *args) {
+    PyObject *items;
+    Py_buffer b;
+    if (!PyArg_ParseTuple(args, "O!y*", &PyList_Type, &items, &b)) return NULL;
+    const int64_t *offsets = b.buf;
+    int64_t count = COUNT(b, int64_t) - 1;
+    if (count < 0 || !HOLDS(b, int64_t, count + 1)) return finish(misfit(), &b, 1);
+    /* The collector would run for every few hundred new lists, and none of them is garbage. */
+    int collects = PyGC_Disable();
+    PyObject *rows = PyList_New(count);
+    for (int64_t i = 0; rows && i < count; i++) {
+        PyObject *row = PyList_GetSlice(items, offsets[i], offsets[i + 1]);
+        if (!row || PyList_SetItem(rows, i, row) < 0) Py_CLEAR(rows);
+    }
+    if (collects) PyGC_Enable();
+    return finish(rows, &b, 1);
+}
+
 /* The name and then the prefix lie at `at` in a block of text. */
 typedef struct { int64_t at, name_size, prefix_size, kind, is_list; } Key;
 
@@ -241,9 +303,10 @@ static PyObject *py_parse(PyObject *self, PyObject *args) {
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
-    METHOD(checksums), METHOD(split_fields),
-    METHOD(crc32c), METHOD(use_hardware_crc), METHOD(scan),   METHOD(check),
-    METHOD(read),   METHOD(gather),           METHOD(parse),  {NULL},
+    METHOD(crc32c),    METHOD(use_hardware_crc), METHOD(scan),    METHOD(check),
+    METHOD(read),      METHOD(gather),           METHOD(parse),   METHOD(hash_buckets),
+    METHOD(checksums), METHOD(split_fields),     METHOD(strings), METHOD(split),
+    {NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};

@@ -1,0 +1,84 @@
+"""Strings as the rows of an embedding table."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .. import codec
+from ..codec.interface import Array, Column
+from . import lists
+from .blob import Blob
+from .spec import Context
+from .values import Misfit, Values
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hash(Blob):
+    """One string, as the int64 that `tf.strings.to_hash_bucket_fast` gives.
+
+    So an embedding table that was trained in TensorFlow still fits. `VarLen(Hash(buckets))` reads
+    any number of strings, and batches as a `Ragged`. A writer takes the strings.
+
+    Args:
+        buckets: Ids are from 0 to `buckets - 1`.
+        default: Serves for a missing, kind-less or empty feature: a string to hash, or an id.
+            An empty string in the file is a value, and is hashed.
+        key: The name in the file, if it is not the name in `features`.
+
+    Example:
+        >>> with tio.TFRecordWriter("words.tfrecord") as writer:
+        ...     writer.write({"words": ["Hello", "TensorFlow", "2.x"]})
+        >>> tio.TFRecordDataset("words.tfrecord", {"words": tio.VarLen(tio.Hash(3))})[0]
+        {'words': tensor([0, 2, 2])}
+    """
+
+    buckets: int
+    pad: Any = field(default=None, init=False)
+    stack: bool = field(default=True, init=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.buckets, bool) or not hasattr(self.buckets, "__index__"):
+            raise TypeError(f"buckets must be an integer, not {self.buckets!r}.")
+        self._set("buckets", operator.index(self.buckets))
+        if not 0 < self.buckets < 2**63:
+            raise ValueError(f"buckets must be from 1 to 2**63 - 1, not {self.buckets}.")
+        if isinstance(self.default, str):
+            self._set("default", self.default.encode())
+        super().__post_init__()
+
+    @property
+    def _dtype(self) -> str:
+        return "int64"
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return ()
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        counts = column.counts
+        if column.width == 1 or not len(counts):
+            return self._decode_blobs(column.data, column.values, context)
+        bad = counts != 1 if self.default is None else counts > 1
+        if counts[row := int(bad.argmax())] > 1:
+            raise Misfit(row, f"holds {counts[row]} values, not one. Use VarLen({self!r}).")
+        if bad[row]:
+            raise Misfit(row, "has no value.", missing=True)
+        ids = context.allocate((len(counts),), np.dtype(np.int64))
+        ids[:] = self._default()
+        ids[counts == 1] = self._decode_blobs(column.data, column.values, context)
+        return ids
+
+    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Array:
+        ids = context.allocate((len(spans),), np.dtype(np.int64))
+        codec.active().hash_buckets(data, spans, self.buckets, ids)
+        return ids
+
+    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
+        if not lists.is_text(value):
+            raise ValueError("a hash cannot be undone, so give the string")
+        strings, shape = lists.flat_strings(value)
+        if len(strings) != 1:
+            raise ValueError(f"its shape is {shape}, not ()")
+        return strings[0]
