@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .workloads import Workload, specs
+from .workloads import BUCKETS, Workload, specs
 
 CORES = 2
 
@@ -58,6 +58,8 @@ def tf_data(workload: Workload, files: list[str], parallel_reads: int | None) ->
             context[name] = tf.io.FixedLenFeature(f.shape, f.dtype)
         elif f.form == "ragged":
             context[name] = tf.io.RaggedFeature(tf.as_dtype(f.dtype))
+        elif f.form == "hashed":
+            context[name] = tf.io.RaggedFeature(tf.string)
         elif f.form == "steps":
             steps[name] = tf.io.FixedLenSequenceFeature(f.shape, f.dtype)
         else:
@@ -71,6 +73,8 @@ def tf_data(workload: Workload, files: list[str], parallel_reads: int | None) ->
         for name, f in workload.features.items():
             if f.form == "raw":
                 found[name] = tf.reshape(tf.io.decode_raw(found[name], f.dtype), (-1, *f.shape))
+            elif f.form == "hashed":
+                found[name] = tf.strings.to_hash_bucket_fast(found[name], BUCKETS)
             elif f.form == "tensor":
                 found[name] = tf.ensure_shape(tf.io.parse_tensor(found[name], f.dtype), f.shape)
             elif f.form == "jpeg":

@@ -65,6 +65,7 @@ def targets() -> str:
         ("The same, over our rate with no workers", 0.9, own),
         ("DataLoader, batched stream, 2 workers", 2, on(STREAM, [*PLAIN, "GZIP"])),
         ("`Loader`, other shapes of data", 2, on("Loader", ["ragged", "sequences", "random keys"])),
+        ("`Loader`, hashing", 2, on("Loader", ["string ids"])),
         ("`Loader`, decoding", 1, on("Loader", ["JPEG"])),
         ("`Loader`, over read and CRC alone", 0.6, limit),
         ("tf.data's peak memory, over `Loader`'s", 1, memory),

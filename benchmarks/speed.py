@@ -44,7 +44,7 @@ def summarise(workload: Workload, batches: Iterable[Any]) -> list[tuple[str, lis
             digest, thumbnail = hashlib.sha256(), []
             for name, feature in workload.features.items():
                 value = batch[name]
-                if feature.form == "ragged":
+                if feature.form in ("ragged", "hashed"):
                     splits = as_numpy(getattr(value, "row_splits", getattr(value, "offsets", None)))
                     array = as_numpy(value.values)[splits[row] : splits[row + 1]]
                 else:
@@ -53,7 +53,8 @@ def summarise(workload: Workload, batches: Iterable[Any]) -> list[tuple[str, lis
                     array = array.transpose(1, 2, 0) if len(array) == 3 else array
                     thumbnail = array.reshape(5, 75, 5, 100, 3).mean((1, 3)).ravel().tolist()
                     continue
-                shape = array.shape[1:] if feature.form in ("steps", "ragged") else array.shape
+                varies = feature.form in ("steps", "ragged", "hashed")
+                shape = array.shape[1:] if varies else array.shape
                 if (array.dtype, shape) != (feature.dtype, feature.shape):
                     raise TypeError(f"{name} is {array.dtype} {array.shape}")
                 content = array.tobytes()  # Padding depends on the rest of the batch.

@@ -10,13 +10,14 @@ import numpy as np
 
 Sample = dict[str, Any]
 SHARDS = 4
+BUCKETS = 1_000_003
 
 
 @dataclass(frozen=True)
 class Feature:
     """A feature in neutral terms, which each contender translates into its own."""
 
-    form: str  # fixed, ragged, steps, raw, tensor or jpeg
+    form: str  # fixed, ragged, steps, hashed, raw, tensor or jpeg
     dtype: str
     shape: tuple[int, ...] = ()
 
@@ -85,6 +86,13 @@ def _sequence(rng: np.random.Generator) -> Sample:
     return {"states": states, "actions": actions, "label": rng.integers(2)}
 
 
+def _string_ids(rng: np.random.Generator) -> Sample:
+    def ids() -> list[str]:
+        return [f"{n:08x}" for n in rng.integers(2**32, size=rng.integers(6))]
+
+    return {name: ids() for name in _HASHED} | {"label": rng.integers(2)}
+
+
 _INT = Feature("fixed", "int64")
 _LABEL = {"label": _INT}
 _CLICKS = (
@@ -101,6 +109,7 @@ _RAW = {"image": Feature("raw", "uint8", (32, 32, 3))}
 _RAW |= dict.fromkeys(["height", "width", "depth", "label"], _INT)
 _TENSORS = dict.fromkeys(["image", "mask"], Feature("tensor", "float32", (256, 256, 3)))
 _RAGGED = {"history": Feature("ragged", "int64"), "weights": Feature("ragged", "float32")}
+_HASHED = {f"cat_{i}": Feature("hashed", "int64") for i in range(26)}
 _STEPS = {"states": Feature("steps", "float32", (16,)), "actions": Feature("steps", "int64")}
 
 PLAIN = {
@@ -116,6 +125,7 @@ WORKLOADS = PLAIN | {
     "ragged": Workload(_RAGGED | _LABEL, 256, _ragged),
     "sequences": Workload(_STEPS | _LABEL, 128, _sequence),
     "random keys": Workload(_CLICKS, 1024, _clicks, shuffle_keys=True),
+    "string ids": Workload(_HASHED | _LABEL, 1024, _string_ids),
 }
 
 
@@ -125,6 +135,7 @@ def specs(workload: Workload) -> dict[str, Any]:
     makers: dict[str, Callable[..., Any]] = {
         "fixed": tio.Fixed,
         "ragged": tio.VarLen,
+        "hashed": lambda dtype, shape: tio.VarLen(tio.Hash(BUCKETS)),
         "steps": lambda dtype, shape: tio.FeatureList(tio.Fixed(dtype, shape), pad=0),
         "raw": tio.Raw,
         "tensor": tio.SerializedTensor,
