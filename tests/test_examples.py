@@ -42,6 +42,10 @@ def test_training_takes_the_users_files(corpus):
     assert numbers(done.stdout)[-1] > 75
 
 
+def test_embedding_bags_learn_from_hashed_strings(tmp_path):
+    assert numbers(python(EXAMPLES / "embedding_bags.py", cwd=tmp_path).stdout)[-1] > 99
+
+
 def test_a_policy_learns_from_rlds_steps():
     losses = numbers(
         python(EXAMPLES / "rlds_policy.py", FIXTURES / "tfds/rlds", "--epochs", 100).stdout

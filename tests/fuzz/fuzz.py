@@ -66,6 +66,11 @@ def tensor():
     return maybe(bytes([8, dtype]) + field(2, dims) + rng.choices(content, [4, 1, 1])[0], 0.2)
 
 
+def string():
+    size = rng.randint(0, rng.choice([9, 9, 70, 200]))
+    return rng.choice([rng.randbytes(size), ("aé€😀" * size).encode()[:size]])
+
+
 def feature(name):
     count = rng.choice([0, 1, 1, 1, 2, 9, 70, 300])
     if name == b"i":
@@ -77,7 +82,7 @@ def feature(name):
         return field(2, field(1, rng.randbytes(4 * count)))
     if name == b"t":
         return field(1, field(1, tensor()))
-    return field(1, b"".join(field(1, rng.randbytes(rng.randint(0, 9))) for _ in range(count % 5)))
+    return field(1, b"".join(field(1, string()) for _ in range(count % 5)))
 
 
 def entries(names, value):
@@ -207,6 +212,9 @@ TARGETS = {
     "example": parsing(
         lambda: field(1, entries(NAMES, feature)),
         PLAIN,
+        {"b": tio.VarLen(tio.Hash(2**63 - 1))},
+        {"b": tio.VarLen(str)},
+        {"name": tio.Hash(7, default=-1)},
         {"a longer name": tio.VarLen(tio.Raw("uint8", pad=1))},
         {"i": tio.Fixed("int32", default=0), "b": tio.Raw("bool", ("i", -1), default=0, pad=0)},
     ),
