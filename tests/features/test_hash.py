@@ -37,9 +37,11 @@ def test_lists_of_strings_batch_as_ragged_or_padded(tmp_path):
     assert padded[1]["x"].dtype == torch.int64
 
 
-def test_a_list_too_long_to_hash_under_the_gil(tmp_path):
-    dataset = read(tmp_path, tio.VarLen(tio.Hash(1000)), STRINGS * 12)
-    assert dataset[0]["x"].tolist() == IDS * 12
+def test_a_long_list_is_hashed_into_two_tables(tmp_path):
+    path = write(tmp_path / "data", [example(x=strings(*STRINGS * 12))])
+    features = {size: tio.VarLen(tio.Hash(int(size)), key="x") for size in TENSORFLOW}
+    expected = {size: ids * 12 for size, ids in TENSORFLOW.items()}
+    assert plain(tio.TFRecordDataset(path, features)[0]) == expected
 
 
 @pytest.mark.parametrize(("default", "expected"), [(-1, -1), (STRINGS[9], IDS[9]), ("", IDS[0])])

@@ -213,7 +213,7 @@ TARGETS = {
         lambda: field(1, entries(NAMES, feature)),
         PLAIN,
         {"b": tio.VarLen(tio.Hash(2**63 - 1))},
-        {"b": tio.VarLen(str)},
+        {"b": tio.VarLen(str), "ids": tio.VarLen(tio.Hash(1000), key="b")},
         {"name": tio.Hash(7, default=-1)},
         {"a longer name": tio.VarLen(tio.Raw("uint8", pad=1))},
         {"i": tio.Fixed("int32", default=0), "b": tio.Raw("bool", ("i", -1), default=0, pad=0)},

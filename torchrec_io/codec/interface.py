@@ -47,6 +47,8 @@ class Key(NamedTuple):
     is_list: bool = False
     prefix: bytes = b""
     """If all of the key's bytes values begin with this, an engine may leave it out."""
+    buckets: int = 0
+    """Unless 0, an engine may give what `hash_buckets` would, instead of the bytes values."""
 
 
 class Query:
@@ -114,6 +116,8 @@ class Column:
     """For a feature list, the number of rows in each record."""
     is_stripped: bool = False
     """Whether the key's prefix has been left out."""
+    is_hashed: bool = False
+    """Whether `values` are the ids of bytes values, in the key's buckets."""
 
 
 class Parsed(NamedTuple):

@@ -98,10 +98,15 @@ class _Plan:
         self.has_prefixes = strips and any(key.prefix for key in query.keys)
         text, rows = bytearray(), []
         self._dtypes: list[np.dtype[Any]] = []  # One for each output.
-        for name, kind, is_list, prefix in query.keys:
-            rows.append((len(text), len(name.encode()), len(prefix * strips), kind, is_list))
+        for name, kind, is_list, prefix, buckets in query.keys:
+            prefix_size = len(prefix) if strips else 0
+            rows.append((len(text), len(name.encode()), prefix_size, kind, is_list, buckets))
             text += name.encode() + prefix
-            self._dtypes += [_DTYPES[kind], *[_INT64] * ((kind is Kind.BYTES) + is_list)]
+            self._dtypes.append(_INT64 if buckets else _DTYPES[kind])
+            if kind is Kind.BYTES and not buckets:
+                self._dtypes.append(_INT64)
+            if is_list:
+                self._dtypes.append(_INT64)
         self._text, self._table = bytes(text), np.array(rows, np.int64)
         self._forecast = Forecast(len(self._dtypes))
 
@@ -135,7 +140,9 @@ class _Plan:
         firsts = counts[0].tolist() if len(counts) else [None] * len(varies)
         for key, rows, first, differs in zip(self._keys, counts.T, firsts, varies, strict=True):
             column = Column(take(), NO_DATA, rows, None if differs else first)
-            if key.kind is Kind.BYTES:
+            if key.buckets:
+                column.is_hashed = True
+            elif key.kind is Kind.BYTES:
                 column.data, column.values = column.values, take().reshape(-1, 2)
                 column.is_stripped = self.has_prefixes and bool(key.prefix)
             if key.is_list:

@@ -51,8 +51,8 @@ class SpecDecoder:
         self._stored = [field for field in self.fields if not isinstance(field.spec, Origin)]
         keys: dict[tuple[str, bool], Key] = {}
         for key in self._keys():
-            if (other := keys.setdefault((key.name, key.is_list), key)).prefix != key.prefix:
-                keys[key.name, key.is_list] = other._replace(prefix=b"")
+            if (other := keys.setdefault((key.name, key.is_list), key)) != key:
+                keys[key.name, key.is_list] = other._replace(prefix=b"", buckets=0)
             if other.kind != key.kind:
                 raise ValueError(
                     f'Feature "{key.name}" is read both as {other.kind!s} and as {key.kind!s}.'
@@ -71,7 +71,8 @@ class SpecDecoder:
 
     def _keys(self) -> Iterable[Key]:
         for field in self._stored:
-            yield Key(field.key, field.spec._kind, field.spec._is_list, field.spec._prefix)
+            spec = field.spec
+            yield Key(field.key, spec._kind, spec._is_list, spec._prefix, spec._buckets)
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
     def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:

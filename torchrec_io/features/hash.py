@@ -56,10 +56,16 @@ class Hash(Blob):
     def _shape(self) -> tuple[int, ...]:
         return ()
 
+    @property
+    def _buckets(self) -> int:
+        return self.buckets
+
     def _decode(self, column: Column, context: Context) -> Values:
-        counts = column.counts
+        counts, found = column.counts, column.values
+        if not column.is_hashed:
+            found = self._decode_blobs(column.data, column.values, context)
         if column.width == 1 or not len(counts):
-            return self._decode_blobs(column.data, column.values, context)
+            return found
         bad = counts != 1 if self.default is None else counts > 1
         if counts[row := int(bad.argmax())] > 1:
             raise Misfit(row, f"holds {counts[row]} values, not one. Use VarLen({self!r}).")
@@ -67,7 +73,7 @@ class Hash(Blob):
             raise Misfit(row, "has no value.", missing=True)
         ids = context.allocate((len(counts),), np.dtype(np.int64))
         ids[:] = self._default()
-        ids[counts == 1] = self._decode_blobs(column.data, column.values, context)
+        ids[counts == 1] = found
         return ids
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Array:

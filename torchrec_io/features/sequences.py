@@ -55,6 +55,10 @@ class _Sequence(Spec):
         return self._item._prefix
 
     @property
+    def _buckets(self) -> int:
+        return self._item._buckets
+
+    @property
     def _siblings(self) -> tuple[str, ...]:
         return self._item._siblings
 
@@ -132,7 +136,7 @@ class VarLen(_Sequence):
     """Any number of items. A sample is `[n, *shape]`, and a batch a `Ragged`. Missing is empty.
 
     Args:
-        dtype: As for `Fixed`; or a `Raw`, `SerializedTensor` or `Image` for each bytes value.
+        dtype: As for `Fixed`; or a `Raw`, `SerializedTensor`, `Image` or `Hash` for each value.
         shape: The shape of one item.
         pad: Makes a batch `[B, longest, *shape]`, padded with this value.
         key: The name in the file, if it is not the name in `features`.
@@ -155,7 +159,7 @@ class VarLen(_Sequence):
             self._set("_fixed", Fixed(self.dtype, self.shape))
         elif not isinstance(self.dtype, Blob) or self.shape:
             raise TypeError(
-                "VarLen takes a dtype and a shape, or one Raw, SerializedTensor or Image; "
+                "VarLen takes a dtype and a shape, or one Raw, SerializedTensor, Image or Hash; "
                 f"not {self!r}."
             )
         super().__post_init__()
@@ -166,6 +170,8 @@ class VarLen(_Sequence):
 
     def _decode(self, column: Column, context: Context) -> Values:
         counts = column.counts
+        if column.is_hashed:
+            return Flat(column.values, offsets_of(counts))
         if isinstance(self.dtype, Blob):
             items = replace(column, counts=np.ones(len(column.values), np.int64), width=1)
             return self._decode_items(items, counts, context, "value")

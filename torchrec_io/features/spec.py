@@ -59,6 +59,11 @@ class Spec(ABC):
         return b""
 
     @property
+    def _buckets(self) -> int:
+        """Unless 0, its column may come already hashed into this many."""
+        return 0
+
+    @property
     def _siblings(self) -> tuple[str, ...]:
         """The integer features that decoding needs."""
         return ()

@@ -45,6 +45,7 @@ typedef struct { uint8_t *base; int64_t capacity, used; } Sink;
 typedef struct Column {
     const uint8_t *name, *prefix; /* Each bytes value must begin with `prefix`, which is cut off. */
     int64_t name_size, prefix_size, kind;
+    uint64_t buckets; /* Unless 0, each bytes value becomes an int64: its fingerprint, modulo this. */
     bool is_list;
     Sink values; /* int64s, floats, or the bytes of strings end to end. */
     Sink spans;  /* For each string, its start and end in `values`. */

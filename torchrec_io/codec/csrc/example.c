@@ -76,6 +76,9 @@ INLINE int64_t put_list(Column *c, Span list, int kind) {
             if (span_size(body) == 4) put(&c->values, body.at, 4); /* One move, and no call. */
             else put(&c->values, body.at, span_size(body));
             count += span_size(body) / 4;
+        } else if (kind == BYTES && tag == TAG(1, SIZED) && c->buckets) {
+            put(&c->values, (uint64_t[]){fingerprint64(body.at, span_size(body)) % c->buckets}, 8);
+            count++;
         } else if (kind == BYTES && tag == TAG(1, SIZED)) {
             int64_t skip = c->prefix_size;
             if (skip && (span_size(body) < skip || memcmp(body.at, c->prefix, skip))) return -1;

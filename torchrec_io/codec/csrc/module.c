@@ -201,7 +201,7 @@ static PyObject *py_split(PyObject *self, PyObject *args) {
 }
 
 /* The name and then the prefix lie at `at` in a block of text. */
-typedef struct { int64_t at, name_size, prefix_size, kind, is_list; } Key;
+typedef struct { int64_t at, name_size, prefix_size, kind, is_list, buckets; } Key;
 
 /* What one call to parse holds. */
 typedef struct {
@@ -244,9 +244,9 @@ static bool start_job(Job *job, const Py_buffer *b, int64_t records, PyObject *o
         const uint8_t *name = (const uint8_t *)b[0].buf + key->at;
         *c = (Column){.name = name, .name_size = key->name_size, .kind = key->kind,
                       .prefix = name + key->name_size, .prefix_size = key->prefix_size,
-                      .is_list = key->is_list};
+                      .is_list = key->is_list, .buckets = key->buckets};
         if (!add_sink(job, &c->values, outputs, c->kind == INT64 ? 8 : 1) ||
-            (c->kind == BYTES && !add_sink(job, &c->spans, outputs, 1)) ||
+            (c->kind == BYTES && !c->buckets && !add_sink(job, &c->spans, outputs, 1)) ||
             (c->is_list && !add_sink(job, &c->steps, outputs, 1)))
             return false;
     }
