@@ -1,14 +1,44 @@
-"""Encoded images to pixels, a batch at a time."""
+"""Encoded images to pixels, a batch at a time.
 
+1. Read every header, and fill in a table with one job for each image.
+2. Place the boxes, and allocate the output.
+3. One native call does the jobs of ordinary JPEGs.
+4. Pillow decodes the rest one by one, and words every error.
+"""
+
+import functools
+import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import numpy as np
+import PIL.ImageFile
 
 from ..interface import Allocate, Array
 from . import colours, reference
-from .formats import opened
-from .plan import DONE, JOB, Style
+from .formats import INCOMPLETE, damaged, format_of, opened
+from .plan import DAMAGED, DONE, FOR_LIBJPEG, JOB, Style
+
+# Imported now, since an import in a pool thread could be under way at a fork.
+try:
+    from . import native
+except ImportError as error:
+    _MISSING: str | None = str(error)
+else:
+    _MISSING = None
+
+
+class Engine(Protocol):
+    def read_headers(self, data: Array, jobs: Array, style: Style) -> None:
+        """Mark the jobs that `decode` takes, and fill in their sizes and channels."""
+
+    def decode(self, data: Array, jobs: Array, style: Style, out: Array) -> None:
+        """Do those jobs, and set their states."""
+
+    def resize(self, pixels: Array, job: np.void, style: Style, out: Array) -> None:
+        """Do a job whose image is decoded already, to `[H, W, C]`."""
 
 
 class ImageError(Exception):
@@ -30,26 +60,40 @@ def decode(
 
     `crop` is given the images' widths and heights, and returns their boxes.
     """
+    choice = os.environ.get("TORCHREC_IO_ENGINE")
+    engine: Engine = reference if _MISSING or choice == "python" else native
     jobs = np.zeros(len(spans), JOB)
     jobs["start"], jobs["end"] = spans.T
-    is_jpeg = _read_headers(data, jobs)
+    is_jpeg = _read_headers(engine, data, jobs, style)
+    if _MISSING and choice != "python" and is_jpeg.any():
+        _warn_once()
     _place_boxes(jobs, style, crop, is_jpeg)
 
     sizes = jobs["channels"] * jobs["out_height"] * jobs["out_width"]
     jobs["offset"] = sizes.cumsum() - sizes
     out = allocate((int(sizes.sum()),), np.dtype(np.uint16 if style.is_deep else np.uint8))
-
-    def target(row: int) -> Array:
-        return style.shaped(out[jobs["offset"][row] :][: sizes[row]], jobs[row])
-
+    engine.decode(data, jobs, style, out)
     for row in np.flatnonzero(jobs["state"] != DONE).tolist():
         with _blaming(row):
-            _with_pillow(data, jobs[row], style, target(row))
+            _with_pillow(engine, data, jobs[row], style, out)
 
-    shapes = jobs[["channels", "out_height", "out_width"]]
-    if (shapes == shapes[0]).all():
+    if (sizes == sizes[0]).all() and all(
+        (jobs[name] == jobs[name][0]).all() for name in ("out_height", "out_width")
+    ):
         return style.shaped(out, jobs[0], len(jobs))
-    return [target(row) for row in range(len(jobs))]
+    return [style.target(out, job) for job in jobs]
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        f"torchrec_io's JPEG extension is not available ({_MISSING}), so it decodes the same "
+        "images more slowly, with Pillow. Install a C compiler and libjpeg-turbo's headers "
+        "(libjpeg-dev with apt, libjpeg-turbo-devel with dnf, libjpeg-turbo with conda), and "
+        "reinstall torchrec_io.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 @contextmanager
@@ -60,10 +104,12 @@ def _blaming(row: int) -> Iterator[None]:
         raise ImageError(row, error) from None
 
 
-def _read_headers(data: Array, jobs: Array) -> Array:
+def _read_headers(engine: Engine, data: Array, jobs: Array, style: Style) -> Array:
     """Fill in each image's size and channels, and return which are JPEGs."""
-    is_jpeg = np.zeros(len(jobs), bool)
-    for row, job in enumerate(jobs):
+    engine.read_headers(data, jobs, style)
+    is_jpeg: Array = jobs["state"] == FOR_LIBJPEG
+    for row in np.flatnonzero(~is_jpeg).tolist():
+        job = jobs[row]
         with _blaming(row), opened(data[job["start"] : job["end"]].tobytes()) as image:
             job["width"], job["height"] = image.size
             job["channels"] = colours.stored_channels(image)
@@ -87,17 +133,28 @@ def _place_boxes(
         )
         for shrink in (2, 4, 8):
             jobs["shrink"][is_jpeg & (room >= shrink)] = shrink
+    # The order changes the rounding. This is Pillow 13's rule, kept whichever version is installed.
+    rows_lost = jobs["box_height"] // jobs["shrink"] - jobs["out_height"]
+    columns_lost = jobs["box_width"] // jobs["shrink"] - jobs["out_width"]
+    jobs["down_first"] = rows_lost > np.maximum(2 * columns_lost, 0)
 
 
-def _with_pillow(data: Array, job: np.void, style: Style, target: Array) -> None:
-    pixels = colours.decode(
-        data[job["start"] : job["end"]].tobytes(),
-        int(job["channels"]),
-        is_deep=style.is_deep,
-        ids=style.ids,
-        shrink=int(job["shrink"]),
-        is_resized=style.size is not None,
-    )
-    if style.size:
-        pixels = reference.resize(pixels, job, style.resample)
-    target[...] = pixels.transpose(2, 0, 1)
+def _with_pillow(engine: Engine, data: Array, job: np.void, style: Style, out: Array) -> None:
+    if job["state"] == DAMAGED and not PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
+        raise damaged("JPEG", INCOMPLETE)
+    shrink = int(job["shrink"])
+    encoded = data[job["start"] : job["end"]].tobytes()
+    pixels = colours.decode(encoded, int(job["channels"]), shrink, style)
+    if pixels.shape[:2] != (-(-job["height"] // shrink), -(-job["width"] // shrink)):
+        raise damaged(format_of(encoded), "its size is not the one in its header")
+    target = style.target(out, job)
+    if not style.size:
+        target[...] = pixels.transpose(2, 0, 1)
+        return
+    blends = style.resample != "nearest" and (job["box_height"], job["box_width"]) != style.size
+    if blends and job["channels"] in (2, 4) and not style.is_deep:
+        # As in Pillow, so that the colours of clear pixels do not bleed into others.
+        engine.resize(colours.premultiplied(pixels), job, style, out)
+        target[...] = colours.premultiplied(target.transpose(1, 2, 0), undo=True).transpose(2, 0, 1)
+    else:
+        engine.resize(pixels, job, style, out)

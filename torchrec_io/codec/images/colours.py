@@ -7,6 +7,7 @@ import PIL.Image
 
 from ..interface import Array
 from .formats import load_jpeg, opened
+from .plan import Style
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 """The 8-bit mode for each number of channels."""
@@ -14,10 +15,6 @@ MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _DEEP_PNGS = {"I;16B", "LA;16B", "RGB;16B", "RGBA;16B"}
 # Pillow stretches gray of fewer bits to 0..255.
 _GRAY_STEPS = {"L;2": 85, "L;4": 17}
-
-
-class NoIds(ValueError):
-    """An image is sound, but holds no class ids."""
 
 
 def stored_channels(image: PIL.Image.Image) -> int:
@@ -33,30 +30,38 @@ def stored_channels(image: PIL.Image.Image) -> int:
     return bands if image.mode in ("RGBA", "LA") else 3 if bands > 2 else 1
 
 
-def decode(
-    encoded: bytes, channels: int, *, is_deep: bool, ids: bool, shrink: int, is_resized: bool
-) -> Array:
-    """Return `[H, W, channels]` pixels: uint16 if `is_deep`, and unconverted if `ids`."""
+def decode(encoded: bytes, channels: int, shrink: int, style: Style) -> Array:
+    """Return a whole image as `[H, W, channels]`; a JPEG at `1 / shrink` of its size."""
     with opened(encoded) as image:
         layout, mode = _layout(image), MODES[channels]
         if image.mode in ("I", "F"):
             raise ValueError("it has 32-bit pixels")
         if image.format == "JPEG":
-            image = load_jpeg(encoded, gray=channels < 3 and not ids, shrink=shrink)
+            image = load_jpeg(encoded, gray=channels < 3 and not style.ids, shrink=shrink)
         elif _is_bmp32(image) and mode in ("LA", "RGBA"):
             image = _with_layout(image, "RGBA", "BGRA")
         image.load()
 
-        if ids:
+        if style.ids:
             pixels = np.asarray(image)
-        elif is_deep and (layout in _DEEP_PNGS or image.mode.startswith("I;16")):
+        elif style.is_deep and (layout in _DEEP_PNGS or image.mode.startswith("I;16")):
             return _deep_channels(_deep_pixels(image, layout, encoded), image, channels)
         else:
-            pixels = np.asarray(_converted(image, mode, is_resized))
-    if ids:
+            pixels = np.asarray(_converted(image, mode, style.size is not None))
+    if style.ids:
         return _ids(pixels, image.mode, layout)[..., None]
     pixels = pixels.reshape(image.height, image.width, channels)
-    return pixels.astype(np.uint16) * np.uint16(257) if is_deep else pixels
+    return pixels.astype(np.uint16) * np.uint16(257) if style.is_deep else pixels
+
+
+def premultiplied(pixels: Array, undo: bool = False) -> Array:
+    """Weight the colours of `[H, W, 2 or 4]` pixels by their alpha, or undo that."""
+    height, width, channels = pixels.shape
+    plain = MODES[channels]
+    weighted = plain.replace("A", "a")
+    source, target = (weighted, plain) if undo else (plain, weighted)
+    image = PIL.Image.frombytes(source, (width, height), pixels.tobytes()).convert(target)
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(pixels.shape)
 
 
 def _layout(image: Any) -> str | None:
@@ -100,12 +105,12 @@ def _ids(pixels: Array, mode: str, layout: str | None) -> Array:
     if mode in ("PA", "LA"):
         return pixels[..., 0]
     if not mode.startswith("I;16"):
-        raise NoIds(
+        raise ValueError(
             f'holds a colour image ({mode}), which has no class ids for mode "P". Read it with '
             'Image(resample="nearest"), and map its colours to ids.'
         )
     if pixels.max() > 255:
-        raise NoIds(
+        raise ValueError(
             f'holds ids up to {pixels.max()}, and mode "P" is uint8. Read it with '
             'Image("I;16", resample="nearest").'
         )

@@ -24,6 +24,8 @@ _SIGNATURES = {
     b"\xff\x4f\xff\x51": "JPEG2000",
 }
 
+INCOMPLETE = "some of its data is damaged or missing"
+
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _SEQUENTIAL, _PROGRESSIVE, _START_OF_SCAN, _END = {0xC0, 0xC1}, 0xC2, 0xDA, 0xD9
 _RESTARTS = range(0xD0, 0xD8)
@@ -101,8 +103,10 @@ def load_jpeg(jpeg: bytes, gray: bool, shrink: int) -> PIL.Image.Image:
         return image
 
     pieces, markers = _split_jpeg(jpeg)
-    if _END not in markers or PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
+    if PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
         return load(b"".join(pieces))
+    if _END not in markers:
+        raise damaged("JPEG", "it is truncated")
     if len(pieces) == 2 and markers & _SEQUENTIAL:
         # With no marker after its one run of data, a decoder that wants more reports that.
         return load(pieces[0] + bytes(_READ_AHEAD))
@@ -111,7 +115,7 @@ def load_jpeg(jpeg: bytes, gray: bool, shrink: int) -> PIL.Image.Image:
         # Bytes that follow a run of data change the pixels only if it was short.
         padded = load(bytes(range(1, 255, 4)).join(pieces))
         if padded.tobytes() != image.tobytes():
-            raise damaged("JPEG", "some of its data is missing")
+            raise damaged("JPEG", INCOMPLETE)
     return image
 
 

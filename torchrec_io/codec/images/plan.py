@@ -17,6 +17,7 @@ JOB = np.dtype(
             *("left", "top", "box_width", "box_height", "flip"),
             "shrink",  # A JPEG is decoded at 1 / shrink of its size.
             *("out_width", "out_height"),
+            "down_first",  # Whether the height is resized before the width.
             "offset",  # Where its pixels begin in the output.
             "state",
         )
@@ -25,7 +26,7 @@ JOB = np.dtype(
 """One image's row."""
 
 # The states of a job.
-FOR_PILLOW, FOR_LIBJPEG, DONE = range(3)
+FOR_PILLOW, FOR_LIBJPEG, DONE, DAMAGED = range(4)
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Style:
     resample: str
     channels_last: bool
     draft: bool
+
+    def target(self, out: Array, job: np.void) -> Array:
+        """Return a job's part of the output, as `[C, H, W]`."""
+        size = job["channels"] * job["out_height"] * job["out_width"]
+        return self.shaped(out[job["offset"] :][:size], job)
 
     def shaped(self, pixels: Array, job: np.void, *count: int) -> Array:
         """View the output's flat pixels as `[*count, C, H, W]`."""

@@ -1,30 +1,49 @@
-"""Crops and resizes with Pillow, which defines what is right."""
+"""The reference image engine: leaves everything to Pillow, which defines what is right."""
 
 import numpy as np
 import PIL.Image
 
 from ..interface import Array
-from .colours import MODES
+from .plan import Style
+
+# In these modes Pillow treats alpha as any other channel.
+_MODES = {1: "L", 2: "La", 3: "RGB", 4: "RGBa"}
 
 
-def resize(pixels: Array, job: np.void, resample: str) -> Array:
-    """Cut the job's box out of `[H, W, C]` pixels, resize it and flip it."""
+def read_headers(data: Array, jobs: Array, style: Style) -> None:
+    pass
+
+
+def decode(data: Array, jobs: Array, style: Style, out: Array) -> None:
+    pass
+
+
+def resize(pixels: Array, job: np.void, style: Style, out: Array) -> None:
     shrink = int(job["shrink"])
     left, top = int(job["left"]), int(job["top"])
     right, bottom = left + int(job["box_width"]), top + int(job["box_height"])
     # In an image that was decoded smaller, a box's edges may fall inside pixels.
     x, y = left // shrink, top // shrink
     pixels = pixels[y : -(-bottom // shrink), x : -(-right // shrink)]
-    box = (left / shrink - x, top / shrink - y, right / shrink - x, bottom / shrink - y)
-    size = int(job["out_width"]), int(job["out_height"])
-    method = PIL.Image.Resampling[resample.upper()]
-
     height, width, channels = pixels.shape
-    if pixels.dtype == np.uint8:
-        image = PIL.Image.frombytes(MODES[channels], (width, height), pixels.tobytes())
-        pixels = np.asarray(image.resize(size, method, box)).reshape(size[1], size[0], channels)
-    else:
+    new_width, new_height = int(job["out_width"]), int(job["out_height"])
+    method = PIL.Image.Resampling[style.resample.upper()]
+
+    def across(image: PIL.Image.Image) -> PIL.Image.Image:
+        box = left / shrink - x, 0, right / shrink - x, image.height
+        return image.resize((new_width, image.height), method, box)
+
+    def down(image: PIL.Image.Image) -> PIL.Image.Image:
+        box = 0, top / shrink - y, image.width, bottom / shrink - y
+        return image.resize((image.width, new_height), method, box)
+
+    def both(image: PIL.Image.Image) -> PIL.Image.Image:
+        return across(down(image)) if job["down_first"] else down(across(image))
+
+    if style.is_deep:
         planes = [PIL.Image.fromarray(pixels[..., c].astype(np.int32)) for c in range(channels)]
-        resized = np.stack([np.asarray(plane.resize(size, method, box)) for plane in planes], 2)
-        pixels = resized.clip(0, 65535).astype(np.uint16)
-    return pixels[:, ::-1] if job["flip"] else pixels
+        pixels = np.stack([np.asarray(both(plane)) for plane in planes], 2).clip(0, 65535)
+    else:
+        image = both(PIL.Image.frombytes(_MODES[channels], (width, height), pixels.tobytes()))
+        pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(new_height, new_width, channels)
+    style.target(out, job)[...] = (pixels[:, ::-1] if job["flip"] else pixels).transpose(2, 0, 1)

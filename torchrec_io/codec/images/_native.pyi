@@ -1,0 +1,15 @@
+"""The image extension. `jobs` is an array of `plan.JOB`, and `filter` an index of `FILTERS`."""
+
+from ..interface import Array
+
+def read_headers(data: Array, jobs: Array, /) -> None:
+    """Mark the JPEGs that `decode` takes as FOR_LIBJPEG, and fill in their sizes and channels."""
+
+def decode(data: Array, jobs: Array, out: Array, filter: int, channels_last: bool, /) -> None:
+    """Do the jobs that are FOR_LIBJPEG, and mark each as DONE, DAMAGED or FOR_PILLOW."""
+
+def resize(pixels: Array, jobs: Array, out: Array, filter: int, channels_last: bool, /) -> None:
+    """Do one job whose image is decoded already, to uint8 `[H, W, C]`."""
+
+def use_avx2(wanted: bool, /) -> bool:
+    """Choose between the AVX2 and the portable kernels, and return whether it is AVX2."""

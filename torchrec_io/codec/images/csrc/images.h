@@ -1,0 +1,92 @@
+/* Decodes JPEGs and resizes images, a row at a time, straight into a batch.
+ *
+ * Results equal Pillow's, bit for bit: the same weights in the same fixed point, one direction
+ * at a time. Rows pass between the steps with four bytes a pixel, whatever their channels. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+enum { MAX_SIDE = 65535 }; /* Of an image, before and after. No product of sizes can overflow. */
+
+/* These mirror plan.py. */
+enum { NEAREST, BILINEAR, BICUBIC, LANCZOS };
+enum { FOR_PILLOW, FOR_LIBJPEG, DONE, DAMAGED };
+typedef struct {
+    int64_t start, end;
+    int64_t width, height, channels;
+    int64_t left, top, box_width, box_height, flip;
+    int64_t shrink;
+    int64_t out_width, out_height;
+    int64_t down_first;
+    int64_t offset;
+    int64_t state;
+} Job;
+
+/* The weights of two neighbouring pixels. Each has 22 bits after the point, and is split so that
+ * it suits 16-bit multipliers. */
+enum { PRECISION = 22, LOW_BITS = 11 };
+typedef struct {
+    int16_t high[2], low[2];
+} Pair;
+
+/* How one direction is resized: output i is a weighted sum of inputs from first[i] on. */
+enum { BLOCK = 8 }; /* Outputs are padded to a multiple of this, with weights of zero. */
+typedef struct {
+    int start, length; /* The inputs that the box touches. `first` counts from `start`. */
+    int count, pairs;
+    int *first;
+    Pair *weights; /* [count][pairs] */
+} Axis;
+
+/* The inner loops. */
+typedef struct {
+    /* Resizes a row. It reads up to 2 * pairs pixels past `in`, and writes whole blocks. */
+    void (*across)(const Axis *axis, const uint8_t *in, uint8_t *out);
+    /* Sums `count` bytes from `at` on in 2 * pairs rows. */
+    void (*down)(uint8_t *const *rows, const Pair *weights, int pairs, size_t at, int count,
+                 uint8_t *out);
+    /* Keeps `channels` of each pixel, in planes that are `plane` apart, or side by side if 0. */
+    void (*store)(const uint8_t *in, int count, int channels, size_t plane, uint8_t *out);
+} Kernels;
+
+extern const Kernels portable_kernels;
+const Kernels *avx2_kernels(void); /* NULL if the CPU lacks it. */
+
+typedef struct {
+    const Kernels *kernels;
+    int filter;
+    bool channels_last;
+} Style;
+
+/* Takes the rows of a job's box from the top, and writes each output row as soon as it can. */
+typedef struct {
+    Style style;
+    Axis x, y;
+    int channels, rows_in, rows_out;
+    bool copies; /* The box is the output already. */
+    bool down_first;
+    int planes, run; /* An output row is a run of bytes in each plane. */
+    size_t slack;    /* How many bytes past the end of a row may be read. */
+    uint8_t *wide;   /* Room for a row of the box, */
+    uint8_t *line;   /* and for that row resized. */
+    uint8_t *ring;   /* The last 2 * y.pairs rows that wait to be summed, */
+    size_t slot;     /* of this many bytes each. */
+    uint8_t **rows, *out;
+} Resizer;
+
+/* Returns false if memory is short. Call resizer_free either way. */
+bool resizer_start(Resizer *r, const Job *job, Style style, uint8_t *out);
+void resizer_push(Resizer *r, const uint8_t *row);
+/* For a row with `channels` bytes a pixel and no slack. Further channels are 255. */
+void resizer_push_packed(Resizer *r, const uint8_t *row, int channels);
+void resizer_free(Resizer *r);
+
+/* Fills in the size and channels of a JPEG that decode_jpeg takes, and sets the job's state. */
+void read_jpeg_header(const uint8_t *data, Job *job);
+/* Sets the job's state to DONE, DAMAGED or FOR_PILLOW. */
+void decode_jpeg(const uint8_t *data, Job *job, Style style, uint8_t *out);
