@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -76,15 +75,18 @@ class StoredDecoder:
 
     def __init__(self, shards: list[Source]) -> None:
         self._shards = shards[:_PROBE_FILES]
+        self._found: tuple[Kinds, SpecDecoder] | None = None
 
-    @cached_property
+    @property
     def _known(self) -> tuple[Kinds, SpecDecoder]:
-        kinds: Kinds = {}
-        for records in islice(self._first_records(), _PROBE_RECORDS):
-            with suppress(TFRecordError):  # It is raised when that record is asked for.
-                records.verify()
-                kinds = survey(records, kinds)
-        return kinds, as_stored(kinds)
+        if self._found is None:  # Threads that race find the same.
+            kinds: Kinds = {}
+            for records in islice(self._first_records(), _PROBE_RECORDS):
+                with suppress(TFRecordError):  # It is raised when that record is asked for.
+                    records.verify()
+                    kinds = survey(records, kinds)
+            self._found = kinds, as_stored(kinds)
+        return self._found
 
     def _first_records(self) -> Iterator[Records]:
         room = _PROBE_BYTES

@@ -5,7 +5,6 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -59,6 +58,8 @@ class Source(ABC):
 
     piece: int
     """How many bytes are worth reading at a time."""
+    _head: bytes | None = None
+    _fingerprint: int | None = None
 
     def __init__(self, location: Location, size: int, version: int) -> None:
         self.location = location
@@ -83,17 +84,23 @@ class Source(ABC):
             self.read_into(out, offset)
         return out.tobytes()
 
-    @cached_property
+    # Not cached_property: on Python 3.11 its one lock would have files opened one at a time.
+    @property
     def head(self) -> bytes:
-        return self.read(0, _SAMPLE)
+        if self._head is None:
+            self._head = self.read(0, _SAMPLE)
+        return self._head
 
-    @cached_property
+    @property
     def fingerprint(self) -> int:
         """A checksum of both ends, which survives a copy."""
-        return crc32c(self.read(max(_SAMPLE, self.size - _SAMPLE)), crc32c(self.head))
+        if self._fingerprint is None:
+            tail = self.read(max(_SAMPLE, self.size - _SAMPLE))
+            self._fingerprint = crc32c(tail, crc32c(self.head))
+        return self._fingerprint
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("head", "_table")}
+        return {name: v for name, v in vars(self).items() if name not in ("_head", "_table")}
 
     @abstractmethod
     def check_unchanged(self) -> None:
@@ -156,14 +163,11 @@ class LocalPath(Location):
 class LocalFile(Source):
     piece = 1 << 18
     location: LocalPath
+    _table: FileTable | None = None
 
     @property
     def identity(self) -> str:
         return os.path.realpath(self.location.path)
-
-    @cached_property
-    def _table(self) -> FileTable:
-        return FileTable([(self.location.path, self.size, self.version)])
 
     def check_unchanged(self) -> None:
         now = os.stat(self.location.path)
@@ -171,6 +175,7 @@ class LocalFile(Source):
             raise self.changed()
 
     def read_into(self, out: Array, offset: int) -> None:
+        self._table = self._table or FileTable([(self.location.path, self.size, self.version)])
         files, offsets, sizes = np.array([[0], [offset], [len(out)]], np.int64)
         status, _ = codec.active().read(self._table, files, offsets, sizes, Check.NOTHING, out)
         if status != READ_OK:

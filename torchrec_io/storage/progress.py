@@ -32,6 +32,10 @@ class Progress(_Base):
         )
 
 
+if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at that moment.
+    os.register_at_fork(after_in_child=lambda: Progress.set_lock(threading.RLock()))
+
+
 def with_progress(action: str, shards: list[Source], work: Callable[[int, Report], _R]) -> list[_R]:
     """Run `work(number, report)` for each shard in threads, under a bar that counts their bytes."""
     if not shards:
