@@ -44,6 +44,9 @@ def strings(data: Array, spans: Array, is_text: bool, /) -> list[Any]:
 def split(items: list[Any], offsets: Array, /) -> list[list[Any]]:
     """Return each `items[offsets[i]:offsets[i + 1]]`."""
 
+def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, /) -> None:
+    """Copy spans into `out`, which they must fill. Span i lies in `buffers[owners[i]]`."""
+
 def parse(
     text: bytes,
     keys: Array,

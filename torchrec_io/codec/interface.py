@@ -179,6 +179,11 @@ class Engine(Protocol):
     def split(self, items: list[Any], offsets: Array) -> list[list[Any]]:
         """Return each `items[offsets[i]:offsets[i + 1]]`."""
 
+    def collect(
+        self, buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array
+    ) -> None:
+        """Like `gather`, where span i lies in `buffers[owners[i]]`."""
+
     def try_parse(
         self, records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
     ) -> Parsed | None:

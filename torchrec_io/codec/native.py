@@ -78,6 +78,10 @@ def split(items: list[Any], offsets: Array) -> list[list[Any]]:
     return _native.split(items, offsets)
 
 
+def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array) -> None:
+    _native.collect(buffers, owners, starts, ends, out)
+
+
 def try_parse(
     records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
 ) -> Parsed | None:

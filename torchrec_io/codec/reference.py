@@ -163,6 +163,11 @@ def split(items: list[Any], offsets: Array) -> list[list[Any]]:
     return [items[start:end] for start, end in pairwise(offsets.tolist())]
 
 
+def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array) -> None:
+    spans = zip(owners.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    np.concatenate([NO_DATA, *(buffers[owner][start:end] for owner, start, end in spans)], out=out)
+
+
 def entries(payload: Array | bytes, sequence: bool) -> dict[tuple[bytes, bool], Any] | None:
     """Map each `(name, is_list)` in a payload to its Feature messages: one, or one a step.
 

@@ -200,6 +200,38 @@ static PyObject *py_split(PyObject *self, PyObject *args) {
     return finish(rows, &b, 1);
 }
 
+static PyObject *py_collect(PyObject *self, PyObject *args) {
+    PyObject *list;
+    Py_buffer b[4];
+    if (!PyArg_ParseTuple(args, "O!y*y*y*w*", &PyList_Type, &list, b, b + 1, b + 2, b + 3))
+        return NULL;
+    const int64_t *owners = b[0].buf, *starts = b[1].buf, *ends = b[2].buf;
+    int64_t count = COUNT(b[0], int64_t), buffer_count = PyList_Size(list), room = b[3].len;
+    Py_buffer *views = PyMem_Calloc(buffer_count, sizeof(Py_buffer));
+    if (!views) return finish(PyErr_NoMemory(), b, 4);
+    bool ok = true;
+    for (int i = 0; i < 3; i++) ok = ok && HOLDS(b[i], int64_t, count);
+    for (int64_t i = 0; ok && i < count; i++) {
+        ok = owners[i] >= 0 && owners[i] < buffer_count;
+        if (!ok) break;
+        Py_buffer *view = &views[owners[i]];
+        PyObject *item = PyList_GetItem(list, owners[i]);
+        ok = (view->obj || (item && PyObject_GetBuffer(item, view, PyBUF_SIMPLE) == 0)) &&
+             starts[i] >= 0 && starts[i] <= ends[i] && ends[i] <= view->len &&
+             (room -= ends[i] - starts[i]) >= 0;
+    }
+    if ((ok = ok && room == 0)) {
+        uint8_t *out = b[3].buf;
+        Py_BEGIN_ALLOW_THREADS
+        for (int64_t i = 0; i < count; out += ends[i] - starts[i], i++)
+            memcpy(out, (uint8_t *)views[owners[i]].buf + starts[i], ends[i] - starts[i]);
+        Py_END_ALLOW_THREADS
+    }
+    finish(NULL, views, buffer_count);
+    PyMem_Free(views);
+    return finish(ok ? Py_NewRef(Py_None) : misfit(), b, 4);
+}
+
 /* The name and then the prefix lie at `at` in a block of text. */
 typedef struct { int64_t at, name_size, prefix_size, kind, is_list, buckets; } Key;
 
@@ -306,7 +338,7 @@ static PyMethodDef methods[] = {
     METHOD(crc32c),    METHOD(use_hardware_crc), METHOD(scan),    METHOD(check),
     METHOD(read),      METHOD(gather),           METHOD(parse),   METHOD(hash_buckets),
     METHOD(checksums), METHOD(split_fields),     METHOD(strings), METHOD(split),
-    {NULL},
+    METHOD(collect),   {NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
