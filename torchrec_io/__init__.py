@@ -41,10 +41,11 @@ __all__ = [
     "build_index",
     "engine",
     "infer_features",
+    "rng",
 ]
 
 if _TYPE_CHECKING:
-    from .data import Collate, Loader, Mixture, Ragged, TFRecordDataset, TFRecordStream
+    from .data import Collate, Loader, Mixture, Ragged, TFRecordDataset, TFRecordStream, rng
 else:
     # These import torch, which takes seconds that the command line should not wait for.
     def __getattr__(name: str) -> object:

@@ -13,7 +13,15 @@ def test_a_block_is_reused_only_after_its_last_view_dies():
     assert memory.empty((300, 1111), np.dtype(np.float32)).ctypes.data == address
 
 
-def test_idle_memory_is_bounded():
+def idle_bytes():
+    return sum(size * len(blocks) for size, blocks in memory._idle.items())
+
+
+def test_idle_memory_is_bounded(monkeypatch):
+    monkeypatch.setattr(memory, "_idle", {})
     held = [memory.empty_bytes(1 << 25) for _ in range(20)]
     held.clear()
-    assert 0 < sum(map(len, memory._idle)) <= 1 << 28
+    assert 0 < idle_bytes() <= 1 << 28
+    for size in range(20, 28):
+        assert len([memory.empty_bytes(1 << size) for _ in range(8)]) == 8
+    assert idle_bytes() <= 1 << 29

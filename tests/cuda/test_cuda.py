@@ -7,7 +7,7 @@ from tests.data.images import FEATURES, SIZE, write_images
 from tests.data.test_collate import forms
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES
-from torchrec_io.data.transfer.device import map_leaves
+from torchrec_io.data.transfer.tensors import map_leaves
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -7,14 +7,15 @@ from collections import namedtuple
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 from torch.utils.data import ConcatDataset, DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 import torchrec_io as tio
-from tests.features.expected import SPECS, describe
+from tests.features.expected import SPECS
 from tests.support import FIXTURES, plain
-from torchrec_io.data.transfer import device
+from torchrec_io.data.transfer.gpu import Link
+from torchrec_io.data.transfer.tensors import map_leaves
 
 PATH = FIXTURES / "specs.tfrecord"
 
@@ -29,7 +30,7 @@ def forms(batch, device_type):
         assert not torch.is_tensor(leaf) or leaf.device.type == device_type
         return (leaf.dtype, leaf.shape) if torch.is_tensor(leaf) else leaf
 
-    found = device.map_leaves(form, batch)
+    found = map_leaves(form, batch)
     return {k: vars(v) if isinstance(v, tio.Ragged) else v for k, v in found.items()}
 
 
@@ -39,9 +40,9 @@ def normalise(batch):
 
 
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
-def test_a_batch_goes_over_in_one_copy_from_the_main_process(dataset, monkeypatch, context):
-    sends, send = [], device.Staged.send
-    monkeypatch.setattr(device.Staged, "send", lambda self: sends.append(1) or send(self))
+def test_a_small_batch_goes_over_in_one_copy_from_the_main_process(dataset, monkeypatch, context):
+    sends, send = [], Link.copy
+    monkeypatch.setattr(Link, "copy", lambda self, what: sends.extend(what) or send(self, what))
     workers = {"num_workers": 1, "multiprocessing_context": context} if context else {}
     (batch,) = DataLoader(dataset, 3, collate_fn=tio.Collate("meta"), **workers)
     assert forms(batch, "meta") == forms(dataset[:], "cpu")
@@ -51,14 +52,6 @@ def test_a_batch_goes_over_in_one_copy_from_the_main_process(dataset, monkeypatc
         dataset, 3, collate_fn=tio.Collate("meta", transform=normalise), **workers
     )
     assert (images.dtype, pid) == (torch.float32, os.getpid())
-
-
-def test_the_staged_bytes_unpack_to_the_same_values(dataset):
-    batch = dataset[:] | {"large": torch.arange(300_000).view(500, -1).T}
-    staged = device.stage(batch, torch.device("cpu"))
-    found = staged.unpack(staged.send())
-    assert describe(found) == describe(batch)
-    assert found["int"].untyped_storage().nbytes() < 100_000  # It does not keep "large" alive.
 
 
 @pytest.mark.parametrize(
@@ -106,12 +99,6 @@ def test_a_loader_delivers_to_its_device(dataset, workers):
         assert (images.is_meta, pid) == (True, os.getpid())
 
 
-def test_a_loader_copies_the_next_batch_before_it_yields_this_one(dataset, monkeypatch):
-    sends, send = [], device.Staged.send
-    monkeypatch.setattr(device.Staged, "send", lambda self: sends.append(1) or send(self))
-    assert [len(sends) for _ in tio.Loader(dataset, 1, device="meta")] == [2, 3, 3]
-
-
 def test_asking_for_cuda_without_it_fails_at_once(dataset, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for ask in (lambda: tio.Collate("cuda"), lambda: tio.Loader(dataset, 2, device="cuda:1")):
@@ -151,17 +138,26 @@ def test_a_batch_that_is_a_namedtuple_stays_one():
     assert (batch.left.shape, batch.right.is_meta) == ((3,), True)
 
 
-def test_editing_one_tensor_does_not_upset_autograd_about_another(dataset):
-    staged = device.stage(dataset[:], torch.device("cpu"))
-    batch, weight = staged.unpack(staged.send()), torch.ones((), requires_grad=True)
-    loss = (batch["matrix"] * weight).sum()
-    batch["optional"] += 1
-    loss.backward()
-    assert weight.grad == batch["matrix"].sum()
-
-
 def test_rows_and_delivered_batches_act_as_plain_containers(dataset):
     rows = dataset.__getitems__([0, 1])
     for tree in (tio.Collate("meta")(rows), rows[0], rows[1].copy(), type(rows[0])({**rows[1]})):
         assert tree_map_only(torch.Tensor, torch.numel, tree)["matrix"] in (6, 12)
     assert len(rows * 2) == len(rows.copy() + rows) == 4
+
+
+def test_a_delivered_batch_can_be_copied_and_walked_by_path(dataset):
+    rows = dataset.__getitems__([0, 1])
+    assert copy.deepcopy(tio.Collate("meta", transform=lambda b: b["int"])(rows)).shape == (2,)
+    for tree in (tio.Collate("meta")(rows), rows[0], rows[1].copy()):
+        assert "['matrix']" in [keystr(path) for path, _ in tree_flatten_with_path(tree)[0]]
+
+
+class Doubled(tio.Collate):
+    def __call__(self, samples):
+        return super().__call__(samples)["int"].repeat(2)
+
+
+@pytest.mark.parametrize("options", [{"threads": 2}, {"num_workers": 1}, {"device": "meta"}])
+def test_a_loader_does_not_bypass_a_subclass(dataset, options):
+    (batch,) = tio.Loader(dataset, 3, collate_fn=Doubled(), **options)
+    assert (batch.shape, batch.is_meta) == ((6,), "device" in options)

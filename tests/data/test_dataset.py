@@ -181,3 +181,34 @@ def test_5000_shards_need_few_open_files(tmp_path, few_files):
         assert sorted(ids(DataLoader(each, 1000, shuffle=True, num_workers=2))) == list(
             range(10_000)
         )
+
+
+def test_one_item_picked_from_a_sequence_is_stacked(tmp_path):
+    path = write(tmp_path / "data", [example(a=ints(*range(n, n + 2 * n))) for n in (3, 4)])
+
+    def batch(transform):
+        features = {"a": tio.VarLen("int64", (2,))}
+        return tio.TFRecordDataset(path, features, transform=lambda s: {"a": transform(s["a"])})[:]
+
+    assert batch(lambda steps: steps[1])["a"].tolist() == [[5, 6], [6, 7]]
+    assert batch(lambda steps: steps[1:3])["a"].offsets.tolist() == [0, 2, 4]
+    assert plain(batch(lambda steps: steps[:, 0])["a"]) == [[3, 5, 7], [4, 6, 8, 10]]
+
+
+def test_a_transforms_error_names_the_record(paths):
+    for kind in (tio.TFRecordDataset, tio.TFRecordStream):
+        dataset = kind(paths, ID, transform=lambda s: 1 // int(s["id"] - 14))
+        with pytest.raises(
+            ZeroDivisionError, match=r"transform raised this for .*-00002, record 2"
+        ):
+            list(tio.Loader(dataset, 8))
+
+
+def test_a_transform_that_returns_none_is_told_so(paths):
+    for transform in (lambda s: None, lambda s: None if s["id"] == 2 else s):
+        dataset = tio.TFRecordDataset(paths, ID, transform=transform)
+        for loader in (DataLoader(dataset, 4), tio.Loader(dataset, 4)):
+            with pytest.raises(TypeError, match=r"must return the sample.*filter="):
+                list(loader)
+    sifting = DataLoader(dataset, 4, collate_fn=lambda s: default_collate(list(filter(None, s))))
+    assert ids([next(iter(sifting))]) == [0, 1, 3]

@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from itertools import islice
 
 import pytest
 from torch.utils.data import Subset
@@ -215,3 +216,73 @@ busy = lambda _: (torch.rand(200, 200) @ torch.rand(200, 200)).sum()
 batches = iter(tio.Loader(tio.TFRecordDataset(sys.argv[1], transform=busy), 8, threads=2))
 print(len(next(batches)))"""
     assert python("-c", script, paths[0]).stdout == "8\n"
+
+
+@KINDS
+@pytest.mark.parametrize("peek", ["dropped", "held", "three batches", "after the loop"])
+def test_a_peek_does_not_move_the_checkpoint(paths, kind, peek):
+    loader, seen = make(paths, kind, batch_size=5), []
+    held = iter(loader), iter(loader)
+    next(held[0])
+    for step, batch in enumerate(loader):
+        seen += ids([batch])
+        if step == 6:
+            if peek == "held":
+                next(held[-1])
+            elif peek != "after the loop":
+                assert list(islice(loader, 1 if peek == "dropped" else 3))
+            state = loader.state_dict()
+            break
+    if peek == "after the loop":
+        next(iter(loader))
+        state = loader.state_dict()
+    (resumed := make(paths, kind, batch_size=5)).load_state_dict(state)
+    assert sorted(seen + ids(resumed)) == ALL
+
+
+@KINDS
+def test_a_loop_that_starts_again_is_no_peek(paths, kind):
+    loader = make(paths, kind, batch_size=5)
+    states = [[loader.state_dict() for _ in islice(loader, count)] for count in (6, 3)]
+    assert states[1] == states[0][:3]
+    assert loader.state_dict() == states[0][2]
+
+
+@pytest.mark.parametrize("kind", ["map", "stream", "on the stream"])
+@pytest.mark.parametrize("stop", [3, 4])
+def test_naming_the_saved_epoch_gives_the_rest_of_it(paths, kind, stop):
+    steps = list(train(make(paths, kind)))
+    (loader := make(paths, kind)).load_state_dict(json.loads(steps[stop - 1][1]))
+    rest = []
+    for epoch in range(2):
+        (loader.dataset if kind == "on the stream" else loader).set_epoch(epoch)
+        rest.append(id_batches(loader))
+    assert rest == [[b for b, _ in steps[stop:4]], [b for b, _ in steps[4:]]]
+    loader.set_epoch(0)
+    assert len(ids(loader)) == 61
+
+
+@pytest.mark.filterwarnings("error")
+def test_leaving_early_again_and_again_warns_with_advice_that_works(paths):
+    def four_loops(before=lambda loader, n: loader, count=2):
+        loader = make(paths, batch_size=4)
+        return [i for n in range(4) for i in ids(islice(before(loader, n), count))]
+
+    with pytest.raises(UserWarning, match=r"same batches.*iter\(loader\).*set_epoch"):
+        four_loops()
+    assert len(set(four_loops(lambda loader, n: loader.set_epoch(n) or loader))) > 8
+    assert len(set(four_loops(lambda loader, n: loader.set_epoch(0) or loader))) == 8
+    assert len(set(four_loops(count=1))) == 4
+    loader = make(paths, batch_size=4)
+    assert len([next(iter(loader)) for _ in loader]) == 16
+    with pytest.raises(UserWarning, match="same batches"):
+        [next(iter(loader)) for _ in range(9)]
+
+
+def test_a_later_transform_is_honoured(paths):
+    stream = tio.TFRecordStream(paths, ID)
+    for data, owner in [(stream, stream), (tio.Mixture([stream], [1]), stream)]:
+        loader, owner.transform = tio.Loader(data, 4), None
+        assert ids(loader) == ALL
+        owner.transform = lambda sample: {"id": -sample["id"]}
+        assert ids(loader) == [-i for i in ALL]

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import torchrec_io as tio
 from tests.data.test_stream import by_workers
-from tests.support import ID, id_batches, ids, numbered
+from tests.support import ID, example, floats, id_batches, ids, numbered, write
 
 
 @pytest.fixture
@@ -71,3 +71,16 @@ def test_it_resumes_exactly(mix, stop, workers):
 def test_bad_weights_are_refused(mix, weights):
     with pytest.raises(ValueError, match="eights"):
         tio.Mixture([mix(), mix()], weights)
+
+
+def test_members_of_two_dtypes_get_advice_that_works(tmp_path):
+    path = write(tmp_path / "data", [example(x=floats(1, 2))] * 8)
+
+    def batch(*dtypes, **options):
+        streams = [tio.TFRecordStream(path, {"x": tio.VarLen(t)}, **options) for t in dtypes]
+        return next(iter(tio.Loader(tio.Mixture(streams, [1, 1]), 16)))["x"]
+
+    with pytest.raises(tio.FeatureError, match="one dtype, in their specs or in a transform"):
+        batch("float32", "float64")
+    assert len(batch("float64", "float64")) == 16
+    assert len(batch("float32", "float64", transform=lambda s: {"x": s["x"].float()})) == 16

@@ -1,20 +1,196 @@
+"""Where jobs run, and what they cannot do to the loop."""
+
+import os
+import signal
+import sys
 import threading
 import time
+import weakref
+from itertools import islice
 
-from torchrec_io.data.pool import run_ahead
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import torchrec_io as tio
+from tests.data.images import FEATURES, write_images
+from tests.support import ID, ids, numbered, python
+from torchrec_io.features.decoder import SpecDecoder
+from torchrec_io.storage import compression
 
 
-def test_the_consumer_takes_a_job_though_another_thread_is_reading_one():
-    is_reading, both_running = threading.Event(), threading.Barrier(2, timeout=20)
+@pytest.fixture
+def paths(tmp_path):
+    return numbered(tmp_path / "data", [40, 40])
 
-    def jobs():
-        yield from (str, str)
-        is_reading.set()
-        time.sleep(0.2)
-        yield from (both_running.wait, both_running.wait)
 
-    results = run_ahead(jobs(), threads=2, depth=2)
-    next(results)
-    is_reading.wait()
-    next(results)
-    assert sorted(results) == [0, 1]
+def sources(paths, features=ID, **options):
+    return [
+        tio.TFRecordDataset(paths, features, **options),
+        tio.TFRecordStream(paths, features, **options),
+        tio.Mixture([tio.TFRecordStream(path, features, **options) for path in paths], [1, 1]),
+    ]
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+@pytest.mark.parametrize("mode", [{"threads": 1}, {"threads": 3}, {"num_workers": 1}], ids=str)
+def test_jobs_do_not_see_the_loops_thread_or_its_modes(paths, batch_size, mode):
+    loop = os.getpid(), threading.get_ident()
+
+    def check(value):
+        assert (os.getpid(), threading.get_ident()) != loop
+        assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype == torch.float32
+        return value
+
+    for data in sources(paths, transform=check):
+        with torch.autocast("cpu"), torch.inference_mode():
+            loader = tio.Loader(data, batch_size, collate_fn=tio.Collate(transform=check), **mode)
+            assert len(ids(loader)) == 80
+    with torch.inference_mode():
+        for data in sources(paths) if "threads" in mode else ():
+            assert not any(b["id"].is_inference() for b in tio.Loader(data, batch_size, **mode))
+
+
+def meeting(function):
+    """Return a function whose first two calls must be under way at once."""
+    both, calls = threading.Barrier(2, timeout=20), iter(range(10**6))
+
+    def wrapped(*arguments, **options):
+        if next(calls) < 2:
+            both.wait()
+        return function(*arguments, **options)
+
+    return wrapped
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_two_threads_inflate_two_shards_at_once(tmp_path, monkeypatch, shuffle):
+    stream = tio.TFRecordStream(numbered(tmp_path, [40, 40], "GZIP"), ID, shuffle=shuffle)
+    inflate, meet = compression.inflate, meeting(lambda: None)
+
+    def inflate_together(*arguments):
+        meet()
+        yield from inflate(*arguments)
+
+    monkeypatch.setattr(compression, "inflate", inflate_together)
+    assert sorted(ids(tio.Loader(stream, 8, threads=2))) == list(range(80))
+
+
+@pytest.mark.parametrize("kind", range(3), ids=["dataset", "stream", "mixture"])
+def test_two_threads_decode_two_batches_at_once(paths, monkeypatch, kind):
+    monkeypatch.setattr(SpecDecoder, "decode", meeting(SpecDecoder.decode))
+    assert sorted(ids(tio.Loader(sources(paths)[kind], 8, threads=2))) == list(range(80))
+
+
+def stop(_):
+    raise StopIteration
+
+
+class Stopping(tio.TFRecordDataset):
+    def __getitem__(self, index):
+        raise StopIteration
+
+
+@pytest.mark.parametrize("features", [ID, bytes])
+def test_stopiteration_from_user_code_is_an_error(paths, features):
+    dataset, collate = tio.TFRecordDataset(paths, features), tio.Collate(transform=stop)
+    stopping = [*sources(paths, features, transform=stop), Stopping(paths, features)]
+    loaders = [
+        *(load(data, size) for data in stopping[:3] for load, size in _LOADS),
+        *(load(stopping[3], 4) for load in (DataLoader, tio.Loader)),
+        tio.Loader(dataset, 4, collate_fn=stop),
+        tio.Loader(dataset, 4, collate_fn=stop, num_workers=1),
+        tio.Loader(dataset, 4, collate_fn=collate, device="meta"),
+        DataLoader(dataset, 4, collate_fn=collate),
+    ]
+    for loader in loaders:
+        with pytest.raises(RuntimeError, match="raised StopIteration"):
+            list(loader)
+
+
+_LOADS = [(DataLoader, 4), (DataLoader, None), (tio.Loader, 4), (tio.Loader, None)]
+
+
+def test_single_samples_before_a_bad_one_are_delivered(paths):
+    stream, seen = tio.TFRecordStream(paths, ID, transform=lambda s: 9 // int(9 - s["id"])), []
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(tio.Loader(stream, threads=2))
+    assert len(seen) == 9
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_fork_inherits_no_lock_that_a_job_holds(paths):
+    lock = threading.Lock()
+
+    def locking(sample):
+        with lock:
+            time.sleep(0.005)
+        return sample
+
+    loader = tio.Loader(tio.TFRecordDataset(paths, ID, transform=locking), 2, threads=2)
+    batches = iter(loader)
+    for _ in islice(batches, 10):
+        if (child := os.fork()) == 0:
+            try:
+                assert not lock.locked()
+                with pytest.raises(RuntimeError, match="A fork has no copy"):
+                    list(batches)
+                assert len(ids(islice(loader, 1))) == 2
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    assert len(ids(batches)) == 60
+
+
+@pytest.fixture
+def ctrl_c():
+    # A shell starts background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: os.kill(os.getpid(), signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("while_leaving", [False, True])
+def test_ctrl_c_does_not_wait_for_a_job_that_is_stuck(paths, ctrl_c, while_leaving):
+    release, stuck, ended = threading.Event(), threading.Event(), []
+
+    def transform(sample):
+        if sample["id"] == 2:
+            stuck.set()
+            time.sleep(0.2)
+            ctrl_c()
+            ended.append(release.wait(60))
+        return sample
+
+    with pytest.raises(KeyboardInterrupt):
+        for _ in tio.Loader(tio.TFRecordDataset(paths, ID, transform=transform), 1, threads=1):
+            if while_leaving and stuck.wait(20):
+                break
+        for _ in range(2000):
+            time.sleep(0.01)
+    assert not ended
+    release.set()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_no_python_runs_when_a_batch_is_let_go(tmp_path, workers):
+    """A Ctrl-C that landed there would be printed and lost."""
+    dataset, calls = tio.TFRecordDataset(write_images(tmp_path, 4), FEATURES), []
+    batches = list(tio.Loader(dataset, 4, num_workers=workers))
+    image = weakref.ref(batches[0]["image"].untyped_storage()._source)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    batches.clear()
+    sys.setprofile(None)
+    assert (image(), calls) == (None, [])
+
+
+def test_python_exits_cleanly_with_a_loop_to_a_device_still_open(paths):
+    script = """import sys, torch, torchrec_io as tio
+busy = lambda _: (torch.rand(200, 200) @ torch.rand(200, 200)).sum()
+dataset = tio.TFRecordDataset(sys.argv[1], transform=busy)
+loops = [iter(tio.Loader(dataset, 8, device="meta", num_workers=n)) for n in (1, 0)]
+print([len(next(batches)) for batches in loops])"""
+    done = python("-c", script, paths[0])
+    assert (done.stdout, done.stderr) == ("[8, 8]\n", "")

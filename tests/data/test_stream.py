@@ -28,6 +28,7 @@ from tests.support import (
     strings,
     write,
 )
+from torchrec_io.codec import memory
 from torchrec_io.storage.files import LocalFile
 
 ALL = list(range(60))
@@ -358,3 +359,37 @@ def test_large_records_come_whole_and_in_the_order_of_small_ones(tmp_path, optio
     assert len(expected) == 45 and payloads(large) == expected
     large.load_state_dict(state)
     assert payloads([first, *large]) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_records_that_drop_last_would_drop_make_up_for_damaged_ones(tmp_path, shuffle):
+    (path,) = numbered(tmp_path, [46])
+    options = {"batch_size": 8, "drop_last": True, "on_error": "skip", "balance": "none"}
+
+    def start():
+        return iter(tio.TFRecordStream(path, ID, rank=0, world_size=2, shuffle=shuffle, **options))
+
+    sound = ids(start())
+    dataset = tio.TFRecordDataset(path, bytes)
+    flip(path, sum(len(dataset[i]) + 16 for i in range(sound[3])) + 14)
+    batches, unbroken = id_batches(start()), start()
+    assert list(map(len, batches)) == [8, 8]
+    assert len({*sound, *batches[0], *batches[1]}) == 17
+    next(unbroken)
+    (resumed := start()).load_state_dict(unbroken.state_dict())
+    assert id_batches(resumed) == batches[1:]
+
+
+@pytest.mark.parametrize("keep", [lambda row: row["x"], lambda row: row], ids=["tensor", "row"])
+def test_a_sample_that_is_kept_does_not_keep_its_block(tmp_path, monkeypatch, keep):
+    path = write(tmp_path / "data", [example(x=strings(bytes(10_000)))] * 4000)
+    monkeypatch.setattr(memory, "SMALL", 2**30)  # Nothing is recycled, and so nothing is idle.
+    stream = tio.TFRecordStream(path, {"x": tio.Raw("uint8")})
+    tracemalloc.start()
+    try:
+        kept = [keep(row) for n, row in enumerate(stream) if n % 200 == 7]
+        assert tracemalloc.get_traced_memory()[0] < 2_000_000
+    finally:
+        tracemalloc.stop()
+    assert len(kept) == 20

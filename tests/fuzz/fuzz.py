@@ -25,7 +25,7 @@ from torchrec_io.codec import reference
 from torchrec_io.codec.interface import Check
 from torchrec_io.features import wire
 from torchrec_io.features.decoder import SpecDecoder
-from torchrec_io.features.values import rows_of
+from torchrec_io.features.values import Misfit, rows_of
 from torchrec_io.records.batch import Records
 from torchrec_io.records.index import find as index
 from torchrec_io.records.reader import Reader
@@ -136,7 +136,11 @@ def parsing(make_payload, *feature_sets):
                 np.empty,
                 lambda: np.zeros(table.shape[1], np.uint64),
             )
-            return [comparable(rows_of(values)) for values in decoded.batched(np.empty)]
+            pairs = zip(decoded.fields, decoded.columns, strict=True)
+            try:
+                return [comparable(rows_of(f.spec._batch(v, np.empty))) for f, v in pairs]
+            except Misfit as misfit:
+                raise tio.FeatureError(misfit.problem) from None
 
         return isinstance(on_both_engines(decode), list)
 

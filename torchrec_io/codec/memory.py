@@ -7,6 +7,7 @@ parsing a batch. So blocks are kept, and one is reused once the last view of it 
 import math
 import weakref
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,32 @@ SMALL = 1 << 16
 """Below this many bytes, an array is left to the ordinary allocator."""
 
 _MAX_IDLE_BYTES = 1 << 28
-# A block comes back in a finalizer, which can run anywhere, even inside `empty`. A deque's ends
-# are atomic, so there is no lock to deadlock on or to carry across a fork.
-_idle: deque[Array] = deque(maxlen=64)
-_leases: dict[int, tuple[weakref.ref[Array], Array]] = {}
 
 
-def capacity_for(size: int) -> int:
-    """Return the size of a new block, with room for the next batch to be a little larger."""
-    return size + size // 8
+class Receipt(weakref.ref[Any]):
+    """Says that the last view of a loan has died."""
+
+    __slots__ = ("label",)
+    label: Any
 
 
-def suits(capacity: int, size: int) -> bool:
-    return size <= capacity <= size + size // 2
+class _Loan:
+    __slots__ = ("__array_interface__", "__weakref__", "block", "receipt")
+
+    def __init__(self, block: Array) -> None:
+        self.block, self.__array_interface__ = block, block.__array_interface__
+
+
+def lend(block: Array, label: Any, receipts: deque[Receipt]) -> Array:
+    """Return a view of a block. Once all views of that have died, `receipts` gets `label`.
+
+    No Python code runs then, since a Ctrl-C that lands in a finalizer is lost. A deque's ends are
+    atomic, so there is no lock to carry across a fork either.
+    """
+    loan: Any = _Loan(block)
+    loan.receipt = Receipt(loan, receipts.append)
+    loan.receipt.label = label
+    return np.asarray(loan)
 
 
 def view_of(block: Array, size: int) -> Array:
@@ -38,39 +52,35 @@ def view_of(block: Array, size: int) -> Array:
     return np.frombuffer(block.data, np.uint8, size)
 
 
+_idle: dict[int, deque[Receipt]] = {}  # By the blocks' size.
+
+
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`."""
     size = math.prod(shape) * dtype.itemsize
     if not SMALL <= size <= _MAX_IDLE_BYTES // 2:
         return np.empty(shape, dtype)
-    block = _take(size)
-    lease = view_of(block, size)
-    ref = weakref.ref(lease, _give_back)
-    _leases[id(ref)] = ref, block
-    return lease.view(dtype).reshape(shape)
+    step = 1 << size.bit_length() - 2  # So a block holds 2, 3, 4, 6, 8, 12, ... times some unit.
+    capacity = -(-size // step) * step
+    try:
+        # The block that came back last is the likeliest to be in the CPU's cache.
+        block = _idle[capacity].pop().label
+    except LookupError:
+        block = _new_block(capacity)
+    return lend(block[:size], block, _idle[capacity]).view(dtype).reshape(shape)
 
 
 def empty_bytes(size: int) -> Array:
     return empty((size,), np.dtype(np.uint8))
 
 
-def _take(size: int) -> Array:
-    # The block that came back last is the likeliest to be in the CPU's cache.
-    passed = []
-    try:
-        while not suits(len(block := _idle.pop()), size):
-            passed.append(block)
-    except IndexError:
-        block = np.empty(capacity_for(size) + 64, np.uint8)
-        block = block[-block.ctypes.data % 64 :]  # As torch aligns its own tensors.
-    _idle.extend(reversed(passed))
-    return block
-
-
-def _give_back(ref: weakref.ref[Array]) -> None:
-    _idle.append(_leases.pop(id(ref))[1])
-    try:
-        while sum(map(len, _idle.copy())) > _MAX_IDLE_BYTES:
-            _idle.popleft()
-    except IndexError:  # Another thread got there first.
-        pass
+def _new_block(capacity: int) -> Array:
+    _idle.setdefault(capacity, deque(maxlen=min(64, _MAX_IDLE_BYTES // capacity)))
+    room = _MAX_IDLE_BYTES
+    for size, blocks in sorted(_idle.copy().items()):
+        with suppress(IndexError):  # Another thread got there first.
+            while size * len(blocks) > max(room, 0):
+                blocks.popleft()
+        room -= size * len(blocks)
+    block = np.empty(capacity + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :]  # As torch aligns its own tensors.

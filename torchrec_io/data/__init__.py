@@ -6,6 +6,7 @@ from .dataset import TFRecordDataset
 from .loader import Loader
 from .mixture import Mixture
 from .ragged import Ragged
+from .randomness import rng
 from .stream import TFRecordStream
 
-__all__ = ["Collate", "Loader", "Mixture", "Ragged", "TFRecordDataset", "TFRecordStream"]
+__all__ = ["Collate", "Loader", "Mixture", "Ragged", "TFRecordDataset", "TFRecordStream", "rng"]

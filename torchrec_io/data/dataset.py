@@ -1,28 +1,23 @@
 """The map-style dataset."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
-from torch.utils.data import Dataset
-
-from ..codec.interface import Array
+from ..codec.interface import Allocate, Array
 from ..features import tfds
-from ..features.fields import flatten
-from ..records.batch import Records
+from ..features.fields import Field, flatten
+from ..features.keys import Keys
 from ..records.index.find import Indexer, IndexOption
 from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.files import StorageOptions, StrPath
 from ..storage.patterns import Files, Selection
-from .batch import batcher as batching
 from .batch.maker import FeaturesOption, SampleMaker
-from .batch.rows import Sample, Transform, with_specs
-from .transfer import handoff
+from .batch.rows import Transform
+from .indexed import Indexed
 
 
-class TFRecordDataset(Dataset[Any]):
+class TFRecordDataset(Indexed):
     """Random access to the records of TFRecord files.
 
     The first time files are opened they are indexed, and compressed ones inflated, into the cache.
@@ -98,47 +93,12 @@ class TFRecordDataset(Dataset[Any]):
             f"<{type(self).__name__}: {len(self):,} records in {len(self._reader.shards):,} files>"
         )
 
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            index = np.arange(*index.indices(len(self)))
-        if isinstance(index, Sequence) or np.ndim(index):
-            return handoff.for_main_process(batching.collate(self._samples(index)))
-        records = self._reader.locate(self._checked([operator.index(index)]))
-        sample = self._maker.samples(records, self.transform or _unchanged)[0]
-        return dict(sample) if type(sample) is Sample else sample
+    def _samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
+        return self._maker.samples(self._reader.locate(indices), keys, allocate, self.transform)
 
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
-        """Read, check and parse many records at once. A DataLoader calls this for each batch."""
-        if type(self).__getitem__ is TFRecordDataset.__getitem__:
-            return self._samples(indices)
-        # A subclass has its own idea of a sample, which a DataLoader would otherwise bypass.
-        fields = [] if self.features is bytes else flatten(self.features)
-        return [with_specs(self[index], fields) for index in indices]
-
-    def _samples(self, indices: Any) -> Sequence[Any]:
-        return self._read(self._reader.locate(self._checked(indices)))
-
-    def _read(self, records: Records) -> Sequence[Any]:
-        return self._maker.samples(records, self.transform, handoff.allocator())
-
-    def _checked(self, indices: Any) -> Array:
-        numbers, size = np.asarray(indices), len(self._reader)
-        if not numbers.size:
-            return np.empty(0, np.int64)
-        if numbers.dtype.kind not in "iuO" or numbers.ndim != 1:
-            raise TypeError(f"Indices must be a flat list of integers, not {indices!r:.60}.")
-        low, high = int(numbers.min()), int(numbers.max())
-        if low < -size or high >= size:
-            bad = high if high >= size else low
-            raise IndexError(f"Index {bad} is out of range for {size:,} records.")
-        numbers = numbers.astype(np.int64, copy=False)
-        return numbers % size if low < 0 else numbers
+    def _fields(self) -> list[Field]:
+        return [] if self.features is bytes else flatten(self.features)
 
     def _identity(self) -> object:
-        """What tells this data from other data, wherever it is copied."""
         reader = self._reader
         return [(shard.size, shard.fingerprint) for shard in reader.shards], reader.spans
-
-
-def _unchanged(sample: Any) -> Any:
-    return sample

@@ -2,24 +2,15 @@
 
 import multiprocessing
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
 from ..plan import order
+from ..plan.state import Pass
 
 _SLOTS = 255
-
-
-class Pass(NamedTuple):
-    """One worker's pass over a stream."""
-
-    epoch: int
-    repeat: int
-    """How many passes came before, if nobody sets epochs. It never changes who owns a record."""
-    worker: int
-    workers: int
 
 
 class Epochs:

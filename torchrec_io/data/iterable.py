@@ -1,22 +1,24 @@
 """What TFRecordStream and Mixture share: epochs, and an iterator whose place can be saved."""
 
 import operator
+import os
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .epochs import Epochs, Pass
-
-STATE_VERSION = 1
-
-Job: TypeAlias = Callable[[], Any]
-Steps: TypeAlias = Iterator[tuple[Job, Any]]
-"""For each item, what makes it, which any thread may call, and the position after it.
-
-A position is nested tuples of numbers, and may come back from JSON as lists. None is the start.
-"""
+from ..codec import memory
+from ..plan import state as states
+from ..plan.state import Pass
+from ..storage.threads import NO_HELPERS
+from .batch import batcher
+from .batch.rows import Row, made, release_block
+from .epochs import Epochs
+from .feed import Feed, Job
+from .randomness import this_thread
+from .transfer import handoff
 
 
 class Stream(IterableDataset[Any], ABC):
@@ -44,71 +46,80 @@ class Stream(IterableDataset[Any], ABC):
                 "Use transform=, or a DataLoader."
             )
 
-    @abstractmethod
-    def _steps(self, this: Pass, position: Any) -> Steps: ...
+    def __len__(self) -> int:
+        """The number of samples or batches that this rank gets. Never starts a scan."""
+        return self._feed().length(1)
 
     @abstractmethod
-    def _layout(self, workers: int) -> dict[str, Any]:
-        """All that a position means nothing without, as JSON-safe values."""
+    def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
+        """Return the stream as it is or, if it yields samples, in batches of this size."""
 
 
 class StreamIterator(Iterator[Any]):
     """torchdata's StatefulDataLoader saves and restores this, in each worker."""
 
     def __init__(self, stream: Stream, this: Pass) -> None:
-        self._stream, self._pass = stream, this
-        self._steps: Steps | None = None
-        self._position: Any = None
+        self._epochs, self._feed, self._pass = stream._epochs, stream._feed(), this
         self._layout: dict[str, Any] | None = None
+        self._go_to(None)
+
+    def _go_to(self, position: Any) -> None:
+        self._position, self._pid = position, os.getpid()
+        self._jobs: Iterator[tuple[Job, list[Any]]] | None = None
+        self._samples: Sequence[Any] = ()
+        self._row = self._count = 0
+        self._handed_out: list[weakref.ref[Row]] = []
 
     def __next__(self) -> Any:
-        if self._steps is None:
-            self._steps = self._stream._steps(self._pass, self._position)
-        job, position = next(self._steps)
-        item = job()
-        self._position = position
+        if self._row == self._count:
+            self._next_job()
+        row = self._row
+        self._row += 1
+        if self._feed.batch_size:
+            allocate = handoff.allocator()
+            batch = batcher.collate(made(self._job.samples(allocate)), allocate)
+            item, this_thread.streamed = handoff.for_main_process(batch), (self._job.keys, -1)
+        else:
+            item, this_thread.streamed = self._samples[row], (self._job.keys, row)
+            if type(item) is Row:
+                self._handed_out.append(weakref.ref(item))
+        self._position = self._positions[row]
         return item
+
+    def _next_job(self) -> None:
+        self._samples = ()
+        release_block(self._handed_out)
+        self._handed_out = []
+        if self._pid != os.getpid():  # The reads that were under way belong to the parent.
+            self._go_to(self._position)
+        if self._jobs is None:
+            self._jobs = self._feed.plan(self._pass, self._position, NO_HELPERS).jobs()
+        jobs, self._jobs = self._jobs, iter(())  # Going on after an error would lose a block.
+        self._job, self._positions = next(jobs)
+        if not self._feed.batch_size:
+            self._samples = self._job.samples(memory.empty)
+        self._jobs, self._row, self._count = jobs, 0, len(self._positions)
 
     def _current_layout(self) -> dict[str, Any]:
         if self._layout is None:
-            _, _, worker, workers = self._pass
-            self._layout = {**self._stream._layout(workers), "worker": worker}
+            self._layout = {**self._feed.layout(self._pass.workers), "worker": self._pass.worker}
         return dict(self._layout)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "version": STATE_VERSION,
+            "version": states.VERSION,
             "layout": self._current_layout(),
             "epoch": self._pass.epoch,
             "repeat": self._pass.repeat,
-            "position": self._position,
+            "position": states.as_tuples(self._position),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_version(state)
-        epoch = self._stream._epochs.get()
+        states.check_version(state)
+        epoch = self._epochs.get()
         if epoch is not None and epoch > state["epoch"]:
             return  # Saved at the end of an epoch, and the loop has moved on to the next.
-        check_layout(state["layout"], self._current_layout())
+        states.check_layout(state["layout"], self._current_layout())
         self._pass = self._pass._replace(epoch=state["epoch"], repeat=state["repeat"])
-        self._stream._epochs.count(self._pass)
-        self._steps, self._position = None, state["position"]
-
-
-def check_version(state: Mapping[str, Any]) -> None:
-    if "version" not in state or "layout" not in state:
-        raise ValueError("This is not a state that torchrec_io saved.")
-    if state["version"] != STATE_VERSION:
-        raise ValueError(
-            f"This state has version {state['version']}. Upgrade torchrec_io to load it."
-        )
-
-
-def check_layout(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if saved.get("data") != now["data"]:
-        raise ValueError("This state was saved from other data, so it cannot be resumed here.")
-    if changes := [f"{k}={saved.get(k)}, not {v}" for k, v in now.items() if saved.get(k) != v]:
-        advice = "Resume with the same settings."
-        if "rank" in now:
-            advice += " In the middle of a stream, each rank saves and loads its own state."
-        raise ValueError(f"This state was saved with {'; '.join(changes)}. {advice}")
+        self._epochs.count(self._pass)
+        self._go_to(state["position"])

@@ -2,27 +2,29 @@
 
 import operator
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from ..plan import sharding
+from ..plan import state as states
 from ..plan.sharding import Balance
 from ..storage.threads import cpu_count
-from .batch import batcher as batching
 from .batch.collate import Collate
-from .feeds import Feed, MapFeed, StreamFeed
-from .iterable import STATE_VERSION, Job, Stream, check_layout, check_version
-from .pool import run_ahead
+from .feed import Feed
+from .iterable import Stream
+from .pool import Pool
 from .ranks import Ranks
-from .transfer import device as devices
-from .transfer import handoff
-from .transfer.device import Device
+from .sampler import Sampler
+from .transfer import gpu
+from .transfer.device import Transfer, Transfers
+from .transfer.gpu import Device
+from .work import Item, Work
 
+_T = TypeVar("_T")
 _MAX_THREADS = 8
 
 
@@ -37,9 +39,9 @@ class Loader:
             brings its own order and sharding.
         batch_size: Samples a batch, on each rank. None passes on the dataset's items.
         shuffle: Gives each epoch one permutation of all samples, decided by `(seed, epoch)`.
-        seed: It must be the same on all ranks.
+        seed: Decides the order, and the numbers of `rng()`. It must be the same on all ranks.
         drop_last: Leaves out a last step that is short.
-        threads: How many read and parse: by default this rank's share of the cores, up to 8.
+        threads: How many run the jobs: by default this rank's share of the cores, up to 8.
             0 does the work in the loop.
         num_workers: Uses worker processes instead, which suits a `transform` that holds the GIL.
         prefetch: Batches kept ready, besides those being made; or for each worker process.
@@ -81,171 +83,144 @@ class Loader:
             raise ValueError("drop_last needs batch_size.")
         self.dataset, self.batch_size = dataset, batch_size and int(batch_size)
         self._threads, self._workers, self._prefetch = threads, num_workers, prefetch
-        self._collate, self._device = collate_fn or Collate(), devices.check(device)
+        self._collate, to = collate_fn or Collate(), gpu.check(device)
         if isinstance(collate_fn, Collate) and (own := collate_fn._destination.device):
-            if device is not None and self._device != own:
+            if device is not None and to != own:
                 raise ValueError(f"collate_fn has device={own}, but the Loader has {device}.")
-            self._device = own
+            to = own
+        self._transfers = Transfers(to) if to else None
 
-        lanes = max(num_workers, 1)
         self._feed: Feed
         if isinstance(dataset, Stream):
             if shuffle or seed or rank is not None or world_size is not None or balance != "pad":
                 raise ValueError("Give shuffle, seed, rank, world_size and balance to the stream.")
-            self._feed = StreamFeed(dataset, self.batch_size, drop_last, lanes)
+            dataset._refuse_own_iter("A Loader")
+            if dataset.batch_size and (batch_size not in (None, dataset.batch_size) or drop_last):
+                raise ValueError(
+                    "The stream batches by itself. Leave out batch_size and drop_last."
+                )
+            self._feed = dataset._feed(None if dataset.batch_size else self.batch_size, drop_last)
         elif isinstance(dataset, IterableDataset):
             raise TypeError("A Loader cannot shard or resume this iterable. Use a DataLoader.")
         else:
-            order_seed = operator.index(seed) if shuffle else None
-            ranks = Ranks(rank, world_size)
-            self._feed = MapFeed(
-                dataset, self.batch_size, order_seed, drop_last, ranks, balance, lanes
+            ranks, seed = Ranks(rank, world_size), operator.index(seed)
+            self._feed = Sampler(
+                dataset, self.batch_size, drop_last, bool(shuffle), seed, ranks, balance
             )
-        self._epoch = 0
-        self._start: Any = None  # Where a pass begins: None, unless a state was loaded.
-        self._position: Any = None
+        self._bookmark = states.Bookmark()
         self._epoch_calls = 0
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
-        if isinstance(self.dataset, Stream):  # Follow a `set_epoch` made on the stream itself.
-            epochs = self.dataset._epochs
-            if epochs.calls != self._epoch_calls:
-                self._epoch_calls = epochs.calls
-                self._move_to(epochs.get() or 0)
-        return self._epoch
+        return self._place().epoch
+
+    def _place(self) -> states.Bookmark:
+        """Return the bookmark, once it has followed any `set_epoch` made on a stream itself."""
+        if isinstance(self.dataset, Stream) and self.dataset._epochs.calls != self._epoch_calls:
+            self._epoch_calls = self.dataset._epochs.calls
+            self._bookmark.set_epoch(self.dataset._epochs.get() or 0)
+        return self._bookmark
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. Naming the current one keeps a loaded state's place."""
-        if operator.index(epoch) != self.epoch:
-            self._move_to(operator.index(epoch))
-
-    def _move_to(self, epoch: int) -> None:
-        if epoch != self._epoch:
-            self._epoch, self._start, self._position = epoch, None, None
+        """Go to the start of another epoch. Naming a loaded state's epoch keeps its place."""
+        self._place().set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that the loop received, as JSON-safe values."""
         return {
-            "version": STATE_VERSION,
-            "layout": self._feed.layout(),
+            "version": states.VERSION,
+            "layout": self._feed.layout(self._workers or 1),
             "epoch": self.epoch,
-            "position": _as_lists(self._position),
+            "position": states.as_lists(self._bookmark.position),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place. A state from other data or another order is refused."""
-        check_version(state)
-        layout = self._feed.layout()
+        states.check_version(state)
+        layout = self._feed.layout(self._workers or 1)
         if state["position"] is None and "rank" in layout:
             layout = {"data": layout["data"]}  # Between epochs, a stream can be split in any way.
-        check_layout(state["layout"], layout)
-        self.set_epoch(state["epoch"])
-        self._start = self._position = _as_lists(state["position"])
+        states.check_layout(state["layout"], layout)
+        self._place().load(state["epoch"], states.as_lists(state["position"]))
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
-        return len(self._feed)
+        return self._feed.length(self._workers or 1)
 
     def __iter__(self) -> Iterator[Any]:
-        epoch = self.epoch
-        position = self._position = self._start
-        device = self._device and devices.current(self._device)
-        work = _Work(self._feed, epoch, position, self._collate, on_host=device is None)
-        source = (
-            self._from_workers(work, device) if self._workers else self._from_threads(work, device)
+        bookmark, workers = self._place(), self._workers or 1
+        if (loop := bookmark.begin()) is None:
+            return
+        transfer = self._transfers.current() if self._transfers else None
+        collate: Any = self._collate
+        work = Work(
+            self._feed,
+            loop.epoch,
+            self._feed.split(loop.position, workers),
+            feed_collates=isinstance(self.dataset, Stream) and bool(self.dataset.batch_size),
+            collate_fn=collate,
+            defers_transform=bool(
+                transfer and isinstance(collate, Collate) and not collate._is_overridden
+            ),
         )
-        with closing(source):
-            for deliver, note, is_last in _one_ahead(source, device):
-                batch = deliver()
-                if device and isinstance(self._collate, Collate):
-                    batch = self._collate._destination.finish(batch)
-                position = self._feed.advance(position, note)
-                if self._epoch == epoch:
-                    self._position = position
-                    self._move_to(epoch + is_last)
+        with ExitStack() as stack:
+            stack.callback(bookmark.leave, loop)
+            for (batch, worker, place, keys), is_last in self._start(work, transfer, stack):
+                if transfer:
+                    batch = transfer.receive(batch)
+                if work.defers_transform:
+                    batch = collate._destination.finish(batch, keys)
+                bookmark.advance(loop, self._feed.merge(loop.position, worker, place, workers))
+                if is_last:
+                    bookmark.finish(loop)
                 yield batch
-        if self._epoch == epoch:  # It had no batches.
-            self._move_to(epoch + 1)
+            bookmark.finish(loop)  # It may have had no batches.
 
-    def _from_threads(
-        self, work: "_Work", device: torch.device | None
-    ) -> Generator[tuple[Any, Any], None, None]:
-        def run(job: Job, note: Any) -> tuple[Any, Any]:
-            batch = work.finish(job)
-            return devices.stage(batch, device) if device else batch, note
+    def _start(
+        self, work: Work, transfer: Transfer | None, stack: ExitStack
+    ) -> Iterator[tuple[Item, bool]]:
+        """Set the jobs and the transfer going, until `stack` is closed."""
+        threads = _default_threads() if self._threads is None else self._threads
+        start = partial(gpu.choose, gpu.chosen())
+        sender = Pool(1, start)
+        if self._workers:
+            items = work.in_workers(self._prefetch, stack)
+            stack.callback(sender.close)
+        else:
+            stack.callback(sender.close)
+            pool = Pool(threads, start)
+            stack.callback(pool.close)  # First, since the sender may be waiting for it.
+            items = work.in_threads(pool if threads else None, self._prefetch, transfer)
+        if transfer is None:
+            return _marking_last(items)
 
-        threads = self._threads
-        if threads is None:
-            share = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            threads = min(max(share, 1), _MAX_THREADS)
-        jobs = (partial(run, job, note) for job, note in work.lane(0))
-        return run_ahead(jobs, threads, threads + self._prefetch - 1)  # _one_ahead holds another.
+        def send(item: Item, is_last: bool = False) -> tuple[Item, bool]:
+            staged = transfer.stage(item.content) if self._workers else item.content
+            return item._replace(content=transfer.send(staged)), is_last
 
-    def _from_workers(
-        self, work: "_Work", device: torch.device | None
-    ) -> Generator[tuple[Any, Any], None, None]:
-        batches: Any = iter(
-            DataLoader(
-                work,
-                batch_size=None,
-                collate_fn=handoff.Parcel,
-                num_workers=self._workers,
-                prefetch_factor=self._prefetch,
-            )
-        )
-        try:
-            for batch, note in batches:
-                yield devices.stage(batch, device) if device else batch, note
-        finally:
-            # A traceback can keep the iterator alive, and the workers with it.
-            batches._shutdown_workers()
+        if not (threads or self._workers):
+            return _marking_last(send(item)[0] for item in items)
+        # One at a time, so that the device holds only this batch and the next.
+        return sender.map((partial(send, *marked) for marked in _marking_last(items)), depth=1)
 
 
-class _Work(IterableDataset[Any]):
-    """The rest of one epoch."""
-
-    def __init__(
-        self, feed: Feed, epoch: int, position: Any, collate: Callable[[Any], Any], on_host: bool
-    ) -> None:
-        self.lane = partial(feed.lane, epoch, position)
-        self._is_batched, self._collate, self._on_host = feed.is_batched, collate, on_host
-
-    def finish(self, job: Job) -> Any:
-        """Do all that comes before the copy to a device."""
-        if not isinstance(self._collate, Collate):
-            return self._collate(job())
-        batch = job() if self._is_batched else batching.collate(job(), self._collate._fields)
-        return self._collate._destination.finish(batch) if self._on_host else batch
-
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        info = get_worker_info()
-        assert info is not None
-        return ((self.finish(job), note) for job, note in self.lane(info.id))
+def _default_threads() -> int:
+    share = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(share, 1), _MAX_THREADS)
 
 
-def _one_ahead(
-    source: Iterator[tuple[Any, Any]], device: torch.device | None
-) -> Iterator[tuple[Callable[[], Any], Any, bool]]:
-    """Yield what delivers each batch, its note, and whether it is the last.
-
-    By then, the next batch's copy has started.
-    """
-    start = devices.SideStream(device).start if device else lambda batch: lambda: batch
-    held = None
+def _marking_last(items: Iterator[_T]) -> Iterator[tuple[_T, bool]]:
+    """Yield each item, and whether it is the last."""
+    held: list[_T] = []
     try:
-        for batch, note in source:
-            ready, held = held, (start(batch), note)
-            if ready:
-                yield *ready, False
+        for item in items:
+            held.append(item)
+            if len(held) > 1:
+                yield held.pop(0), False
     except Exception:
         if held:  # A bad batch must not take the good one before it along.
-            yield *held, False
+            yield held.pop(), False
         raise
     if held:
-        yield *held, True
-
-
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
+        yield held.pop(), True

@@ -3,15 +3,19 @@
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ..features.keys import hashed
 from ..plan import order
-from .epochs import Pass
-from .iterable import Steps, Stream
+from ..plan.state import Pass
+from ..plan.windows import BLOCK_RECORDS
+from ..storage.threads import Helpers
+from .feed import Feed, Job, Plan, interleaved
+from .iterable import Stream
 
 _DRAWS = 1024
 
@@ -62,61 +66,129 @@ class Mixture(Stream):
             raise ValueError("Give batch_size to all of a Mixture's streams, or to none.")
         self.batch_size = self._streams[0].batch_size
 
-    def __len__(self) -> int:
-        if self._stop != "longest":
-            raise TypeError(f'A Mixture with stop="{self._stop}" has no fixed length.')
-        return sum(len(stream) for stream in self._streams)  # type: ignore[arg-type, misc]
+    def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
+        members = [stream._feed() for stream in self._streams]
+        return _MixtureFeed(
+            members,
+            self._weights,
+            self._seed,
+            self._stop,
+            batch_size or self.batch_size,
+            batch_size or 1,
+            drop_last,
+        )
 
-    def _layout(self, workers: int) -> dict[str, Any]:
-        layouts = [stream._layout(workers) for stream in self._streams]
+
+@dataclass
+class _MixtureFeed(Feed):
+    members: list[Feed]
+    weights: list[float]
+    seed: int
+    stop: str
+    batch_size: int | None
+    draws_an_item: int
+    """More than one where the members give samples, and the mixture batches them."""
+    drop_last: bool
+
+    def length(self, workers: int) -> int:
+        if self.stop != "longest":
+            raise TypeError(f'A Mixture with stop="{self.stop}" has no fixed length.')
+        draws = sum(member.length(1) for member in self.members)
+        if workers > 1 and self.batch_size and not self.members[0].batch_size:
+            raise TypeError("Each worker makes its own last batch, so the length is not known.")
+        whole, rest = divmod(draws, self.draws_an_item)
+        return whole + 1 if rest and not self.drop_last else whole
+
+    def layout(self, workers: int) -> dict[str, Any]:
+        layouts = [member.layout(workers) for member in self.members]
         return {
             "data": [layout.pop("data") for layout in layouts],
             "rank": layouts[0]["rank"],
             "streams": layouts,
-            "weights": self._weights,
-            "seed": self._seed,
-            "stop": self._stop,
+            "weights": self.weights,
+            "seed": self.seed,
+            "stop": self.stop,
         }
 
-    def _draws(self, this: Pass, first: int) -> Iterator[float]:
-        key = order.key("mixture", self._seed, this.epoch, this.worker)
-        for start in count(first, _DRAWS):
-            bits = hashed(np.arange(start, start + _DRAWS), key)
-            yield from ((bits >> np.uint64(11)) / 2**53).tolist()
+    def plan(self, this: Pass, position: Any, helpers: Helpers) -> Plan:
+        return _MixturePlan(self, this, position, helpers)
 
-    def _open(self, number: int, this: Pass, lap: int, position: Any) -> Steps:
-        # Each lap is an epoch of its own to the stream, so it has a new order.
-        epoch = order.key("lap", this.epoch, lap) if lap else this.epoch
-        return self._streams[number]._steps(this._replace(epoch=epoch), position)
 
-    def _steps(self, this: Pass, position: Any) -> Steps:
-        # A stream's place is its lap and its position there, or None once it has ended.
-        drawn, saved = position or (0, [(0, None)] * len(self._streams))
-        places = list(saved)
-        sources = {n: self._open(n, this, *place) for n, place in enumerate(places) if place}
-        for draw in self._draws(this, drawn):
-            if not sources:
-                return
-            drawn += 1
-            number = self._choose(list(sources), draw)
-            lap, at = places[number]
-            step = next(sources[number], None)
-            if step is None and self._stop == "never" and at is not None:
+class _Place(NamedTuple):
+    """Where a member stands. One that has ended has None instead."""
+
+    lap: int = 0
+    position: Any = None
+
+
+class _MixturePlan(Plan):
+    """A position is the number of draws so far, and each member's place."""
+
+    def __init__(self, feed: _MixtureFeed, this: Pass, position: Any, helpers: Helpers) -> None:
+        self._feed, self._pass, self._helpers = feed, this, helpers
+        self._drawn: int
+        self._drawn, saved = position or (0, [_Place()] * len(feed.members))
+        self._places = [place and _Place(*place) for place in saved]
+        self._plans = {n: self._open(n, place) for n, place in enumerate(self._places) if place}
+        self._total = math.fsum(feed.weights[number] for number in self._plans)
+        self._draws = _draws(order.key("mixture", feed.seed, this.epoch, this.worker), self._drawn)
+        self._picks: list[Plan] = []  # Whose each item of the coming job is.
+
+    def advance(self) -> bool:
+        wanted, count = self._feed.draws_an_item, 0
+        while count < wanted and self._draw():
+            count += 1
+            self.position = self._drawn, tuple(self._places)
+        return count == wanted or (count > 0 and not self._feed.drop_last)
+
+    def is_full(self) -> bool:
+        if self._feed.batch_size is not None or len(self._picks) >= BLOCK_RECORDS:
+            return True
+        return self._picks[-1].is_full()
+
+    def cut(self) -> Job:
+        picks, self._picks = self._picks, []
+        numbers = {plan: number for number, plan in enumerate(dict.fromkeys(picks))}
+        return interleaved([plan.cut() for plan in numbers], [numbers[plan] for plan in picks])
+
+    def _open(self, number: int, place: _Place) -> Plan:
+        # Each lap is an epoch of its own to the member, so it has a new order.
+        this = self._pass
+        epoch = order.key("lap", this.epoch, place.lap) if place.lap else this.epoch
+        this = this._replace(epoch=epoch, salt=order.key(this.salt, self._feed.seed, number))
+        return self._feed.members[number].plan(this, place.position, self._helpers)
+
+    def _draw(self) -> bool:
+        """Add one member's next item, unless the mixture has ended."""
+        while self._plans:
+            self._drawn += 1
+            number = self._choose(next(self._draws))
+            plan, (lap, position) = self._plans[number], self._places[number]
+            has_item = plan.advance()
+            if not has_item and self._feed.stop == "never" and position is not None:
                 lap += 1
-                sources[number] = self._open(number, this, lap, None)
-                step = next(sources[number], None)
-            if step is not None:
-                places[number] = lap, step[1]
-                yield step[0], (drawn, tuple(places))
-            elif self._stop == "shortest":
-                return
-            else:
-                places[number] = None
-                del sources[number]
+                plan = self._plans[number] = self._open(number, _Place(lap))
+                has_item = plan.advance()
+            if has_item:
+                self._places[number] = _Place(lap, plan.position)
+                self._picks.append(plan)
+                return True
+            self._places[number] = None
+            del self._plans[number]
+            if self._feed.stop == "shortest":
+                self._plans.clear()
+            self._total = math.fsum(self._feed.weights[number] for number in self._plans)
+        return False
 
-    def _choose(self, numbers: list[int], draw: float) -> int:
-        point = draw * math.fsum(self._weights[number] for number in numbers)
-        for number in numbers:
-            if (point := point - self._weights[number]) < 0:
+    def _choose(self, draw: float) -> int:
+        point = draw * self._total
+        for number in self._plans:
+            if (point := point - self._feed.weights[number]) < 0:
                 break
         return number
+
+
+def _draws(key: int, first: int) -> Iterator[float]:
+    for start in count(first, _DRAWS):
+        bits = hashed(np.arange(start, start + _DRAWS), key)
+        yield from ((bits >> np.uint64(11)) / 2**53).tolist()

@@ -1,89 +1,151 @@
-"""Running jobs in threads, and getting their results in order."""
+"""Threads that run jobs, and give their results in order."""
 
+import _thread
 import atexit
+import os
+import signal
+import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from ..storage.threads import Helpers
 
 _T = TypeVar("_T")
 _END = object()
+_CLOSE_SECONDS, _PAUSE_SECONDS = 1, 10
 
 
-def run_ahead(
-    jobs: Iterator[Callable[[], _T]], threads: int, depth: int
-) -> Generator[_T, None, None]:
-    """Yield each job's result, with up to `depth` jobs under way. Closing it stops the threads.
+class Pool:
+    """The loop's thread only ever waits on a `SimpleQueue`, which Ctrl-C can always interrupt."""
 
-    Whoever runs a job also takes it from `jobs`, since for a stream that is where reading is done.
-    The consumer counts as one of several threads: rather than sleep until a result comes, it runs
-    a job itself. That keeps each core with one thread, and saves two wake-ups a batch.
-    """
-    if not threads:
-        yield from (job() for job in jobs)
-        return
-    permits: SimpleQueue[bool] = SimpleQueue()  # One for each job that may start; False to stop.
-    unclaimed: deque[SimpleQueue[Any]] = deque()
-    replies: deque[SimpleQueue[Any]] = deque()
-    turn, stopping = threading.Lock(), False
+    def __init__(self, threads: int, start: Callable[[], object] = lambda: None) -> None:
+        """Each thread calls `start` first."""
+        self._start, self._pid, self._is_closed = start, os.getpid(), False
+        self._tasks: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._requests: SimpleQueue[SimpleQueue[Any]] = SimpleQueue()
+        self._replies: deque[SimpleQueue[Any]] = deque()
+        self._threads: list[threading.Thread] = []
+        self.helpers = Helpers(self._submit, threads)
 
-    def serve(is_consumer: bool) -> None:
-        reply = None
-        try:
-            with turn:  # So that the nth reply gets the nth job.
-                reply = unclaimed.popleft()
-                job = None if stopping else next(jobs, None)
-            reply.put((job() if job else _END, None))
-        except BaseException as error:
-            if reply is None or (is_consumer and isinstance(error, KeyboardInterrupt)):
-                raise
-            reply.put((None, error))
-
-    def work() -> None:
-        while permits.get():
-            serve(is_consumer=False)
-
-    def request() -> None:
-        replies.append(SimpleQueue())
-        unclaimed.append(replies[-1])
-        permits.put(True)
-
-    def receive() -> Any:
-        with suppress(Empty):
-            while threads > 1 and replies[0].empty() and permits.get_nowait():
-                serve(is_consumer=True)
-        result, error = replies.popleft().get()
-        if error is not None:
-            raise error
-        request()
-        return result
-
-    pool = [
-        threading.Thread(target=work, name="torchrec_io", daemon=True)
-        for _ in range(max(threads - 1, 1))
-    ]
-
-    def stop() -> None:
-        nonlocal stopping
-        stopping = True
-        for _ in pool:
-            permits.put(False)
-        # The garbage collector may close a generator on any thread, one of these included.
-        if threading.current_thread() not in pool:
-            for thread in pool:
-                if thread.is_alive():
-                    thread.join()
-
-    atexit.register(stop)  # A thread that is inside torch when Python exits aborts the process.
-    try:
-        for thread in pool:
-            thread.start()
+    def map(self, jobs: Iterator[Callable[[], _T]], depth: int) -> Iterator[_T]:
+        """Yield each job's result, with up to `depth` under way. A pool does this only once."""
+        with interrupts_held():
+            for _ in range(self.helpers.width):
+                self._threads.append(threading.Thread(None, self._work, "torchrec_io", daemon=True))
+                self._threads[-1].start()
         for _ in range(depth):
-            request()
-        while (result := receive()) is not _END:
+            self._request()
+        self._tasks.put(partial(self._take_turn, jobs))
+        while not self._is_closed:
+            if os.getpid() != self._pid:
+                raise RuntimeError("A fork has no copy of a running loop's threads. Start another.")
+            result, error = self._replies[0].get()
+            self._replies.popleft()
+            if error is not None:
+                raise error
+            if result is _END:
+                return
+            self._request()
             yield result
+            del result
+
+    def close(self) -> None:
+        """Stop the threads. One that is stuck in a job is left to end by itself."""
+        with interrupts_held():
+            self._is_closed = True
+            for reply in self._replies.copy():
+                reply.put((_END, None))
+            self._requests.put(SimpleQueue())
+            for _ in self._threads:
+                self._tasks.put(None)
+            deadline = time.monotonic() + _CLOSE_SECONDS
+            # The garbage collector may close a loop on any thread, one of these included.
+            if threading.current_thread() not in self._threads and not sys.is_finalizing():
+                while self._threads:
+                    self._threads.pop().join(deadline - time.monotonic())
+
+    def _request(self) -> None:
+        self._replies.append(reply := SimpleQueue[Any]())
+        self._requests.put(reply)
+
+    def _submit(self, task: Callable[[], None]) -> None:
+        self._tasks.put(partial(_unless_paused, task))
+
+    def _work(self) -> None:
+        _busy[threading.get_ident()] = threading.Lock()
+        try:
+            _unless_paused(self._start)
+            while (task := self._tasks.get()) and not self._is_closed:
+                task()
+                del task
+        finally:
+            del _busy[threading.get_ident()]
+
+    def _take_turn(self, jobs: Iterator[Callable[[], Any]]) -> None:
+        """Plan one job and run it. There is one turn, so no thread waits for another to plan."""
+        reply = self._requests.get()
+        with _busy[threading.get_ident()]:
+            try:
+                if job := None if self._is_closed else next(jobs, None):
+                    self._tasks.put(partial(self._take_turn, jobs))
+                reply.put((job() if job else _END, None))
+            except BaseException as error:
+                reply.put((None, error))
+            job = None
+
+
+@contextmanager
+def interrupts_held() -> Iterator[None]:
+    """Put off a Ctrl-C, which would be lost in a finalizer or leave a lock of `threading` held."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+    try:
+        yield
     finally:
-        atexit.unregister(stop)
-        stop()
+        signal.signal(signal.SIGINT, handler)
+        if caught:  # Not now, since a loop that was left is closed by a finalizer too.
+            threading.Timer(0.02, _thread.interrupt_main).start()
+
+
+# A job may hold any lock, such as that of torch's generator or of an import, and a child that was
+# forked meanwhile would wait for it for ever. A thread that is inside torch when Python exits
+# aborts the process. So both wait for all threads to be between jobs.
+
+_busy: dict[int, threading.Lock] = {}
+_paused: dict[int, list[threading.Lock]] = {}  # By the thread that is forking.
+
+
+def _unless_paused(task: Callable[[], object]) -> None:
+    with _busy[threading.get_ident()]:
+        task()
+
+
+def _pause() -> None:
+    held = _paused[threading.get_ident()] = []
+    if threading.get_ident() in _busy:  # A job that forks may be what the others wait for.
+        return
+    deadline = time.monotonic() + _PAUSE_SECONDS
+    # A thread that sends batches on waits for threads that are older, so it is paused first.
+    for lock in reversed(_busy.copy().values()):
+        if lock.acquire(timeout=max(0, deadline - time.monotonic())):
+            held.append(lock)
+
+
+def _resume() -> None:
+    for lock in _paused.pop(threading.get_ident(), []):
+        lock.release()
+
+
+atexit.register(_pause)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_busy.clear)

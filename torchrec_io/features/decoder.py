@@ -23,16 +23,6 @@ class Decoded:
     fields: list[Field]
     columns: list[Values]
 
-    def batched(self, allocate: Allocate) -> list[Values]:
-        """Return each field's values in the form that its spec promises for a batch."""
-        batches = []
-        for field, values in zip(self.fields, self.columns, strict=True):
-            try:
-                batches.append(field.spec._batch(values, allocate))
-            except Misfit as misfit:
-                raise explain.misfit_error(self.records, field, misfit) from None
-        return batches
-
 
 class Decoder(Protocol):
     @property

@@ -48,5 +48,5 @@ class Origin(Spec):
 def places(records: Records, allocate: Allocate) -> Column:
     """Return the column that an `Origin` decodes, as if each record held its own place."""
     pairs = allocate((len(records), 2), np.dtype(np.int64))
-    pairs[:, 0], pairs[:, 1] = records.table[2], records.table[3]
+    pairs[:, 0], pairs[:, 1] = records.files, records.numbers
     return Column(pairs.reshape(-1), NO_DATA, np.full(len(records), 2), 2)

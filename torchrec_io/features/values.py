@@ -147,13 +147,15 @@ def _common_shape(arrays: list[Any], pad: Any, free: int) -> tuple[int, ...]:
             continue
         if array.dtype != model.dtype:
             found, first = dtypes.name_of(array.dtype), dtypes.name_of(model.dtype)
-            raise Misfit(row, f"is {found}, but another is {first}. Pass stack=False for a list.")
+            advice = "Give them one dtype, in their specs or in a transform."
+            raise Misfit(row, f"is {found}, but another is {first}. {advice}")
         if array.ndim != model.ndim or (pad is None and array.shape[free:] != model.shape[free:]):
             raise Misfit(
                 row,
                 f"has shape {array.shape[free:]}, but another has {model.shape[free:]}, so they "
-                "cannot be stacked. Pass pad=value to pad to the largest, stack=False for a "
-                "list, or size=(h, w) to resize an Image.",
+                "cannot be stacked. Give them one shape. A Raw, SerializedTensor or Image also "
+                "takes pad=value to pad to the largest, or stack=False for a list, and an Image "
+                "size=(h, w).",
             )
         shapes.append(array.shape)
     return tuple(map(max, zip(*shapes or [model.shape], strict=True)))

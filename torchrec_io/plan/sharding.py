@@ -21,6 +21,10 @@ class Share(NamedTuple):
     balance: Balance
     drop_last: bool
 
+    @property
+    def must_keep_step(self) -> bool:
+        return self.world_size > 1 and self.balance != "none"
+
     def of(self, total: int) -> tuple[int, int]:
         """Return where this rank's records start among `total`, and how many it reads.
 
@@ -72,8 +76,23 @@ def by_records(
     counts[(steps - 1) % workers] -= steps * share.batch_size - count
     if not counts[worker]:
         return []
-    low = (rotation + start + sum(counts[:worker])) % total
-    high, pieces = low + counts[worker], []
+    return _stretch(spans, (rotation + start + sum(counts[:worker])) % total, counts[worker])
+
+
+def left_over(
+    spans: Sequence[tuple[int, int, int]], share: Share, worker: int, workers: int, rotation: int
+) -> list[Piece]:
+    """Return the rank's own records that `drop_last` leaves out. They are its first worker's."""
+    total = sum(stop - start for _, start, stop in spans)
+    start, count = share.of(total)
+    _, own = share._replace(balance="none", drop_last=False).of(total)
+    if worker or not share.drop_last or not count or own <= count:
+        return []
+    return _stretch(spans, (rotation + start + count) % total, own - count)
+
+
+def _stretch(spans: Sequence[tuple[int, int, int]], low: int, count: int) -> list[Piece]:
+    high, pieces = low + count, []
     for shard, first, stop in (*spans, *spans):
         if max(low, 0) < min(high, stop - first):
             pieces.append(Piece(shard, first + max(low, 0), min(first + high, stop)))

@@ -7,8 +7,8 @@ count: a few numbers, however large the shuffle buffer.
 
 import sys
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,25 +16,44 @@ from ..codec.interface import Array
 from ..errors import CorruptRecordError
 from ..records.batch import Records, Scattered, join
 from ..records.cursor import Cursor, Piece, Shards
+from ..storage.threads import Helpers
 from . import order
 
-Mark: TypeAlias = tuple[Any, ...]
-"""Where a window begins: its number, records read, pieces opened, and each open cursor."""
-Position: TypeAlias = tuple[Mark, int]
-"""A window, and how many of its records have been handed out."""
+BLOCK_RECORDS, BLOCK_BYTES = 1024, 1 << 21
+"""Single samples are decoded this many at a time."""
 
-START: Position = ((0, 0, 0, ()), 0)
-_LARGE_RECORD = 1 << 14
+_OPEN_AHEAD_BYTES = 1 << 24  # For the first reads of pieces whose turn has not come.
 
 
-class Plan(NamedTuple):
+class Mark(NamedTuple):
+    """Where a window begins."""
+
+    window: int = 0
+    records_read: int = 0
+    pieces_opened: int = 0
+    cursors: tuple[Any, ...] = ()
+    """The number of each open piece, and its cursor's position."""
+
+
+class Position(NamedTuple):
+    mark: Mark = Mark()
+    handed_out: int = 0
+    """How many of that window's records."""
+
+
+class Route(NamedTuple):
+    """All that decides one reader's order."""
+
     pieces: list[Piece]
     interleave: int
     window_records: int
     window_bytes: int
     shuffle_key: int | None
-    quota: int | None = None
-    """If given, records lost to damage are made up for, so that exactly this many are read."""
+    quota: int | None
+    """If given, records lost to damage are made up for from `spares`, up to this many in all."""
+    spares: list[Piece]
+    repeats: bool
+    """Whether spares are read again and again, since the quota must be met."""
 
 
 class Window(NamedTuple):
@@ -42,62 +61,81 @@ class Window(NamedTuple):
     start: Mark
     end: Mark
 
-    def position(self, handed_out: int) -> Position:
-        return (self.start, handed_out) if handed_out < len(self.records) else (self.end, 0)
-
 
 class _Filler:
-    def __init__(self, shards: Shards, plan: Plan, position: Position) -> None:
-        self._shards, self._plan = shards, plan
+    """Takes records from the cursors in turn. Helpers read ahead for the turns that come next."""
+
+    def __init__(self, shards: Shards, route: Route, position: Position, helpers: Helpers) -> None:
+        self._shards, self._route, self._helpers = shards, route, helpers
         # Of a window that was partly handed out, only the rest is read again.
         mark, self._consumed = position
-        self._pieces = list(plan.pieces)
-        if plan.quota is not None:  # Its own records again or, if none is sound, anyone's.
-            self._pieces += plan.pieces + [Piece(*span) for span in shards.selection.spans]
+        self._pieces = route.pieces + route.spares
         self._number, self._read, self._opened, cursors = mark
-        self._cursors = deque(
-            (piece, Cursor(shards, self._pieces[piece], at and tuple(at))) for piece, at in cursors
+        self._cursors = deque((n, Cursor(shards, self._pieces[n], at)) for n, at in cursors)
+        self._coming: dict[int, Cursor] = {}
+        self._turn = (
+            -(-route.window_records // route.interleave),
+            -(-route.window_bytes // route.interleave),
         )
         self._begin()
 
-    def _mark(self) -> Mark:
-        cursors = tuple((piece, cursor.position) for piece, cursor in self._cursors)
-        return self._number, self._read, self._opened, cursors
-
     def _begin(self) -> None:
-        self._start = self._mark()
+        cursors = tuple((piece, cursor.position) for piece, cursor in self._cursors)
+        self._start = Mark(self._number, self._read, self._opened, cursors)
         self._turns: list[list[Records]] = []
         self._count = self._bytes = 0
 
     def fill(self, fraction: float = 1) -> None:
         """Read on until the coming window is this full."""
-        _, interleave, most, most_bytes, _, quota = self._plan
+        route = self._route
+        most, most_bytes = route.window_records, route.window_bytes
         while self._count < fraction * most and self._bytes < fraction * most_bytes:
-            wanted = sys.maxsize if quota is None else quota - self._read
+            wanted = sys.maxsize if route.quota is None else route.quota - self._read
             if not wanted or not self._open_cursors():
                 return
             piece, cursor = self._cursors.popleft()
+            self._read_ahead(self._helpers.width - 1)
             parts = cursor.take(
-                min(-(-most // interleave), most - self._count, wanted),
-                min(-(-most_bytes // interleave), most_bytes - self._bytes),
+                min(self._turn[0], most - self._count, wanted),
+                min(self._turn[1], most_bytes - self._bytes),
                 hollow=self._consumed > 0,
             )
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
+            self._read_ahead(self._helpers.width)
             self._turns.append(parts)
             for part in parts:
                 self._count += len(part)
                 self._read += len(part)
                 self._bytes += part.nbytes
 
-    def _open_cursors(self) -> bool:
-        own = len(self._plan.pieces)
-        while len(self._cursors) < self._plan.interleave and self._opened < len(self._pieces):
-            if self._opened >= own and self._cursors:
+    def _read_ahead(self, width: int) -> None:
+        if width < 1:
+            return
+        cursors = [cursor for _, cursor in islice(self._cursors, width)]
+        room = _OPEN_AHEAD_BYTES
+        for piece in range(self._opened, len(self._route.pieces))[: width - len(cursors)]:
+            source = self._shards.selection.shards[self._pieces[piece].shard]
+            if (room := room - min(source.size, source.piece)) < 0:
                 break
-            self._cursors.append((self._opened, Cursor(self._shards, self._pieces[self._opened])))
+            if piece not in self._coming:
+                self._coming[piece] = Cursor(self._shards, self._pieces[piece])
+            cursors.append(self._coming[piece])
+        for cursor in cursors:
+            cursor.read_ahead(*self._turn, self._consumed > 0, self._helpers)
+
+    def _open_cursors(self) -> bool:
+        route, own = self._route, len(self._route.pieces)
+        while len(self._cursors) < route.interleave and self._opened < len(self._pieces):
+            # Spares that are not repeats begin a window of their own, so the others never change.
+            if self._opened >= own and (self._cursors or (self._count and not route.repeats)):
+                break
+            cursor = self._coming.pop(self._opened, None)
+            self._cursors.append(
+                (self._opened, cursor or Cursor(self._shards, self._pieces[self._opened]))
+            )
             self._opened += 1
-        if self._cursors or self._plan.quota is None:
+        if self._cursors or not route.repeats:
             return bool(self._cursors)
         if not self._read:
             raise CorruptRecordError("Every record is damaged, so this rank cannot keep in step.")
@@ -109,69 +147,84 @@ class _Filler:
         parts = [part for turn in self._turns for part in turn]
         if not parts:
             return None
-        records = self._in_order(parts)
+        records, ranking = join(parts), self._ranking()
+        if ranking is not None:
+            records = records[ranking]
         if self._consumed:
-            self._shards.fill_hollow(records[self._consumed :])
+            self._shards.fill_hollow(Scattered.of([records[self._consumed :]]))
         start, self._consumed = self._start, 0
         self._number += 1
         self._begin()
         return Window(records, start, self._start)
 
-    def _in_order(self, parts: list[Records]) -> Records:
-        ranking: Array | None = None
-        if self._plan.shuffle_key is not None:
-            ranking = order.shuffled(self._count, order.key(self._plan.shuffle_key, self._number))
-        elif self._plan.interleave > 1:  # The first of each shard's turn, then the second, ...
-            places = [np.arange(sum(map(len, turn))) for turn in self._turns]
-            ranking = np.concatenate(places).argsort(kind="stable")
-        if (
-            ranking is not None
-            and self._bytes >= _LARGE_RECORD * self._count
-            and not self._consumed
-        ):
-            return Scattered(parts, ranking)
-        records = parts[0] if len(parts) == 1 else join(parts)
-        return records if ranking is None else records[ranking]
+    def _ranking(self) -> Array | None:
+        if self._route.shuffle_key is not None:
+            return order.shuffled(self._count, order.key(self._route.shuffle_key, self._number))
+        if self._route.interleave == 1:
+            return None
+        # The first of each shard's turn, then the second, ...
+        places = [np.arange(sum(map(len, turn))) for turn in self._turns]
+        return np.concatenate(places).argsort(kind="stable")
 
 
 class Windows:
-    """Hands out a pass's records, from a position on."""
+    """Hands out a pass's records, from a position on. It copies none of their bytes."""
 
-    def __init__(self, shards: Shards, plan: Plan, position: Position) -> None:
-        self._filler = _Filler(shards, plan, position)
-        self._reads_ahead = plan.shuffle_key is not None
+    def __init__(self, shards: Shards, route: Route, position: Any, helpers: Helpers) -> None:
+        start = Position(Mark(*position[0]), position[1]) if position else Position()
+        self._filler = _Filler(shards, route, start, helpers)
+        self._fills_early = route.shuffle_key is not None
         self._window: Window | None = None
-        self._handed_out = position[1]
+        self._size = 0  # Of the window.
+        self._first = self._handed_out = start.handed_out  # The stretch of it that is not yet cut.
+        self._parts: list[Records] = []  # And those of earlier windows.
+        self._block_end = 0
 
-    def take(self, count: int, max_bytes: int | None = None) -> tuple[Window, int, int] | None:
-        """Return a window and the next stretch of it: `count` records, or up to its end."""
-        if self._window is not None and self._handed_out == len(self._window.records):
-            self._window, self._handed_out = None, 0
-        if self._window is None:
-            self._window = self._filler.next()
-            if self._window is None:
-                return None
-        elif self._reads_ahead:
+    @property
+    def position(self) -> Position:
+        assert self._window is not None
+        if self._handed_out < self._size:
+            return Position(self._window.start, self._handed_out)
+        return Position(self._window.end)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether what has been handed out since the last `cut` makes a block."""
+        if self._block_end <= self._first:
+            assert self._window is not None
+            sizes = self._window.records[self._first : self._first + BLOCK_RECORDS].sizes
+            count = min(len(sizes), int(sizes.cumsum().searchsorted(BLOCK_BYTES)) + 1)
+            self._block_end = self._first + count
+        return self._handed_out >= self._block_end
+
+    def advance(self, count: int) -> int:
+        """Hand out `count` records, or all that are left. Returns how many."""
+        if self._fills_early and self._first == self._handed_out < self._size:
             # The next window fills as this one drains, so that the loop never waits for it all.
-            self._filler.fill(self._handed_out / len(self._window.records))
-        records, first = self._window.records, self._handed_out
-        count = min(count, len(records) - first)
-        if max_bytes is not None:
-            sizes = records.ends[first : first + count] - records.starts[first : first + count]
-            count = min(count, int(sizes.cumsum().searchsorted(max_bytes)) + 1)
-        self._handed_out += count
-        return self._window, first, first + count
+            self._filler.fill(self._handed_out / self._size)
+        left = count
+        while left and (self._handed_out < self._size or self._next_window()):
+            taken = min(left, self._size - self._handed_out)
+            self._handed_out += taken
+            left -= taken
+        return count - left
 
-    def batches(self, size: int, drop_last: bool) -> Iterator[tuple[Records, Position]]:
-        while True:
-            parts, room, position = [], size, START
-            while room and (taken := self.take(room)):
-                window, first, stop = taken
-                parts.append(window.records[first:stop])
-                room, position = room - (stop - first), window.position(stop)
-                if room:  # Let go of this window before the next is built.
-                    parts[-1] = join(parts[-1:])
-                del window, taken
-            if not parts or (room and drop_last):
-                return
-            yield parts[0] if len(parts) == 1 else join(parts), position
+    def cut(self) -> Records:
+        """Return the records that were handed out since the last call."""
+        self._set_aside()
+        parts, self._parts, self._block_end = self._parts, [], 0
+        return join(parts)
+
+    def _set_aside(self) -> None:
+        if self._window is not None and self._first < self._handed_out:
+            self._parts.append(self._window.records[self._first : self._handed_out])
+            self._first = self._handed_out
+
+    def _next_window(self) -> bool:
+        self._set_aside()
+        if (window := self._filler.next()) is None:
+            return False
+        if self._window is not None:
+            self._first = self._handed_out = self._block_end = 0
+        self._window, self._size = window, len(window.records)
+        return self._handed_out < self._size or self._next_window()

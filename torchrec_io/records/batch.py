@@ -1,6 +1,7 @@
 """Records in memory, each knowing where it came from."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,11 +28,17 @@ WAY_OUT = (
 )
 
 
+START, END, FILE, NUMBER, OFFSET = ROWS = range(5)
+
+
+def _row(row: int, meaning: str) -> Any:
+    return property(lambda records: records.table[row], doc=meaning)
+
+
 class Records:
     """Framed records in one buffer, with no Python object for any one of them.
 
-    The rows of `table` are each record's start and end in `data`, its file (an index into
-    `names`), its number in that file, and its offset there (after inflating).
+    The properties are rows of one `table`, so that choosing records takes one NumPy call.
 
     A `pending` check is made when the records are first used, so that `parse` can make it in the
     same pass over their bytes.
@@ -42,17 +49,19 @@ class Records:
     ) -> None:
         self.data, self.table, self.names, self.pending = data, table, names, pending
 
-    @property
-    def starts(self) -> Array:
-        return self.table[0]  # type: ignore[no-any-return]
+    starts = _row(START, "Where each begins in `data`.")
+    ends = _row(END, "Where each ends in `data`.")
+    files = _row(FILE, "Each one's file, as an index into `names`.")
+    numbers = _row(NUMBER, "Each one's number in its file.")
+    offsets = _row(OFFSET, "Where each begins in its file, after inflating.")
 
     @property
-    def ends(self) -> Array:
-        return self.table[1]  # type: ignore[no-any-return]
+    def sizes(self) -> Array:
+        return self.ends - self.starts  # type: ignore[no-any-return]
 
     @property
     def nbytes(self) -> int:
-        return int((self.ends - self.starts).sum())
+        return int(self.sizes.sum())
 
     def __len__(self) -> int:
         return int(self.table.shape[1])
@@ -78,11 +87,10 @@ class Records:
 
     def payload(self, i: int) -> bytes:
         self.load()
-        return self.data[self.table[0, i] + HEADER : self.table[1, i] - FOOTER].tobytes()
+        return self.data[self.table[START, i] + HEADER : self.table[END, i] - FOOTER].tobytes()
 
     def place(self, i: int) -> str:
-        file, number, offset = self.table[2:, i].tolist()
-        return place(self.names[file], number, offset)
+        return place(self.names[self.files[i]], int(self.numbers[i]), int(self.offsets[i]))
 
     def verify(self, level: Check = Check.PAYLOADS) -> None:
         """Raise for the first record that fails a checksum."""
@@ -102,7 +110,7 @@ class Records:
 
     def damage(self, i: int) -> CorruptRecordError:
         """Word the error for a record that failed its check."""
-        start, end = self.table[:2, i].tolist()
+        start, end = int(self.starts[i]), int(self.ends[i])
         length, expected = reference.payload_length(self.data[start:end]), end - start - FRAMING
         if length == expected:
             return CorruptRecordError(f"{self.place(i)}: the payload fails its checksum. {WAY_OUT}")
@@ -114,44 +122,59 @@ class Records:
 
 
 class Scattered(Records):
-    """Records in several buffers, in an order. Those that are taken are copied into one.
+    """Records in several buffers. They are copied into one when they are first used."""
 
-    For large records this beats `join`, which would fault in as much memory again.
-    """
+    def __init__(self, buffers: list[Array], owners: Array, table: Array, names: Sequence[str]):
+        super().__init__(NO_DATA, table, names)
+        self.buffers, self.owners = buffers, owners
 
-    def __init__(self, parts: Sequence[Records], order: Array) -> None:
+    @classmethod
+    def of(cls, parts: Sequence[Records]) -> "Scattered":
+        buffers: list[Array] = []
+        owners = []
+        for part in parts:
+            if isinstance(part, Scattered) and part.buffers:
+                owners.append(part.owners + len(buffers))
+                buffers += part.buffers
+            else:
+                owners.append(np.full(len(part), len(buffers), np.int64))
+                buffers.append(part.data)
         table = np.concatenate([part.table for part in parts], axis=1)
-        super().__init__(NO_DATA, table[:, order], parts[0].names)
-        self._buffers = [part.data.data for part in parts]
-        self._owners = np.arange(len(parts)).repeat(list(map(len, parts)))[order]
+        return cls(buffers, np.concatenate(owners), table, parts[0].names)
 
     def __getitem__(self, which: slice | Array) -> Records:
-        table = self.table[:, which]
-        taken = _end_to_end(table.copy(), self.names)
-        out, places = taken.data.data, taken.starts.tolist()
-        sources = zip(self._owners[which].tolist(), *table[:2].tolist(), places, strict=True)
-        for owner, start, end, at in sources:
-            out[at : at + end - start] = self._buffers[owner][start:end]
-        return taken
+        if not self.buffers:
+            return super().__getitem__(which)
+        table = np.ascontiguousarray(self.table[:, which])
+        chosen = Scattered(self.buffers, self.owners[which].copy(), table, self.names)
+        chosen.pending = self.pending
+        return chosen
+
+    def _source(self) -> InMemory | InFiles:
+        self._gather()
+        return super()._source()
+
+    def load(self) -> None:
+        self._gather()
+        super().load()
+
+    def _gather(self) -> None:
+        if self.buffers:
+            room = room_for(self)
+            codec.active().collect(self.buffers, self.owners, self.starts, self.ends, room.data)
+            self.data, self.table, self.buffers = room.data, room.table, []
 
 
 def join(parts: Sequence[Records]) -> Records:
-    """Copy records, in order, into one new buffer."""
-    joined = _end_to_end(np.concatenate([part.table for part in parts], axis=1), parts[0].names)
-    at = 0
-    for part in parts:
-        end = at + part.nbytes
-        codec.active().gather(part.data, part.starts, part.ends, joined.data[at:end])
-        at = end
-    return joined
+    return parts[0] if len(parts) == 1 else Scattered.of(parts)
 
 
-def _end_to_end(table: Array, names: Sequence[str]) -> Records:
-    """Return room for these records, and change `table` to describe it."""
-    sizes = table[1] - table[0]
-    np.cumsum(sizes, out=table[1])
-    table[0] = table[1] - sizes
-    return Records(memory.empty_bytes(int(sizes.sum())), table, names)
+def room_for(records: Records) -> Records:
+    """Return the same records, end to end in a new buffer that is yet to be filled."""
+    table, sizes = records.table.copy(), records.sizes
+    np.cumsum(sizes, out=table[END])
+    table[START] = table[END] - sizes
+    return Records(memory.empty_bytes(int(table[END, -1:].sum())), table, records.names)
 
 
 def too_large(where: str, length: int, limit: int) -> TFRecordError:

@@ -2,15 +2,19 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from ..codec.interface import Array
 from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.patterns import Selection
-from .batch import WAY_OUT, Records, join
+from ..storage.threads import Ahead, Helpers
+from .batch import WAY_OUT, Records, Scattered
 from .index.checks import refuse_if_cut
 from .index.format import Index
 from .scanner import Scanner
@@ -42,11 +46,12 @@ class Shards:
         source = self.selection.shards[shard]
         return not (self.skip_damage or source.location.is_remote or detect(source.head))
 
-    def fill_hollow(self, records: Records) -> None:
-        hollow = set(filter(self.can_be_hollow, set(records.table[2].tolist())))
-        for start, end, shard, _, offset in records.table.T.tolist():
+    def fill_hollow(self, records: Scattered) -> None:
+        hollow = set(filter(self.can_be_hollow, set(records.files.tolist())))
+        rows = records.owners, records.starts, records.ends, records.files, records.offsets
+        for owner, start, end, shard, offset in np.transpose(rows).tolist():
             if shard in hollow:
-                self.selection.shards[shard].read_into(records.data[start:end], offset)
+                self.selection.shards[shard].read_into(records.buffers[owner][start:end], offset)
 
     def count(self, shard: int) -> int | None:
         if self.selection.counts is not None:
@@ -54,22 +59,41 @@ class Shards:
         return None if self.indexes is None else self.indexes[shard].header.records
 
 
+class Place(NamedTuple):
+    """A record in a shard."""
+
+    number: int
+    offset: int
+
+
 class Cursor:
     """Yields a piece's records. How reads happen to fall never changes what `take` returns."""
 
-    def __init__(self, shards: Shards, piece: Piece, at: tuple[int, int] | None = None) -> None:
-        """`at` is the `position` to go on from."""
+    def __init__(self, shards: Shards, piece: Piece, position: Sequence[int] | None = None) -> None:
         self._shards, self._piece = shards, piece
         self._scanner: Scanner | None = None
-        self._at = at
+        self._reading: Ahead[Scanner] | None = None
+        self.position = Place(*position) if position else None
         self.ended = False
 
-    @property
-    def position(self) -> tuple[int, int] | None:
-        return (self._scanner.number, self._scanner.offset) if self._scanner else self._at
+    def read_ahead(self, count: int, max_bytes: int, hollow: bool, helpers: Helpers) -> None:
+        """Have a helper open the shard, and read and inflate for the next `take`."""
+
+        def read() -> Scanner:
+            scanner = self._scanner or self._open()
+            if not (hollow and self._shards.can_be_hollow(self._piece.shard)):
+                wanted = count * self._piece.sharers
+                if self._piece.stop is not None:
+                    wanted = min(wanted, self._piece.stop - scanner.number)
+                scanner.read_ahead(wanted, max_bytes)
+            return scanner
+
+        self._reading = self._reading or Ahead(read, helpers)
 
     def take(self, count: int, max_bytes: int, hollow: bool) -> list[Records]:
         """Return `count` records: fewer if they reach `max_bytes`, or if the piece ends."""
+        if self._reading is not None:
+            self._scanner, self._reading = self._reading.result(), None
         scanner = self._scanner = self._scanner or self._open()
         shard, _, stop, sharers, turn = self._piece
         take = scanner.take_hollow if hollow and self._shards.can_be_hollow(shard) else scanner.take
@@ -88,7 +112,9 @@ class Cursor:
                 self._end(scanner)
                 continue
             if sharers > 1:  # Copied, so as not to hold the others' records in memory.
-                records = join([records[(turn - int(records.table[3, 0])) % sharers :: sharers]])
+                first = (turn - int(records.numbers[0])) % sharers
+                records = Scattered.of([records[first::sharers]])
+                records.load()
             if self._shards.skip_damage and self._shards.verify:
                 good, damaged = records.sift()
                 for i in damaged:
@@ -99,18 +125,19 @@ class Cursor:
                 count, max_bytes = count - len(records), max_bytes - records.nbytes
         if not self.ended and stop is not None and scanner.number >= stop:
             self._end(scanner)
+        self.position = Place(scanner.number, scanner.offset)
         return parts
 
     def _open(self) -> Scanner:
         shard, start = self._piece[:2]
-        number, offset = self._at or (0, 0)
+        number, offset = self.position or (0, 0)
         source = self._shards.selection.shards[shard]
         if self._shards.count(shard) is None:
             try:
                 refuse_if_cut(source)
             except CorruptRecordError as error:
                 self._warn_or_raise(error)
-        elif self._at is None and start and (known := self._offsets(start, 1)) is not None:
+        elif self.position is None and start and (known := self._offsets(start, 1)) is not None:
             number, offset = start, int(known[0])
         scanner = Scanner(source, self._shards.max_record_bytes, number=number, offset=offset)
         while scanner.number < start:

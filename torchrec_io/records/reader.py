@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from ..storage.files import LocalFile, Source
 from ..storage.patterns import Selection
 from ..storage.progress import with_progress
 from ..storage.threads import each_file, in_threads
-from .batch import Records, too_large
+from .batch import END, FILE, NUMBER, OFFSET, ROWS, Records, room_for, too_large
 from .index.find import Indexer
 from .index.offsets import CacheGone, Offsets
 
@@ -34,6 +34,15 @@ _T = TypeVar("_T")
 _SCRATCH = 1 << 18
 _CONCURRENT_REQUESTS = 64
 _GAP = 1 << 16  # Reading this much that is not wanted beats making another request.
+
+
+class _Files(NamedTuple):
+    """What is really read: each shard, or its inflated copy."""
+
+    sources: list[Source]
+    table: FileTable | None
+    """If all are local."""
+    copies: set[int]
 
 
 class Reader:
@@ -77,17 +86,20 @@ class Reader:
             )
             for number, copy in zip(missing, copies, strict=True):
                 files[number] = copy
-        self._files = [file for file in files if file]
         self._offsets = Offsets(indexes)
         stamps = [(f.location.path, f.size, f.version) for f in files if isinstance(f, LocalFile)]
-        self._table = FileTable(stamps) if len(stamps) == len(files) else None
-        self._copied = {n for n, file in enumerate(self._files) if file is not shards[n]}
+        # Replaced at once, so that another thread or a fork never sees half of a change.
+        self.files = _Files(
+            [file for file in files if file],
+            FileTable(stamps) if len(stamps) == len(files) else None,
+            {number for number, file in enumerate(files) if file is not shards[number]},
+        )
         return [index.header.records for index in indexes]
 
     def locate(self, indices: Array) -> "Located":
         """Find the records with these numbers, which are in range. They are read when used."""
-        table = np.zeros((5, len(indices)), np.int64)
-        _, sizes, files, numbers, offsets = table
+        table = np.zeros((len(ROWS), len(indices)), np.int64)
+        sizes, files, numbers, offsets = table[END], table[FILE], table[NUMBER], table[OFFSET]
         spans = self._firsts[1:].searchsorted(indices, "right")
         files[:] = self._span_shards[spans]
         np.subtract(indices, self._shifts[spans], out=numbers)
@@ -109,35 +121,35 @@ class Reader:
     def _admit(self, records: Records, largest: int) -> None:
         """Raise if these records should not be read."""
         if largest - FRAMING > self._limit:
-            lengths = records.ends - records.starts - FRAMING
+            lengths = records.sizes - FRAMING
             if lengths[i := int(lengths.argmax())] > self._limit:
                 raise too_large(records.place(i), int(lengths[i]), self._limit)
-        for number in self._copied and self._copied.intersection(records.table[2].tolist()):
-            self.shards[number].check_unchanged()
+        if self.files.copies:
+            for number in self.files.copies.intersection(records.files.tolist()):
+                self.shards[number].check_unchanged()
 
     def _fetch(self, records: Records) -> None:
         """Fill `records.data`, and check it."""
-        engine = codec.active()
-        starts, ends, files, _, offsets = records.table
-        sizes = ends - starts
+        engine, (sources, table, copies) = codec.active(), self.files
+        files, offsets, sizes = records.files, records.offsets, records.sizes
         bad: int | None = None
-        if self._table is None:
-            _fetch_concurrently(self._files, records)
+        if table is None:
+            _fetch_concurrently(sources, records)
             bad = engine.check(records.data, records.starts, records.ends, self._level)
         else:
-            status, at = engine.read(self._table, files, offsets, sizes, self._level, records.data)
+            status, at = engine.read(table, files, offsets, sizes, self._level, records.data)
             if status == READ_DAMAGED:
                 bad = at
             elif status != READ_OK:
-                file = self._files[files[at]]
+                file = sources[files[at]]
                 assert isinstance(file, LocalFile)
-                if files[at] in self._copied:
+                if files[at] in copies:
                     raise CacheGone(f"The inflated copy {file.name} is unreadable.")
                 raise file.failure(status)
         if bad is not None:
             error = records.damage(bad)
-            if files[bad] in self._copied:
-                copy = self._files[files[bad]].name
+            if files[bad] in copies:
+                copy = sources[files[bad]].name
                 raise CorruptRecordError(f"{error} If it finds none, delete the copy {copy}.")
             raise error
 
@@ -155,32 +167,31 @@ class Located(Records):
         return Located(self._reader, self.table[:, which].copy(), self._largest)
 
     def _source(self) -> InMemory | InFiles:
-        if not self.pending or self._reader._table is None:
+        table = self._reader.files.table
+        if not self.pending or table is None:
             self.load()
             return super()._source()
         self._reader._admit(self, self._largest)
-        _, sizes, files, _, offsets = self.table
+        sizes = self.ends
         size = max(
             min(self._largest, self._reader._limit + FRAMING),
             min(_SCRATCH, self._largest * len(sizes)),
         )
-        return InFiles(self._reader._table, files, offsets, sizes, memory.empty_bytes(size))
+        return InFiles(table, self.files, self.offsets, sizes, memory.empty_bytes(size))
 
     def load(self) -> None:
         if not self.pending:
             return
         self._reader._admit(self, self._largest)
-        table = self.table.copy()
-        np.cumsum(self.ends, out=table[1])
-        table[0] = table[1] - self.ends
-        loaded = Records(memory.empty_bytes(self.nbytes), table, self.names)
+        loaded = room_for(self)
         self._reader._healing(lambda: self._reader._fetch(loaded))
-        self.data, self.table, self.pending = loaded.data, table, Check.NOTHING
+        self.data, self.table, self.pending = loaded.data, loaded.table, Check.NOTHING
 
 
 def _fetch_concurrently(sources: list[Source], records: Records) -> None:
     """Fill `records.data`, with one request for each group of neighbouring records."""
-    starts, ends, files, _, offsets = records.table.tolist()
+    starts, ends = records.starts.tolist(), records.ends.tolist()
+    files, offsets = records.files.tolist(), records.offsets.tolist()
     groups: list[list[int]] = []
     file, reach = -1, 0
     for i in sorted(range(len(records)), key=lambda i: (files[i], offsets[i])):

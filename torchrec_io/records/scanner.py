@@ -13,7 +13,7 @@ from ..errors import CorruptRecordError, place
 from ..storage import compression
 from ..storage.files import Source
 from . import resync
-from .batch import WAY_OUT, Records, too_large
+from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, WAY_OUT, Records, too_large
 
 MAX_RECORD_BYTES = 2**31
 
@@ -63,7 +63,7 @@ class Scanner:
 
         The records call this file `names[file]`.
         """
-        self._fill(min(count * self._typical, max_bytes, 1 << 26))
+        self._fill_for(count, max_bytes)
         while not len(ends := self._scan(count)):
             if (size := self._next_size(self.source.piece)) is None:
                 return None
@@ -75,6 +75,17 @@ class Scanner:
         self._typical = (size + size // 16) // len(ends) + 1
         self._advance(size, len(ends))
         return records
+
+    def read_ahead(self, count: int, max_bytes: int) -> None:
+        """Do the reading and inflating that such a `take` is likely to need."""
+        if not self._typical:
+            self._fill(HEADER)
+            self._typical = (payload_length(self._buffer) or 0) + FRAMING
+        self._fill_for(count, max_bytes)
+
+    def _fill_for(self, count: int, max_bytes: int) -> None:
+        # The record that reaches `max_bytes` is taken whole.
+        self._fill(min(count * self._typical, max_bytes + self._typical, 1 << 26))
 
     def take_hollow(
         self, count: int, max_bytes: int, names: Sequence[str], file: int
@@ -98,11 +109,11 @@ class Scanner:
         names: Sequence[str] | None,
         file: int,
     ) -> Records:
-        table = np.empty((5, len(ends)), np.int64)
-        table[0, 0], table[0, 1:], table[1] = 0, ends[:-1], ends
-        table[2] = file
-        table[3] = np.arange(number, number + len(ends))
-        table[4] = table[0] + offset
+        table = np.empty((len(ROWS), len(ends)), np.int64)
+        table[START, 0], table[START, 1:], table[END] = 0, ends[:-1], ends
+        table[FILE] = file
+        table[NUMBER] = np.arange(number, number + len(ends))
+        table[OFFSET] = table[START] + offset
         return Records(data, table, names or [self.source.name])
 
     def skip(self, count: int = sys.maxsize) -> Array:

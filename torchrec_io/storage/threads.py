@@ -1,9 +1,10 @@
 """Working on several files at once."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -36,3 +37,52 @@ def cpu_count() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+class Helpers(NamedTuple):
+    """Threads that work may be left to."""
+
+    submit: Callable[[Callable[[], None]], None]
+    width: int
+    """How many tasks they can run at once."""
+
+
+def _start_thread(task: Callable[[], None]) -> None:
+    threading.Thread(target=task, name="torchrec_io request", daemon=True).start()
+
+
+NO_HELPERS = Helpers(_start_thread, 0)
+FOR_REQUESTS = Helpers(_start_thread, 16)
+"""Requests mostly wait, so they do not take up a pool's threads."""
+
+
+class Ahead(Generic[_R]):
+    """Work that a helper does early, if it gets to it before the result is needed.
+
+    Whoever needs it never waits for a helper to become free, so a pool's own threads may ask.
+    """
+
+    def __init__(self, work: Callable[[], _R], helpers: Helpers) -> None:
+        self._work: Callable[[], _R] | None = work
+        self._error: BaseException | None = None
+        self._running = threading.Lock()
+        if helpers.width:
+            helpers.submit(lambda: self._run(wait=False))
+
+    def _run(self, wait: bool) -> None:
+        if not self._running.acquire(wait):
+            return
+        work, self._work = self._work, None
+        try:
+            if work is not None:
+                self._result = work()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._running.release()
+
+    def result(self) -> _R:
+        self._run(wait=True)
+        if self._error is not None:
+            raise self._error
+        return self._result

@@ -1,16 +1,16 @@
 """From samples to a batch, by their specs. Importing this teaches `default_collate` to do so."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from types import NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-from ...codec.interface import Allocate
+from ...codec.interface import Allocate, Array
 from ...errors import FeatureError
 from ...features import explain
 from ...features.blob import Blob
@@ -19,61 +19,113 @@ from ...features.lists import is_text
 from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec
 from ...features.values import Misfit, Values, row_of, stack
-from ..transfer import handoff
+from ...records.batch import Records
+from ..transfer import handoff, torch_compat
 from ..transfer.tensors import is_plain, to_array, to_torch
 from .rows import Block, Row, Rows, Sample
 
+_RETURNED_NONE = (
+    "A transform must return the sample. To leave samples out, use TFRecordStream(filter=), or a "
+    "Subset of a dataset."
+)
 
-def collate(samples: Sequence[Any], fields: Sequence[Field] = ()) -> Any:
-    """Return one batch. `fields` describes samples that do not know their own specs."""
-    allocate = handoff.allocator()
+
+def collate(samples: Sequence[Any], allocate: Allocate, fields: Sequence[Field] = ()) -> Any:
+    """Return one batch. `fields` describes samples that do not know their own specs.
+
+    Each feature's values are brought together, and its spec then batches them.
+    """
     if isinstance(samples, Rows) and (block := samples.whole_block()) is not None:
-        return block.batch(allocate)
+        decoded = block.give_away()
+        return _by_specs(decoded.fields, decoded.columns, lambda i: (decoded.records, i), allocate)
     if not len(samples):
         raise ValueError("A batch needs at least one sample.")
-    if set(map(type, samples)) == {Row}:
-        runs = [(block, list(rows)) for block, rows in groupby(samples, attrgetter("block"))]
-        if all(block is not None and block.fields is samples[0].fields for block, _ in runs):
-            return _gather(
-                [(block, [row.number for row in rows]) for block, rows in runs], allocate
-            )
+    kinds = set(map(type, samples))
+    if NoneType in kinds:
+        raise TypeError(f"A batch cannot be made of None. {_RETURNED_NONE}")
+    if kinds == {Row} and (picks := _untouched(samples)):
+        fields = samples[0].fields
+        columns = [_gather(picks, i, len(samples), allocate) for i in range(len(fields))]
+
+        def source(i: int) -> tuple[Records, int]:
+            return samples[i].block.decoded.records, samples[i].number
+
+        return _by_specs(fields, columns, source, allocate)
     known = {id(each.fields): each.fields for each in samples if isinstance(each, Row | Sample)}
     described = [field for group in (fields, *known.values()) for field in group]
     # Without specs, a key reads as an empty list until some record gives it a kind.
     specs = {field.path: field.spec for field in sorted(described, key=lambda f: f.spec._stacks)}
     batch = _merge(list(samples), (), specs, allocate)
-    return (
-        handoff.Collated(batch)
-        if type(batch) is list and isinstance(samples[0], tuple | list)
-        else batch
-    )
+    is_of_tuples = type(batch) is list and isinstance(samples[0], tuple | list)
+    return handoff.Collated(batch) if is_of_tuples else batch
 
 
-def _gather(runs: list[tuple[Block, list[int]]], allocate: Allocate) -> dict[str, Any]:
-    """Batch rows that nobody has looked at, straight from their blocks' arrays."""
-    count = sum(len(numbers) for _, numbers in runs)
-    picks = [_as_index(numbers) for _, numbers in runs]
+def _by_specs(
+    fields: Sequence[Field],
+    columns: list[Values],
+    source: Callable[[int], tuple[Records, int]],
+    allocate: Allocate,
+) -> Any:
     batch = []
-    for i, field in enumerate(runs[0][0].fields):
-        columns = [block.decoded.columns[i] for block, _ in runs]
-        arrays = [column for column in columns if isinstance(column, np.ndarray)]
-        values: Values
-        if len(arrays) == len(runs) and len({(a.shape[1:], a.dtype) for a in arrays}) == 1:
-            values = allocate((count, *arrays[0].shape[1:]), arrays[0].dtype)
-            np.concatenate([a[pick] for a, pick in zip(arrays, picks, strict=True)], out=values)
-        else:
-            values = [row_of(c, n) for c, (_, ns) in zip(columns, runs, strict=True) for n in ns]
+    for field, values in zip(fields, columns, strict=True):
         try:
             batch.append((field.path, to_torch(field.spec._batch(values, allocate))))
         except Misfit as misfit:
-            block, misfit.row = [(block, n) for block, ns in runs for n in ns][misfit.row]
-            raise explain.misfit_error(block.decoded.records, field, misfit) from None
+            records, misfit.row = source(misfit.row)
+            raise explain.misfit_error(records, field, misfit) from None
     return nest(batch)
 
 
-def _as_index(numbers: list[int]) -> Any:
+class _Pick(NamedTuple):
+    """Some of a block's rows, and their places in the batch. Each is a slice where it can be."""
+
+    columns: list[Values]
+    rows: slice | Array
+    places: slice | Array
+
+
+def _untouched(rows: Sequence[Row]) -> list[_Pick] | None:
+    """Return where rows are, if nobody has looked at any and all have the same features."""
+    groups: dict[Block, tuple[list[int], list[int]]] = {}
+    at = 0
+    for block, run in groupby(rows, attrgetter("block")):
+        if block is None or (block not in groups and block.fields != rows[0].fields):
+            return None
+        numbers, places = groups.setdefault(block, ([], []))
+        own = [row.number for row in run]
+        numbers += own
+        places += range(at, at := at + len(own))
+    return [_Pick(block.decoded.columns, *map(_as_index, groups[block])) for block in groups]
+
+
+def _as_index(numbers: list[int]) -> slice | Array:
     run = range(numbers[0], numbers[0] + len(numbers))
     return slice(run.start, run.stop) if numbers == list(run) else np.array(numbers)
+
+
+def _gather(picks: list[_Pick], column: int, count: int, allocate: Allocate) -> Values:
+    parts: list[Any] = [pick.columns[column] for pick in picks]
+    forms = {(p.shape[1:], p.dtype) if isinstance(p, np.ndarray) else None for p in parts}
+    if len(forms) == 1 and None not in forms:
+        out = _room_for(count, parts[0], allocate)
+        for part, (_, rows, places) in zip(parts, picks, strict=True):
+            out[places] = part[rows]
+        return out
+    values: list[Any] = [None] * count
+    for part, (_, rows, places) in zip(parts, picks, strict=True):
+        pairs = np.arange(len(part))[rows].tolist(), np.arange(count)[places].tolist()
+        for row, place in zip(*pairs, strict=True):
+            values[place] = row_of(part, row)
+    return values
+
+
+def _room_for(count: int, rows: Array, allocate: Allocate) -> Array:
+    """Allocate for `count` such rows, with their dimensions in the same order in memory."""
+    if rows.flags.c_contiguous:
+        return allocate((count, *rows.shape[1:]), rows.dtype)
+    axes = sorted(range(1, rows.ndim), key=lambda axis: -rows.strides[axis])
+    out = allocate((count, *(rows.shape[axis] for axis in axes)), rows.dtype)
+    return out.transpose(np.argsort([0, *axes]))
 
 
 def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: Allocate) -> Any:
@@ -96,7 +148,7 @@ def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: All
         return default_collate(values)
     arrays = list(map(to_array, values))
     try:
-        if spec and spec._stacks and first.ndim:
+        if spec and spec._stacks and first.ndim and not _is_one_item(arrays, spec):
             return to_torch(spec._batch(arrays, allocate))
         return to_torch(stack(arrays, None, allocate))
     except Misfit as misfit:
@@ -106,6 +158,18 @@ def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: All
         raise FeatureError(
             f'Sample {misfit.row} of the batch: "{_name(path)}" {misfit.problem}{advice}'
         ) from None
+
+
+def _is_one_item(arrays: list[Array], spec: Spec) -> bool:
+    """Whether a transform has picked one item of a sequence, which must not be joined up."""
+    if not isinstance(spec, VarLen | FeatureList):
+        return False
+    item: Any = spec._item
+    shape = item._shape if isinstance(item, Blob) else getattr(item, "shape", None)
+    return shape is not None and all(
+        array.ndim == len(shape) and all(map(lambda n, size: n in (None, size), shape, array.shape))
+        for array in arrays
+    )
 
 
 def _pick(samples: list[Any], path: Path, specs: dict[Path, Spec]) -> list[Any]:
@@ -127,8 +191,17 @@ def _name(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def _default_collate(samples: Sequence[Any], *, collate_fn_map: object = None) -> Any:
-    return handoff.for_main_process(collate(samples))
+def _default_collate(samples: Sequence[Any]) -> Any:
+    return handoff.for_main_process(collate(samples, handoff.allocator()))
 
 
-default_collate_fn_map[Row] = default_collate_fn_map[Sample] = _default_collate
+def _refuse_none(samples: Sequence[Any]) -> Any:
+    try:
+        return torch_compat.collate_without_our_types(samples)
+    except TypeError as error:  # PyTorch's own, which others may rely on.
+        error.add_note(f"If these samples are from torchrec_io: {_RETURNED_NONE}")
+        raise
+
+
+torch_compat.collate_with(_default_collate, Row, Sample)
+torch_compat.collate_with(_refuse_none, NoneType)

@@ -8,22 +8,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
+from ...codec.interface import Allocate
 from ...features.fields import flatten
+from ...features.keys import Keys
 from ...features.spec import Features
-from ..transfer import device as devices
-from ..transfer import handoff
-from ..transfer import torch_compat as pinning
-from ..transfer.device import Device
-from . import batcher as batching
+from .. import randomness
+from ..transfer import gpu, handoff, torch_compat
+from ..transfer.device import Transfers
+from ..transfer.gpu import Device
+from ..transfer.tensors import map_leaves
+from . import batcher
 from .rows import Transform
 
 
 class Collate:
     """A `collate_fn` that returns a dict of tensors, on the CPU or on a device.
 
-    A batch crosses the bus in one asynchronous copy from pinned memory. Workers never touch CUDA:
-    the copy starts when the batch arrives in the main process.
+    A batch crosses the bus from pinned memory, on a side stream. Workers never touch CUDA: the
+    copy starts when the batch arrives in the main process.
 
     Args:
         device: Where the tensors go. "cuda" is whichever GPU is current when a batch arrives.
@@ -47,51 +51,65 @@ class Collate:
         features: Features | None = None,
     ) -> None:
         self._fields = [] if features is None else flatten(features)
-        self._destination = Destination(devices.check(device), transform)
+        self._destination = Destination(gpu.check(device), transform)
 
     def __call__(self, samples: Any) -> Any:
+        keys, destination = randomness.batch_keys(), self._destination
         # With batch_size=None, a DataLoader passes on a batch that the dataset has made.
         is_batch = isinstance(samples, handoff.Collated | bytes) or hasattr(samples, "_fields")
         if isinstance(samples, Sequence) and not is_batch:
-            samples = batching.collate(samples, self._fields)
-        if self._destination.device is not None:
-            return handoff.for_main_process(samples, self._destination.arrival())
-        return handoff.for_main_process(self._destination.finish(samples))
+            samples = batcher.collate(samples, destination.allocator(), self._fields)
+        if destination.transfers is not None:
+            return handoff.for_main_process(samples, destination.arrival(keys))
+        return handoff.for_main_process(destination.finish(samples, keys))
+
+    @property
+    def _is_overridden(self) -> bool:
+        return type(self).__call__ is not Collate.__call__
 
 
 class Destination:
     """What is done to a batch once it is made. A worker's batches name it by its token."""
 
-    def __init__(
-        self, device: torch.device | None, transform: Any, token: bytes | None = None
-    ) -> None:
+    def __init__(self, device: torch.device | None, transform: Any, token: bytes = b"") -> None:
         self.device, self._transform = device, transform
+        self.transfers = Transfers(device) if device else None
         self._token = token or os.urandom(16)
         _destinations[self._token] = self
-
-    def finish(self, batch: Any) -> Any:
-        """Apply the transform."""
-        if isinstance(self._transform, bytes):
-            self._transform = pickle.loads(self._transform)
-        return batch if self._transform is None else self._transform(batch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The transform may hold CUDA tensors. It stays pickled until used, so in a worker for good.
         transform = self._transform
-        if self.device is not None and not isinstance(transform, bytes):
+        if self.device is not None and not isinstance(transform, bytes | None):
             transform = pickle.dumps(transform)
         return _restore, (self.device, transform, self._token)
 
     def __deepcopy__(self, memo: object) -> "Destination":
         return self
 
-    def arrival(self) -> "_Arrival":
-        return _Arrival(self._token)
+    def allocator(self) -> Allocate:
+        if self.transfers is None or get_worker_info():
+            return handoff.allocator()
+        return self.transfers.current().allocate
 
-    def deliver(self, batch: Any) -> Any:
-        assert self.device is not None
-        staged = devices.stage(batch, devices.current(self.device))
-        return pinning.exempt(self.finish(staged.unpack(staged.send())))
+    def finish(self, batch: Any, keys: Keys | None) -> Any:
+        """Apply the transform."""
+        if self._transform is None:
+            return batch
+        if isinstance(self._transform, bytes):
+            self._transform = pickle.loads(self._transform)
+        keys = keys or randomness.unplanned_keys(1)
+        return randomness.call(self._transform, keys, None, "batch's transform", batch)
+
+    def arrival(self, keys: Keys | None) -> "_Arrival":
+        keys = randomness.portable(keys) if keys and self._transform is not None else None
+        return (_Departure if get_worker_info() else _Arrival)(self._token, keys)
+
+    def deliver(self, batch: Any, keys: Keys | None) -> Any:
+        assert self.transfers is not None
+        transfer = self.transfers.current()
+        batch = transfer.receive(transfer.send(transfer.stage(batch)))
+        return torch_compat.unpinnable(self.finish(batch, keys), map_leaves)
 
 
 _destinations: weakref.WeakValueDictionary[bytes, Destination] = weakref.WeakValueDictionary()
@@ -102,23 +120,30 @@ def _restore(device: torch.device | None, transform: Any, token: bytes) -> Desti
 
 
 class _Arrival:
-    def __init__(self, token: bytes, is_used: bool = False) -> None:
-        self._token, self._is_used = token, is_used
+    """Delivers a batch once that is in the main process."""
+
+    def __init__(self, token: bytes, keys: Keys | None) -> None:
+        self._token, self._keys = token, keys
+
+    def __call__(self, batch: Any) -> Any:
+        if (destination := _destinations.get(self._token)) is None:
+            raise RuntimeError("Create Collate(device=...) in the main process, not in a worker.")
+        return destination.deliver(batch, self._keys)
+
+
+class _Departure(_Arrival):
+    """The same in a worker, where a batch can be taken apart before it leaves."""
+
+    _has_left = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._is_used = True
-        return _Arrival, (self._token, True)
+        self._has_left = True
+        return _Arrival, (self._token, self._keys)
 
     def __del__(self) -> None:
-        if not self._is_used:
+        if not self._has_left:
             warnings.warn(
                 "A batch from Collate(device=...) was taken apart in a worker, so it stays on the "
                 "CPU and misses its transform. Edit the batch in place, and return it.",
                 stacklevel=1,
             )
-
-    def __call__(self, batch: Any) -> Any:
-        self._is_used = True
-        if (destination := _destinations.get(self._token)) is None:
-            raise RuntimeError("Create Collate(device=...) in the main process, not in a worker.")
-        return destination.deliver(batch)

@@ -1,16 +1,17 @@
 """What both datasets do with records once they have them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
-from ...codec import memory
 from ...codec.interface import Allocate
 from ...features.decoder import Decoder, SpecDecoder
+from ...features.keys import Keys
 from ...features.spec import Features
 from ...features.stored import StoredDecoder
 from ...records.batch import Records
 from ...storage.files import Source
-from .rows import Block, Rows, Transform, with_specs
+from .rows import Lazy, Transform, apply, samples_of
 
 FeaturesOption: TypeAlias = Features | type[bytes] | None
 
@@ -30,13 +31,19 @@ class SampleMaker:
         return bytes if self._decoder is None else self._decoder.features
 
     def samples(
-        self, records: Records, transform: Transform | None, allocate: Allocate = memory.empty
+        self,
+        records: Records,
+        keys: Keys,
+        allocate: Allocate,
+        transform: Transform | None,
+        copies: bool = False,
     ) -> Sequence[Any]:
-        """Return the samples for `collate`. Without a transform, they are not even made yet."""
-        if self._decoder is None or not len(records):
-            payloads = map(records.payload, range(len(records)))
-            return list(map(transform, payloads) if transform else payloads)
+        if self._decoder is not None:
+            decode = partial(self._decoder.decode, records, keys=keys)
+            return samples_of(len(records), decode, keys, allocate, transform, copies)
+        payloads = list(map(records.payload, range(len(records))))
         if transform is None:
-            return Rows(Block(records, self._decoder, allocate))
-        block = Block(records, self._decoder, memory.empty)
-        return [with_specs(transform(block.sample(i)), block.fields) for i in range(len(block))]
+            return payloads
+        return Lazy(
+            lambda i: apply(transform, "transform", payloads[i], keys, i, records), len(payloads)
+        )

@@ -1,58 +1,63 @@
 """Samples that stay in their batch's arrays until someone looks at them."""
 
-import functools
-from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, Sequence
+from copy import deepcopy
 from itertools import repeat
 from typing import Any, TypeAlias
 
-import torch
-
 from ...codec import memory
 from ...codec.interface import Allocate
-from ...features.decoder import Decoded, Decoder
+from ...features.decoder import Decoded
 from ...features.fields import Field, nest
+from ...features.keys import Keys
 from ...features.values import row_of
-from ...records.batch import Records
-from ..transfer.tensors import register_like, to_torch
+from .. import randomness
+from ..transfer.tensors import to_torch
+from ..transfer.torch_compat import register_like
 
 Transform: TypeAlias = Callable[[Any], Any]
+Decode: TypeAlias = Callable[[Allocate], Decoded]
 
 
 class Block:
-    """Some records, decoded together."""
+    """Some samples, decoded together."""
 
-    def __init__(self, records: Records, decoder: Decoder, allocate: Allocate) -> None:
-        self._records, self._decoder = records, decoder
-        self._keys = functools.cache(
-            lambda: torch.randint(2**62, (len(records),), device="cpu").numpy().view("uint64")
-        )
-        self._decoded: Decoded | None = decoder.decode(records, allocate, self._keys)
+    def __init__(self, count: int, decode: Decode, allocate: Allocate, copies: bool) -> None:
+        """With `copies`, a sample has memory of its own, so that keeping it keeps no others."""
+        self._count, self._decode, self._copies = count, decode, copies
+        self._decoded: Decoded | None = decode(allocate)
         self.fields = self._decoded.fields
 
     def __len__(self) -> int:
-        return len(self._records)
+        return self._count
 
     @property
     def decoded(self) -> Decoded:
         if self._decoded is None:
-            self._decoded = self._decoder.decode(self._records, memory.empty, self._keys)
+            self._decoded = self._decode(memory.empty)
         return self._decoded
 
     def sample(self, row: int) -> dict[str, Any]:
-        pairs = zip(self.fields, self.decoded.columns, strict=True)
-        return nest((field.path, to_torch(row_of(values, row))) for field, values in pairs)
+        values = [row_of(column, row) for column in self.decoded.columns]
+        if self._copies:
+            values = [deepcopy(v) if isinstance(v, list) else _own(v) for v in values]
+        return nest(zip([field.path for field in self.fields], map(to_torch, values), strict=True))
 
-    def batch(self, allocate: Allocate) -> dict[str, Any]:
-        """Give the arrays away as a batch. Should a row be wanted later, it is decoded again."""
+    def give_away(self) -> Decoded:
+        """Let the arrays become a batch. Should a row be wanted later, it is decoded again."""
         decoded, self._decoded = self.decoded, None
-        pairs = zip(self.fields, decoded.batched(allocate), strict=True)
-        return nest([(field.path, to_torch(values)) for field, values in pairs])
+        return decoded
+
+
+def _own(value: Any) -> Any:
+    return value.copy("K") if hasattr(value, "copy") else value
 
 
 class Row(MutableMapping[str, Any]):
     """A sample, which becomes a dict when it is first used."""
 
-    __slots__ = ("block", "data", "fields", "number")
+    __slots__ = ("__weakref__", "block", "data", "fields", "number")
 
     def __init__(self, source: Any, number: int | None = None) -> None:
         """Take a block's row; or a mapping, since collate functions call `type(sample)(...)`."""
@@ -116,6 +121,24 @@ def with_specs(sample: Any, fields: list[Field]) -> Any:
     return Sample(sample, fields) if type(sample) is dict else sample
 
 
+def realised(sample: Any) -> Any:
+    return sample.copy() if type(sample) is Row else sample
+
+
+def plain(sample: Any) -> Any:
+    return dict(sample) if type(sample) in (Row, Sample) else sample
+
+
+def release_block(rows: list[weakref.ref[Row]]) -> None:
+    """Make the few rows that someone still holds into dicts, so that they let go of their block."""
+    total = len(rows)
+    while rows and rows[-1]() is not None:  # The last ones are a batch that is being collected.
+        rows.pop()
+    kept = [row for ref in rows if (row := ref()) is not None]
+    for row in kept if 8 * len(kept) <= total else ():
+        row._dict()
+
+
 class Rows(MutableSequence[Any]):
     """A list of a block's rows, which makes them only as they are asked for."""
 
@@ -172,6 +195,55 @@ class Rows(MutableSequence[Any]):
 
     def sort(self, **options: Any) -> None:
         self._all().sort(**options)
+
+
+class Lazy(Sequence[Any]):
+    """Samples that are each made when they are asked for, which is once."""
+
+    def __init__(self, make: Callable[[int], Any], count: int) -> None:
+        self.make, self._count = make, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, row: Any) -> Any:
+        return self.make(range(self._count)[row])
+
+
+def made(samples: Sequence[Any]) -> Sequence[Any]:
+    """Return samples as a `collate_fn` expects them."""
+    return [samples.make(i) for i in range(len(samples))] if type(samples) is Lazy else samples
+
+
+def samples_of(
+    count: int,
+    decode: Decode,
+    keys: Keys,
+    allocate: Allocate,
+    transform: Transform | None,
+    copies: bool = False,
+) -> Sequence[Any]:
+    """Decode now. Without a transform, the samples can become a batch without ever being made."""
+    if not count:
+        return []
+    if transform is None:
+        return Rows(Block(count, decode, allocate, copies))
+    block = Block(count, decode, memory.empty, copies)
+
+    def make(row: int) -> Any:
+        sample = apply(transform, "transform", block.sample(row), keys, row, block.decoded.records)
+        return with_specs(sample, block.fields)
+
+    return Lazy(make, count)
+
+
+def apply(function: Transform, purpose: str, sample: Any, keys: Keys, row: int, of: Any) -> Any:
+    """Call a user's function on a sample. If it fails, a note names the record in `of`."""
+    try:
+        return randomness.call(function, keys, row, purpose, sample)
+    except Exception as error:
+        error.add_note(f"The {purpose} raised this for {of.place(row)}.")
+        raise
 
 
 register_like(Row, dict)

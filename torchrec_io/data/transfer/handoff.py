@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._utils import ExceptionWrapper
 from torch.utils.data import get_worker_info
 
 from ...codec import memory
-from ...codec.interface import Allocate
-from ...features.dtypes import DTYPES
-from . import slabs
-from .tensors import NAMES, is_plain, register_like, to_array, to_tensor
+from ...codec.interface import Allocate, Array
+from . import packing, slabs
+from .tensors import is_plain, to_tensor
+from .torch_compat import current_error, register_like
 
 _INLINE = 1 << 14  # Up to this many bytes of small tensors simply go through the pipe.
 
@@ -41,7 +40,7 @@ def for_main_process(batch: Any, arrival: Arrival = None) -> Any:
         batch = marked(batch)
         batch.arrival = arrival
         return batch
-    return Parcel(batch, arrival) if arrival else batch
+    return Handover(batch, arrival) if arrival else batch
 
 
 class _Marked:
@@ -97,7 +96,7 @@ _MARKED: dict[type, Any] = {
 }
 
 
-class Parcel:
+class Handover:
     """Anything else that should be handed over as a batch is. It arrives as its content."""
 
     def __init__(self, content: Any, arrival: Arrival = None) -> None:
@@ -122,14 +121,14 @@ class _Packer(ForkingPickler):
         return len(self.tensors) - 1
 
 
-def _reduce(batch: _Marked | Parcel) -> tuple[Any, ...]:
+def _reduce(batch: _Marked | Handover) -> tuple[Any, ...]:
     if not slabs.AVAILABLE:
         return _in_turn, (_arrive, batch.content, batch.arrival)
     try:
         return _in_turn, (_unpack, batch.arrival, *_pack(batch.content))
     except Exception:
         # Raised here, in the queue's thread, it would be printed and the loop would wait for ever.
-        return _identity, (ExceptionWrapper(where="as a worker handed over a batch"),)
+        return _identity, (current_error("as a worker handed over a batch"),)
 
 
 def _in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -137,7 +136,7 @@ def _in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception:
-        return ExceptionWrapper(where="as a batch arrived from a worker")
+        return current_error("as a batch arrived from a worker")
 
 
 def _pack(content: Any) -> tuple[Any, ...]:
@@ -150,43 +149,31 @@ def _pack(content: Any) -> tuple[Any, ...]:
         skeleton = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
         names, tensors = None, [*packer.tensors, skeleton]
 
-    # A tensor's place is an offset among the small ones or, if negative, a ticket of its own.
-    pool, tickets, places, small, size = slabs.pool(), [], [], [], 0
-    for tensor in tensors:
-        if tensor.nbytes >= memory.SMALL:
-            tickets.append(pool.send(tensor))
-            place = -len(tickets)
-        else:
-            small.append((to_array(tensor), place := size))
-            size += (tensor.nbytes + 15) & ~15
-        places.append((place, tuple(tensor.shape), NAMES[tensor.dtype]))
-    shared: Any
-    if size > _INLINE:
-        ticket, shared = pool.reserve(size)
-        tickets.append(ticket)
-    else:
-        shared = bytearray(size + 1)
-    for array, offset in small:
-        np.ndarray(array.shape, array.dtype, shared, offset)[...] = array
-    inline = None if size > _INLINE else bytes(shared)
-    return names, places, inline, pool.identity, tickets, pool.take_dropped()
+    pool = slabs.pool()
+
+    def reserve(size: int) -> tuple[slabs.Ticket | bytearray, Array]:
+        if size > _INLINE:
+            return pool.reserve(size)
+        return (inline := bytearray(size)), np.frombuffer(inline, np.uint8)
+
+    slots, buffers = packing.pack(tensors, pool.adopt, reserve, 16)
+    return names, slots, buffers, pool.identity, pool.take_dropped()
 
 
 def _unpack(
     arrival: Arrival,
     names: list[str] | None,
-    places: list[tuple[int, tuple[int, ...], str]],
-    inline: bytes | None,
-    *delivery: Any,
+    slots: list[packing.Slot],
+    buffers: list[Any],
+    identity: slabs.Identity,
+    dropped: list[int],
 ) -> Any:
-    views, tensors = slabs.receive(*delivery), []
-    shared = inline or views[-1]
-    for place, shape, dtype in places:
-        if place < 0:
-            array = views[-place - 1].view(DTYPES[dtype]).reshape(shape)
-        else:
-            array = np.ndarray(shape, DTYPES[dtype], shared, place).copy()
-        tensors.append(to_tensor(array))
+    inline = buffers[:1] if isinstance(buffers[0], bytearray) else []
+    buffers = inline + slabs.receive(identity, buffers[len(inline) :], dropped)
+    tensors = []
+    for slot in slots:
+        array = packing.view(buffers[slot[0]], slot)
+        tensors.append(to_tensor(array if slot[0] else array.copy("K")))
     if names:
         return _arrive(dict(zip(names, tensors, strict=True)), arrival)
     return _arrive(_Unpacker(tensors).load(), arrival)
@@ -209,7 +196,7 @@ def _identity(value: Any) -> Any:
     return value
 
 
-ForkingPickler.register(Parcel, _reduce)
+ForkingPickler.register(Handover, _reduce)
 for _kind in (_Dict, _Tuple, Collated):
     ForkingPickler.register(_kind, _reduce)
     register_like(_kind, _kind.plain)

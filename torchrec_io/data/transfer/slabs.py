@@ -18,7 +18,9 @@ import os
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any, TypeAlias
 
@@ -27,7 +29,6 @@ import torch
 
 from ...codec import memory
 from ...codec.interface import Array
-from .tensors import to_array
 
 # Not `os.memfd_create`, which conda's Python is built without.
 _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -57,13 +58,15 @@ def _map(fd: int, size: int) -> Array:
     ).numpy()
 
 
+Identity: TypeAlias = tuple[int, bytes]
+"""A worker's pid, and what tells it from others that had the same."""
 Ticket: TypeAlias = tuple[int, int, int, Any]
 """A slab's number, the bytes used, its capacity, and its descriptor the first time it is sent."""
 
 
 class _Slab:
     def __init__(self, number: int, size: int) -> None:
-        self.number, self.capacity = number, memory.capacity_for(size)
+        self.number, self.capacity = number, size + size // 8  # The next may be a little larger.
         self.fd: int | None = _create_memfd()
         self.close = weakref.finalize(self, os.close, self.fd)
         try:
@@ -106,17 +109,13 @@ class Pool:
             view = self._lease(slab, size)
             return self._check_out(slab, size), view
 
-    def send(self, tensor: torch.Tensor) -> Ticket:
-        """Give a tensor to the main process, copying it only if it does not fill most of a slab."""
-        size = tensor.nbytes
+    def adopt(self, tensor: torch.Tensor) -> Ticket | None:
+        """Give a tensor's own slab to the main process, if it has one and fills most of it."""
         with self._lock:
-            slab = self._slabs.get(tensor.data_ptr())
-            if slab and size <= slab.unsent_size <= 2 * size and tensor.is_contiguous():
+            slab, size = self._slabs.get(tensor.data_ptr()), tensor.nbytes
+            if slab and size <= slab.unsent_size <= 2 * size:
                 return self._check_out(slab, size)
-        ticket, view = self.reserve(size)
-        array = to_array(tensor)
-        view.view(array.dtype).reshape(array.shape)[...] = array
-        return ticket
+        return None
 
     def take_dropped(self) -> list[int]:
         """Return the slabs that the main process should now forget too."""
@@ -126,11 +125,8 @@ class Pool:
 
     def _find(self, size: int) -> _Slab | None:
         for slab in reversed(self._slabs.values()):
-            if (
-                slab.state[0] == _FREE
-                and slab.lease() is None
-                and memory.suits(slab.capacity, size)
-            ):
+            is_idle = slab.state[0] == _FREE and slab.lease() is None
+            if is_idle and size <= slab.capacity <= size + size // 2:
                 return slab
         return None
 
@@ -184,13 +180,14 @@ def pool() -> Pool:
 
 # ---- The main process ----
 
-_attached: dict[tuple[int, bytes], dict[int, Array]] = {}
-_leases: dict[int, tuple[weakref.ref[Array], Array, int | None]] = {}
+_attached: dict[Identity, dict[int, Array]] = {}
+_released: deque[memory.Receipt] = deque()
 _forks = 0
 
 
-def receive(identity: tuple[int, bytes], tickets: list[Ticket], dropped: list[int]) -> list[Array]:
+def receive(identity: Identity, tickets: list[Ticket], dropped: list[int]) -> list[Array]:
     """Return the bytes that each ticket stands for. Its slab is reused once they are let go."""
+    _release()
     slabs = _attached.get(identity)
     if slabs is None:
         slabs = {}
@@ -209,19 +206,21 @@ def receive(identity: tuple[int, bytes], tickets: list[Ticket], dropped: list[in
                 raise MemoryError(f"Cannot map {size:,} bytes of shared memory: {error}") from None
             finally:
                 os.close(fd)
-        views.append(memory.view_of(slabs[number][_HEADER:], size))
-        ref = weakref.ref(views[-1], _release)
-        _leases[id(ref)] = ref, slabs[number], _forks if identity in _attached else None
+        body = slabs[number][_HEADER : _HEADER + size]
+        views.append(memory.lend(body, (identity, number, _forks), _released))
     for number in dropped:
         slabs.pop(number, None)
     return views
 
 
-def _release(ref: weakref.ref[Array]) -> None:
-    if lease := _leases.pop(id(ref), None):
-        _, slab, forks = lease
-        # A process forked while the view lived may still be reading it, and cannot say so.
-        slab[0] = _FREE if forks == _forks else _RETIRED
+def _release() -> None:
+    """Tell the workers which slabs have been let go since the last batch arrived."""
+    with suppress(IndexError):
+        while True:
+            identity, number, forks = _released.popleft().label
+            if (slab := _attached.get(identity, {}).get(number)) is not None:
+                # A process forked while the view lived may still be reading it, and cannot say so.
+                slab[0] = _FREE if forks == _forks else _RETIRED
 
 
 def _count_fork() -> None:
@@ -233,7 +232,6 @@ def _forget_parent() -> None:
     global _pool
     _pool = None
     _attached.clear()
-    _leases.clear()
 
 
 if AVAILABLE:

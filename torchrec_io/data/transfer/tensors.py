@@ -1,16 +1,20 @@
-"""Between the NumPy arrays of the lower layers and tensors, without copying."""
+"""Finding a batch's tensors, and going between them and NumPy's arrays without copying."""
 
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import register_pytree_node
+from torch.nn.utils.rnn import PackedSequence
 
 from ...codec import memory
 from ...codec.interface import Array
 from ...features.dtypes import BFLOAT16, DTYPES
 from ...features.values import Flat
 from ..ragged import Ragged
+from .torch_compat import keep_alive
 
 NAMES = {getattr(torch, name): name for name in DTYPES}
 
@@ -21,7 +25,7 @@ def to_tensor(array: Array) -> torch.Tensor:
     if array.nbytes >= memory.SMALL:
         # Sharing a tensor moves its storage and lets go of the array. Its memory would then be
         # recycled under any `tensor.numpy()` from before.
-        tensor.untyped_storage()._source = array  # type: ignore[attr-defined]
+        keep_alive(tensor, array)
     return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
 
 
@@ -36,16 +40,36 @@ def to_torch(value: Any) -> Any:
     return value
 
 
-def register_like(kind: type, plain: type) -> None:
-    """Have PyTorch's tree functions, and so torchvision's transforms, see `kind` as `plain`."""
-
-    def flatten(tree: Any) -> tuple[list[Any], Any]:
-        return (list(tree.values()), list(tree)) if plain is dict else (list(tree), None)
-
-    def unflatten(values: Any, names: Any) -> Any:
-        return plain(zip(names, values, strict=True) if plain is dict else values)
-
-    register_pytree_node(kind, flatten, unflatten)
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Rebuild nested containers, dataclasses among them, with `function` applied to the rest."""
+    if isinstance(tree, torch.Tensor | bytes | str):
+        return function(tree)
+    if isinstance(tree, Ragged):
+        return Ragged(function(tree.values), function(tree.offsets))
+    if isinstance(tree, PackedSequence):  # Its batch sizes must stay on the CPU.
+        data, *indices = map(function, (tree.data, tree.sorted_indices, tree.unsorted_indices))
+        return type(tree)(data, tree.batch_sizes, *indices)
+    if isinstance(tree, Mapping):
+        items = {name: map_leaves(function, value) for name, value in tree.items()}
+        if type(tree) is dict or not isinstance(tree, MutableMapping):
+            return items
+        clone: Any = copy.copy(tree)
+        for name, value in items.items():
+            clone[name] = value
+        return clone
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*(map_leaves(function, item) for item in tree))
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(map_leaves(function, x) for x in tree)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        clone = copy.copy(tree)  # Not `replace`, which would run __post_init__ again.
+        for field in dataclasses.fields(tree):
+            if hasattr(tree, field.name):
+                object.__setattr__(
+                    clone, field.name, map_leaves(function, getattr(tree, field.name))
+                )
+        return clone
+    return function(tree)
 
 
 def is_plain(value: Any) -> bool:

@@ -1,19 +1,59 @@
-"""Getting a batch that is already on a device past a DataLoader's `pin_memory=True`."""
+"""Every use of a private part of PyTorch."""
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._utils import ExceptionWrapper
+from torch.utils import _pytree
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from .device import map_leaves
-from .tensors import register_like
+
+def collate_with(function: Callable[[Any], Any], *kinds: type) -> None:
+    """Have `default_collate` leave samples of these types to `function`."""
+    for kind in kinds:
+        default_collate_fn_map.setdefault(kind, lambda batch, **options: function(batch))
 
 
-def exempt(batch: Any) -> Any:
-    """Return the same batch, in a form that pinning leaves as it is."""
-    if type(batch) in _ON_DEVICE and _CONTAINERS_ANSWER:
-        return _ON_DEVICE[type(batch)](batch)
-    return map_leaves(_DeliveredTensor.mark, batch)
+def collate_without_our_types(samples: Any) -> Any:
+    return collate(samples)
+
+
+def register_like(kind: type, plain: type) -> None:
+    """Have PyTorch's tree functions, and so torchvision's transforms, see `kind` as `plain`."""
+
+    def flatten(tree: Any) -> tuple[list[Any], Any]:
+        return (list(tree.values()), list(tree)) if plain is dict else (list(tree), None)
+
+    def with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
+        values, names = flatten(tree)
+        if plain is dict:
+            return list(zip(map(_pytree.MappingKey, names), values, strict=True)), names
+        return [(_pytree.SequenceKey(i), value) for i, value in enumerate(values)], names
+
+    def unflatten(values: Any, names: Any) -> Any:
+        return plain(zip(names, values, strict=True) if plain is dict else values)
+
+    _pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
+
+
+def current_error(where: str) -> Any:
+    """Return what has a DataLoader raise the error being handled, at its batch's turn."""
+    return ExceptionWrapper(where=where)
+
+
+def stop_workers(batches: Any) -> None:
+    batches._shutdown_workers()
+
+
+def keep_alive(tensor: torch.Tensor, source: object) -> None:
+    """Tie `source` to a tensor's storage, even if that is moved to shared memory."""
+    tensor.untyped_storage()._source = source  # type: ignore[attr-defined]
+
+
+# ---- Getting a batch that is already on a device past a DataLoader's `pin_memory=True` ----
 
 
 class _Delivered:
@@ -33,15 +73,14 @@ class _DeliveredTensor(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @classmethod
-    def mark(cls, leaf: Any) -> Any:
-        return leaf.as_subclass(cls) if type(leaf) is torch.Tensor and not leaf.is_cpu else leaf
-
     def pin_memory(self, device: Any = None) -> torch.Tensor:
         return self.as_subclass(torch.Tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.pin_memory().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.pin_memory(), memo)
 
 
 _ON_DEVICE = {
@@ -52,3 +91,15 @@ for _plain, _kind in _ON_DEVICE.items():
     register_like(_kind, _plain)
 # Older releases of PyTorch look inside a container without asking it.
 _CONTAINERS_ANSWER = pin_memory(type("Probe", (dict,), {"pin_memory": lambda self: True})()) is True
+
+
+def unpinnable(batch: Any, map_leaves: Callable[[Any, Any], Any]) -> Any:
+    """Return the same batch, in a form that pinning leaves as it is."""
+
+    def mark(leaf: Any) -> Any:
+        is_on_device = type(leaf) is torch.Tensor and not leaf.is_cpu
+        return leaf.as_subclass(_DeliveredTensor) if is_on_device else leaf
+
+    if type(batch) in _ON_DEVICE and _CONTAINERS_ANSWER:
+        return _ON_DEVICE[type(batch)](batch)
+    return map_leaves(mark, batch)

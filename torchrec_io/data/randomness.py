@@ -1,0 +1,129 @@
+"""Running users' code, with the random numbers that belong to its sample."""
+
+import functools
+import random
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator, default_rng
+
+from ..codec.interface import Array
+from ..features.keys import Keys, hashed, key
+
+
+@dataclass(slots=True)
+class _Call:
+    keys: Keys
+    row: int | None
+    purpose: str
+    generator: Generator | None = None
+    reads: int = 0
+
+    def own_keys(self) -> Array:
+        return self.keys() if self.row is None else self.keys()[[self.row]]
+
+
+class _Thread(threading.local):
+    call: _Call | None = None
+    streamed: tuple[Keys, int] | None = None
+    """What a stream has just yielded. A stock DataLoader cannot tell its `collate_fn` that."""
+
+
+this_thread = _Thread()
+
+
+def rng() -> Generator:
+    """Return the NumPy generator of the sample, or the batch, that is being transformed.
+
+    Under `Loader`, and for any stream or mixture, its numbers depend only on the seed, the epoch
+    and the sample. Otherwise they follow torch's global generator.
+
+    Example:
+        >>> roll = lambda sample: int(tio.rng().integers(10**9))
+        >>> dataset = tio.TFRecordDataset("train.tfrecord", transform=roll)
+        >>> list(tio.Loader(dataset, threads=4)) == list(tio.Loader(dataset, num_workers=2))
+        True
+    """
+    if (current := this_thread.call) is None:
+        raise RuntimeError(
+            "tio.rng() belongs to a sample, so it works only inside a transform, a filter or a "
+            "window function. Elsewhere, use numpy.random.default_rng()."
+        )
+    if current.generator is None:
+        current.generator = default_rng(key(current.purpose, int(current.own_keys()[-1])))
+    return current.generator
+
+
+def call(
+    function: Callable[..., Any], keys: Keys, row: int | None, purpose: str, *arguments: Any
+) -> Any:
+    """Call a user's function for one of the samples that have these keys, or for all (None).
+
+    Each purpose draws numbers of its own.
+    """
+    outer, this_thread.call = this_thread.call, _Call(keys, row, purpose)
+    try:
+        return function(*arguments)
+    except StopIteration as error:  # Any loop above would take it for the end of the data.
+        raise RuntimeError(f"The {purpose} raised StopIteration.") from error
+    finally:
+        this_thread.call = outer
+
+
+def once(make: Keys) -> Keys:
+    """Like `functools.cache`, which takes longer to set up than a small batch does to read."""
+    made: list[Array] = []
+
+    def keys() -> Array:
+        if not made:
+            made.append(make())
+        return made[0]
+
+    return keys
+
+
+def unplanned_keys(count: int) -> Keys:
+    """Return keys for samples that someone has asked a dataset for by their indices."""
+    this_thread.streamed = None
+    if (current := this_thread.call) is None:
+        return once(functools.partial(_from_torch, count))
+    # A wrapper of our dataset, or a transform that reads another sample, passes its own keys on.
+    current.reads += 1
+    salt = current.purpose, current.reads
+
+    def derive() -> Array:
+        own = current.own_keys()
+        numbers = own if len(own) == count else own[-1] + np.arange(count, dtype=np.uint64)
+        return hashed(numbers, key(*salt))
+
+    return once(derive)
+
+
+def batch_keys() -> Keys | None:
+    """Return the keys of the batch that a `collate_fn` has been given, if it was planned."""
+    if (current := this_thread.call) is not None:
+        return current.own_keys
+    if (streamed := this_thread.streamed) is None:
+        return None
+    this_thread.streamed = None
+    return _Call(*streamed, "").own_keys
+
+
+def portable(keys: Keys) -> Keys:
+    """Return a batch's key, which is its last sample's, in a form that can be pickled."""
+    return functools.partial(np.full, 1, int(keys()[-1]), "u8")
+
+
+def _from_torch(count: int) -> Array:
+    return torch.randint(2**63 - 1, (count,), device="cpu").numpy().view(np.uint64)
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the generators that other libraries' transforms draw from. Only workers call this."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
+    random.seed(seed ^ 1)  # Given the same words, it would give NumPy's numbers.

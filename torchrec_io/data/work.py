@@ -1,0 +1,149 @@
+"""A Loader's jobs, and the threads or worker processes that run them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from ..codec import memory
+from ..codec.interface import Allocate
+from ..features.keys import Keys
+from ..plan import order
+from ..plan.state import Pass, as_tuples
+from ..storage.threads import NO_HELPERS, Helpers
+from . import randomness
+from .batch import batcher
+from .batch.collate import Collate
+from .batch.rows import made, realised
+from .feed import Feed, Job
+from .pool import Pool, interrupts_held
+from .transfer import handoff, torch_compat
+from .transfer.device import Transfer
+
+
+class Item(NamedTuple):
+    """A batch, or a single sample, on its way to the loop."""
+
+    content: Any
+    worker: int
+    place: Any
+    """That worker's position after it."""
+    keys: Keys
+    """The last of them is its own."""
+
+
+@dataclass
+class Work(IterableDataset[Any]):
+    """The rest of one epoch."""
+
+    feed: Feed
+    epoch: int
+    starts: list[tuple[int, Any]]
+    """Each worker and its position, in the order in which they are asked."""
+    feed_collates: bool
+    collate_fn: Callable[[Any], Any]
+    defers_transform: bool
+    """Whether `Collate`'s transform is left for the device."""
+
+    def in_threads(self, pool: Pool | None, prefetch: int, to: Transfer | None) -> Iterator[Item]:
+        """Without a pool, the work is done by whoever asks for an item."""
+
+        def run(items: Callable[[Allocate], Iterator[Item]]) -> Iterator[Item]:
+            if to is None:
+                return items(memory.empty)
+            return (item._replace(content=to.stage(item.content)) for item in items(to.allocate))
+
+        if pool is None:
+            return chain.from_iterable(map(run, self._jobs(0, NO_HELPERS)))
+        jobs = (partial(_until_error, run(items)) for items in self._jobs(0, pool.helpers))
+        # The Loader holds one more, to know whether a batch is the last.
+        return chain.from_iterable(pool.map(jobs, pool.helpers.width + prefetch - 1))
+
+    def in_workers(self, prefetch: int, stack: ExitStack) -> Iterator[Item]:
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            collate_fn=handoff.Handover,
+            num_workers=len(self.starts),
+            prefetch_factor=prefetch,
+            generator=torch.Generator(),  # It would draw from the global one.
+        )
+        batches = [iter(loader)]
+
+        @stack.callback
+        def stop() -> None:  # A traceback can keep the iterator alive, and the workers with it.
+            with interrupts_held():
+                torch_compat.stop_workers(batches.pop())
+
+        return map(Item._make, iter(lambda: next(batches[0]), None))
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        info = get_worker_info()
+        assert info is not None
+        # A fork has the modes of the thread that it came from.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            for items in self._jobs(info.id, NO_HELPERS):
+                for item in items(handoff.allocator()):
+                    keys = randomness.portable(item.keys) if self.defers_transform else None
+                    yield item.content, item.worker, as_tuples(item.place), keys
+
+    def _jobs(self, turn: int, helpers: Helpers) -> Iterator[Callable[[Allocate], Iterator[Item]]]:
+        worker, position = self.starts[turn]
+        plan = self.feed.plan(Pass(self.epoch, 0, worker, len(self.starts)), position, helpers)
+        for job, positions in plan.jobs():
+            yield partial(self._items, job, worker, positions)
+
+    def _items(
+        self, job: Job, worker: int, places: list[Any], allocate: Allocate
+    ) -> Iterator[Item]:
+        seeds = get_worker_info() is not None
+        if seeds:
+            _seed(job.keys)
+        if self.feed.batch_size:
+            content = self._collate(made(job.samples(allocate)), job.keys, allocate)
+            yield Item(content, worker, places[0], job.keys)
+            return
+        samples = job.samples(memory.empty)
+        for row, place in enumerate(places):
+            keys = partial(_up_to, job.keys, row)
+            if seeds and len(places) > 1:  # So that it does not matter where a block begins.
+                _seed(keys)
+            yield Item(self._collate(realised(samples[row]), keys, allocate), worker, place, keys)
+
+    def _collate(self, content: Any, keys: Keys, allocate: Allocate) -> Any:
+        """Do all that comes between the samples and the copy to a device."""
+        collate = self.collate_fn
+        if self.feed_collates:
+            content = batcher.collate(content, allocate)
+        if not isinstance(collate, Collate) or collate._is_overridden:
+            return randomness.call(collate, keys, None, "collate_fn", content)
+        if self.feed.batch_size and not self.feed_collates:
+            content = batcher.collate(content, allocate, collate._fields)
+        return content if self.defers_transform else collate._destination.finish(content, keys)
+
+
+def _seed(keys: Keys) -> None:
+    randomness.seed_globals(order.key("globals", int(keys()[-1])))
+
+
+def _up_to(keys: Keys, row: int) -> Any:
+    return keys()[row : row + 1]
+
+
+def _until_error(items: Iterator[Item]) -> Iterator[Item]:
+    """Make all items now. A bad one must not take the good ones before it along."""
+    good: list[Item] = []
+    try:
+        good.extend(items)
+    except Exception as error:
+        return chain(good, map(_raise, [error]))
+    return iter(good)
+
+
+def _raise(error: Exception) -> Item:
+    raise error

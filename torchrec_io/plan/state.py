@@ -1,0 +1,146 @@
+"""Where a loop stands in its data, and the state that says so."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+VERSION = 1
+# So many passes over the same batches are no accident.
+_MAX_LOOPS_LEFT_EARLY, _MAX_PEEKS = 2, 5
+
+
+class Pass(NamedTuple):
+    """One worker's pass over some data."""
+
+    epoch: int
+    repeat: int
+    """How many passes came before, if nobody sets epochs. It never changes who owns a record."""
+    worker: int
+    workers: int
+    salt: int = 0
+    """Gives a mixture's members random numbers of their own."""
+
+
+@dataclass
+class Loop:
+    """One iteration of a Loader."""
+
+    epoch: int
+    position: Any
+    rival: "Loop | None"
+    """The loop that spoke for the Loader when this one began."""
+    batches: int = 0
+    is_open: bool = True
+
+    @property
+    def is_peek(self) -> bool:
+        """Whether it only had a look, in the middle of its rival or after it."""
+        if self.rival is None or self.batches > self.rival.batches:
+            return False
+        if self.rival.is_open:
+            return self.batches == 1 or not self.is_open
+        return self.batches == 1 and not self.is_open
+
+
+class Bookmark:
+    """A Loader's epoch, and its place in that. A position of None is the start."""
+
+    def __init__(self) -> None:
+        self._go_to(0, None)
+        self._has_warned = False
+
+    def _go_to(self, epoch: int, position: Any) -> None:
+        self.epoch, self._start = epoch, position  # Each loop begins here.
+        self._latest: Loop | None = None
+        self._left_early = self._peeks = 0
+        self._spent: int | None = None  # The epoch that a loaded state had just finished.
+        self._is_on_spent = False
+
+    def _leader(self) -> Loop | None:
+        return self._latest.rival if self._latest and self._latest.is_peek else self._latest
+
+    @property
+    def position(self) -> Any:
+        return leader.position if (leader := self._leader()) else self._start
+
+    def set_epoch(self, epoch: int) -> None:
+        self._left_early = self._peeks = 0
+        # Who saved on an epoch's last batch, and now names that epoch, wants the rest of it.
+        self._is_on_spent = epoch == self._spent
+        if epoch not in (self.epoch, self._spent):
+            self._go_to(epoch, None)
+
+    def load(self, epoch: int, position: Any) -> None:
+        self._go_to(epoch, position)
+        self._spent = epoch - 1 if position is None else None
+
+    def begin(self) -> Loop | None:
+        """Start a loop, unless its epoch has nothing left."""
+        if self._is_on_spent:
+            self._spent, self._is_on_spent = None, False
+            return None
+        repeats = self._left_early >= _MAX_LOOPS_LEFT_EARLY or self._peeks >= _MAX_PEEKS
+        if repeats and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"This Loader has been left early in epoch {self.epoch} several times, and gives "
+                "the same batches each time. To go on where you stopped, keep one iter(loader). "
+                "For a new order, call loader.set_epoch(n) before each loop; if you want the same "
+                "batches, call it with the same n.",
+                stacklevel=3,
+            )
+        if rival := self._leader():
+            rival.rival = None
+        return Loop(self.epoch, self._start, rival)
+
+    def advance(self, loop: Loop, position: Any) -> None:
+        """Note that a loop has received a batch."""
+        loop.position = position
+        loop.batches += 1
+        if loop.epoch == self.epoch:
+            self._latest = loop
+            if loop.batches > 1:
+                self._spent = None
+
+    def finish(self, loop: Loop) -> None:
+        """Note that a loop has had its whole epoch."""
+        if loop.is_open and loop.epoch == self.epoch:
+            self._go_to(self.epoch + 1, None)
+        loop.is_open = False
+
+    def leave(self, loop: Loop) -> None:
+        is_nested = loop.rival is not None and loop.rival.is_open
+        if loop.is_open and loop.epoch == self.epoch and not is_nested:
+            self._left_early += int(loop.batches > 1)
+            self._peeks += int(loop.batches == 1)
+        loop.is_open = False
+
+
+def as_lists(value: Any) -> Any:
+    """Return a position as JSON would give it back."""
+    return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def as_tuples(value: Any) -> Any:
+    """Return a position without our own classes, which `torch.load` would refuse."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def check_version(state: Mapping[str, Any]) -> None:
+    if "version" not in state or "layout" not in state:
+        raise ValueError("This is not a state that torchrec_io saved.")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"This state has version {state['version']}. Upgrade torchrec_io to load it."
+        )
+
+
+def check_layout(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if saved.get("data") != now["data"]:
+        raise ValueError("This state was saved from other data, so it cannot be resumed here.")
+    if changes := [f"{k}={saved.get(k)}, not {v}" for k, v in now.items() if saved.get(k) != v]:
+        advice = "Resume with the same settings."
+        if "rank" in now:
+            advice += " In the middle of a stream, each rank saves and loads its own state."
+        raise ValueError(f"This state was saved with {'; '.join(changes)}. {advice}")
