@@ -38,7 +38,7 @@ class Mark(NamedTuple):
 class Position(NamedTuple):
     mark: Mark = Mark()
     handed_out: int = 0
-    """How many of that window's records."""
+    """How many records from there on. It may be more than that window holds."""
 
 
 class Route(NamedTuple):
@@ -150,9 +150,9 @@ class _Filler:
         records, ranking = join(parts), self._ranking()
         if ranking is not None:
             records = records[ranking]
-        if self._consumed:
+        if 0 < self._consumed < len(records):
             self._shards.fill_hollow(Scattered.of([records[self._consumed :]]))
-        start, self._consumed = self._start, 0
+        start, self._consumed = self._start, max(0, self._consumed - len(records))
         self._number += 1
         self._begin()
         return Window(records, start, self._start)
@@ -222,9 +222,9 @@ class Windows:
 
     def _next_window(self) -> bool:
         self._set_aside()
-        if (window := self._filler.next()) is None:
-            return False
-        if self._window is not None:
-            self._first = self._handed_out = self._block_end = 0
-        self._window, self._size = window, len(window.records)
-        return self._handed_out < self._size or self._next_window()
+        while self._handed_out >= self._size:
+            if (window := self._filler.next()) is None:
+                return False
+            self._first = self._handed_out = self._handed_out - self._size
+            self._window, self._size, self._block_end = window, len(window.records), 0
+        return True
