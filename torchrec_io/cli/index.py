@@ -3,6 +3,7 @@
 examples:
   torchrec-io index data/
   torchrec-io index 's3://bucket/train-*' --directory indexes
+  torchrec-io index bridge_dataset/1.0.0 --steps
   torchrec-io index data/ --format dali --directory dali-indexes
 """
 
@@ -19,6 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=["native", "dali"], default="native", help="dali writes text"
     )
+    parser.add_argument(
+        "--steps", action="store_true", help="also the step index, for robot episodes read as Steps"
+    )
 
 
 def run(args: Namespace) -> tuple[Any, int]:
@@ -26,6 +30,7 @@ def run(args: Namespace) -> tuple[Any, int]:
         args.files,
         directory=args.directory,
         format=args.format,
+        steps=args.steps,
         max_record_bytes=args.max_record_bytes,
         storage_options=args.storage_options,
     )

@@ -25,7 +25,7 @@ from ..storage.files import LocalFile, Source
 from ..storage.patterns import Selection
 from ..storage.progress import with_progress
 from ..storage.threads import each_file, in_threads
-from .batch import END, FILE, NUMBER, OFFSET, ROWS, Records, room_for, too_large
+from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, Records, room_for, too_large
 from .index.find import Indexer
 from .index.offsets import CacheGone, Offsets
 
@@ -53,7 +53,7 @@ class Reader:
     ) -> None:
         self.shards = selection.shards
         self.names = [shard.name for shard in self.shards]
-        self._indexer, self._limit = indexer, max_record_bytes
+        self.indexer, self._limit = indexer, max_record_bytes
         # Headers are always checked, since they are what shows that the index is right.
         self._level = Check.PAYLOADS if verify else Check.HEADERS
         self.counts = self._open()
@@ -70,8 +70,8 @@ class Reader:
 
     def _open(self) -> list[int]:
         shards, remote = self.shards, any(shard.location.is_remote for shard in self.shards)
-        found = list(zip(shards, self._indexer.ensure(), strict=True))
-        indexes = each_file(lambda pair: self._indexer.localise(*pair), found, remote)
+        found = list(zip(shards, self.indexer.ensure(), strict=True))
+        indexes = each_file(lambda pair: self.indexer.localise(*pair), found, remote)
         sizes = [index.header.content_size for index in indexes]
         files: list[Source | None] = [
             inflated.find(shard, size) if compression.detect(shard.head) else shard
@@ -107,6 +107,15 @@ class Reader:
             offsets[:], sizes[:] = self._healing(lambda: self._offsets.look_up(files, numbers))
         return Located(self, table, int(sizes.max(initial=0)))
 
+    def read_ranges(self, files: Array, offsets: Array, sizes: Array, out: Array) -> None:
+        """Fill `out` with parts of records, unchecked. Even an empty one shows a changed shard."""
+        table = np.zeros((len(ROWS), len(files)), np.int64)
+        table[END], table[FILE], table[OFFSET] = np.cumsum(sizes), files, offsets
+        table[START] = table[END] - sizes
+        parts = Records(out, table, self.names)
+        self._admit(parts, 0)
+        self._healing(lambda: self._fetch(parts, Check.NOTHING))
+
     def _healing(self, read: Callable[[], _T]) -> _T:
         """Caches get cleared during long jobs. If that is why `read` fails, fill them again."""
         with suppress(CacheGone):
@@ -128,16 +137,16 @@ class Reader:
             for number in self.files.copies.intersection(records.files.tolist()):
                 self.shards[number].check_unchanged()
 
-    def _fetch(self, records: Records) -> None:
+    def _fetch(self, records: Records, level: Check) -> None:
         """Fill `records.data`, and check it."""
         engine, (sources, table, copies) = codec.active(), self.files
         files, offsets, sizes = records.files, records.offsets, records.sizes
         bad: int | None = None
         if table is None:
             _fetch_concurrently(sources, records)
-            bad = engine.check(records.data, records.starts, records.ends, self._level)
+            bad = engine.check(records.data, records.starts, records.ends, level)
         else:
-            status, at = engine.read(table, files, offsets, sizes, self._level, records.data)
+            status, at = engine.read(table, files, offsets, sizes, level, records.data)
             if status == READ_DAMAGED:
                 bad = at
             elif status != READ_OK:
@@ -184,7 +193,7 @@ class Located(Records):
             return
         self._reader._admit(self, self._largest)
         loaded = room_for(self)
-        self._reader._healing(lambda: self._reader._fetch(loaded))
+        self._reader._healing(lambda: self._reader._fetch(loaded, self.pending))
         self.data, self.table, self.pending = loaded.data, loaded.table, Check.NOTHING
 
 

@@ -1,5 +1,6 @@
 """Scanning shards for their offsets."""
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,9 @@ from ...storage.progress import Report, with_progress
 from ..scanner import MAX_RECORD_BYTES, Scanner
 from . import format as index_format
 from .checks import FOLDER, beside, first_crc, in_folder, is_current, open_index, stem
+from .format import Index
+from .steps import build as step_index
+from .steps.format import StepIndex
 
 
 def build_index(
@@ -21,6 +25,7 @@ def build_index(
     *,
     directory: StrPath | None = None,
     format: Literal["native", "dali"] = "native",
+    steps: bool = False,
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
 ) -> list[str]:
@@ -31,11 +36,12 @@ def build_index(
         directory: Where the indexes go; pass it to a dataset as `index=`. By default they go into
             a `.torchrec_io` folder beside each file, where datasets look by themselves.
         format: "dali" writes text indexes, for DALI and the `tfrecord` package.
+        steps: Also builds the step index that `Steps` needs, which reads and checks all the data.
         max_record_bytes: A larger record is an error.
         storage_options: Passed to fsspec.
 
     Returns:
-        The path of each file's index.
+        The path of each file's index or, with `steps`, of its step index.
 
     Example:
         >>> tio.build_index("train.tfrecord")
@@ -43,21 +49,25 @@ def build_index(
     """
     if format not in ("native", "dali"):
         raise ValueError(f'format must be "native" or "dali", not {format!r}.')
+    if steps and format == "dali":
+        raise ValueError("A step index has no DALI format. Build the two one after the other.")
     shards = resolve(files, storage_options)
     folder = None if directory is None else locate(directory, storage_options)
 
-    def target(shard: Source) -> Location:
+    def target(shard: Source, kind: type[Index] = Index) -> Location:
         if format == "dali":
             return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.idx"
-        return in_folder(folder, shard) if folder else beside(shard)
+        return in_folder(folder, shard, kind) if folder else beside(shard, None, kind)
 
-    def build(number: int, report: Report) -> str:
-        shard, location = shards[number], target(shards[number])
+    def build(number: int, report: Report, kind: type[Index] = Index) -> str:
+        shard, location = shards[number], target(shards[number], kind)
         with cache.locked(cache.writable_entry(shard.identity)):
             if format == "dali":
                 content = index_format.to_text(scan(shard, max_record_bytes, False, report)[0])
-            elif (old := open_index(location)) and is_current(old, shard) and old.is_intact():
+            elif (old := open_index(location, kind)) and is_current(old, shard) and old.is_intact():
                 return location.name
+            elif kind is StepIndex:
+                content = step_index.build(shard, max_record_bytes, False, report)
             else:
                 content = encode(shard, *scan(shard, max_record_bytes, False, report))
             try:
@@ -76,7 +86,10 @@ def build_index(
                 raise ValueError(f"{shard.name} is compressed, so DALI's index cannot describe it.")
             if (other := owners.setdefault(target(shard).name, shard)).name != shard.name:
                 raise ValueError(f"{other.name} and {shard.name} would share {target(shard).name}.")
-    return with_progress("Indexing", shards, build)
+    paths = with_progress("Indexing", shards, build)
+    if steps:
+        return with_progress("Indexing steps", shards, partial(build, kind=StepIndex))
+    return paths
 
 
 def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> tuple[Array, int]:

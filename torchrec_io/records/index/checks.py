@@ -15,10 +15,10 @@ FOLDER = ".torchrec_io"
 _SPOT_CHECKS = 32
 
 
-def open_index(location: Location) -> Index | None:
+def open_index(location: Location, kind: type[Index] = Index) -> Index | None:
     try:
         file = location.open()
-        return Index.open(file) if file else None
+        return kind.open(file) if file else None
     except OSError:  # A server may answer in any way for a file that it does not have.
         return None
 
@@ -32,13 +32,13 @@ def stem(shard: Source) -> str:
     return name if len(os.fsencode(name)) < 200 else f"{name[:40]}-{digest(name)}"
 
 
-def beside(shard: Source, folder: Location | None = None) -> Location:
-    return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.index"
+def beside(shard: Source, folder: Location | None = None, kind: type[Index] = Index) -> Location:
+    return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.{kind.suffix}"
 
 
-def in_folder(folder: Location, shard: Source) -> Location:
+def in_folder(folder: Location, shard: Source, kind: type[Index] = Index) -> Location:
     # Shards from several folders can have the same name.
-    return folder / f"{stem(shard)}.{shard.fingerprint:08x}.index"
+    return folder / f"{stem(shard)}.{shard.fingerprint:08x}.{kind.suffix}"
 
 
 def _has_same_ends(index: Index, shard: Source) -> bool:

@@ -30,7 +30,6 @@ from .format import Index
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
 
-_CACHED = "index"
 # Opening checksums at most this much of the indexes, so that its cost does not grow with ranks
 # times records. Past it, damage shows when a record is read: its header must match its entry.
 _CHECKSUM_BUDGET = 1 << 30
@@ -41,6 +40,8 @@ class Indexer:
 
     It looks at `index=`, then beside the data, then in the cache, and builds only into the cache.
     """
+
+    kind: type[Index] = Index
 
     def __init__(
         self,
@@ -96,26 +97,30 @@ class Indexer:
         shard = self.shards[number]
         if self._texts:
             return self._given(shard, self._texts[number])
-        places = [beside(shard)]
+        places = [beside(shard, None, self.kind)]
         if folder := self._folder:
             places[:0] = [
-                in_folder(folder, shard),
-                *(beside(shard, f) for f in (folder, folder / FOLDER)),
+                in_folder(folder, shard, self.kind),
+                *(beside(shard, f, self.kind) for f in (folder, folder / FOLDER)),
             ]
         for location in places:
-            if index := open_index(location):
-                if describes(index, shard) and self._is_usable(index):
+            if index := open_index(location, self.kind):
+                if self._describes(index, shard) and self._is_usable(index):
                     return index
                 refuse_if_cut(shard, index)
                 if not (cached and self._cached(shard)):
-                    warnings.warn(
-                        f"The index {location.name} is out of date or damaged, so it is not "
-                        "used. Run build_index again.",
-                        stacklevel=1,
-                    )
-        if folder and (text := (folder / f"{stem(shard)}.idx").open()):
+                    warnings.warn(self._outdated(index), stacklevel=1)
+        if folder and self.kind is Index and (text := (folder / f"{stem(shard)}.idx").open()):
             return self._given(shard, text)
         return self._cached(shard) if cached else None
+
+    def _describes(self, index: Index, shard: Source) -> bool:
+        return describes(index, shard)
+
+    def _outdated(self, index: Index) -> str:
+        again = "build_index again" + ("" if self.kind is Index else ", with steps=True")
+        problem = "is out of date or damaged, so it is not used"
+        return f"The index {index.file.name} {problem}. Run {again}."
 
     def _is_usable(self, index: Index) -> bool:
         if index.header.damaged and not self._allow_damage:
@@ -127,38 +132,42 @@ class Indexer:
 
     def _cached(self, shard: Source) -> Index | None:
         for folder in cache.entries(shard.identity):
-            if index := self._current(folder / _CACHED, shard):
+            if index := self._current(folder / self.kind.suffix, shard):
                 return index
         return None
 
     def _current(self, path: Path, shard: Source) -> Index | None:
-        index = open_index(LocalPath(str(path)))
+        index = open_index(LocalPath(str(path)), self.kind)
         return index if index and is_current(index, shard) and self._is_usable(index) else None
 
     def _build(self, shard: Source, report: Report) -> Index:
-        def make() -> bytes:
-            return encode(shard, *scan(shard, self._limit, self._allow_damage, report))
+        return self._into_cache(shard, lambda: self._scan(shard, report))
 
-        return self._into_cache(shard, make)
+    def _scan(self, shard: Source, report: Report) -> bytes:
+        return encode(shard, *scan(shard, self._limit, self._allow_damage, report))
 
     def localise(self, shard: Source, index: Index) -> Index:
         """Return the same index as a local file."""
-        if not index.file.location.is_remote:
+        if not self._belongs_in_cache(index, shard):
             return index
+        return self._into_cache(
+            shard, lambda: self._downloaded(index, shard) or self._scan(shard, lambda size: None)
+        )
 
-        def download() -> bytes:
-            if index.is_intact():
-                offsets = index.offsets(0, index.header.records + 1)
-                return index_format.encode(shard, offsets, index.header.first_crc)
-            return encode(shard, *scan(shard, self._limit, False, lambda size: None))
+    def _belongs_in_cache(self, index: Index, shard: Source) -> bool:
+        return index.file.location.is_remote
 
-        return self._into_cache(shard, download)
+    def _downloaded(self, index: Index, shard: Source) -> bytes | None:
+        if not index.is_intact():
+            return None
+        offsets = index.offsets(0, index.header.records + 1)
+        return index_format.encode(shard, offsets, index.header.first_crc)
 
     def _into_cache(self, shard: Source, make: Callable[[], bytes]) -> Index:
         folder = cache.writable_entry(shard.identity)
         with cache.locked(folder):
             # Another rank may have built it while this one waited.
-            return self._cached(shard) or _store(folder / _CACHED, make())
+            return self._cached(shard) or _store(folder / self.kind.suffix, make(), self.kind)
 
     def _given(self, shard: Source, file: Source) -> Index:
         """Take up an index that the user named. It is an error if it does not fit."""
@@ -190,7 +199,7 @@ class Indexer:
         )
 
 
-def _store(path: Path, content: bytes) -> Index:
+def _store(path: Path, content: bytes, kind: type[Index] = Index) -> Index:
     location = LocalPath(str(path))
     try:
         location.write(content)
@@ -200,7 +209,7 @@ def _store(path: Path, content: bytes) -> Index:
             f"Cannot write an index into {path.parent}: {error.strerror}. Make room, or set "
             "TORCHREC_IO_CACHE to another folder.",
         ) from None
-    index = open_index(location)
+    index = open_index(location, kind)
     if index is None:
         raise OSError(f"The index {path} was removed or damaged as soon as it was written.")
     return index

@@ -1,8 +1,9 @@
 """One shard's index as a file: our own format (docs/formats.md), and DALI's text."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from crc32c import crc32c
@@ -33,25 +34,35 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
+    magic: ClassVar[bytes] = MAGIC
+    suffix: ClassVar[str] = "index"
+    """Ends its name beside the data, and is its name in the cache."""
+
     file: Source
     header: Header
 
     @classmethod
-    def open(cls, file: Source) -> "Index | None":
+    def open(cls, file: Source) -> Self | None:
         """Read the header. Returns None for a file that is damaged or of another format."""
         raw = file.read(0, BODY)
         if len(raw) < BODY or crc32c(raw[:-4]) != int.from_bytes(raw[-4:], "little"):
             return None
         magic, version, *fields = _FIELDS.unpack(raw[:-4])
-        header = Header(*fields)
-        if (magic, version) != (MAGIC, VERSION) or file.size != BODY + 8 * (header.records + 1):
+        index = cls(file, Header(*fields))
+        if (magic, version) != (cls.magic, VERSION) or not index.has_its_size():
             return None
-        return cls(file, header) if header.content_size < 2**63 else None
+        return index if index.header.content_size < 2**63 else None
+
+    def has_its_size(self) -> bool:
+        return self.file.size == BODY + 8 * (self.header.records + 1)
 
     def offsets(self, first: int, count: int) -> Array:
         return np.frombuffer(self.file.read(BODY + 8 * first, 8 * count), "<i8")
 
-    def is_intact(self) -> bool:
+    def is_intact(self, content: bytes | None = None) -> bool:
+        """Check the file, or its `content` if that has been read already."""
+        if content is not None:
+            return crc32c(memoryview(content)[BODY:]) == self.header.body_crc
         crc, buffer = 0, np.empty(min(4 * self.file.piece, self.file.size), np.uint8)
         for offset in range(BODY, self.file.size, len(buffer)):
             piece = buffer[: self.file.size - offset]
@@ -60,8 +71,19 @@ class Index:
         return crc == self.header.body_crc
 
 
-def encode(shard: Source, offsets: Array, first_crc: int, damaged: int = 0) -> bytes:
+def encode(
+    shard: Source,
+    offsets: Array,
+    first_crc: int,
+    damaged: int = 0,
+    magic: bytes = MAGIC,
+    rest: Sequence[bytes] = (),
+) -> bytes:
+    """Return an index file. A step index has another `magic`, and `rest` after the offsets."""
     body = offsets.astype("<i8", copy=False).data
+    body_crc = crc32c(body)
+    for part in rest:
+        body_crc = crc32c(part, body_crc)
     header = Header(
         damaged=damaged,
         records=len(offsets) - 1,
@@ -70,10 +92,15 @@ def encode(shard: Source, offsets: Array, first_crc: int, damaged: int = 0) -> b
         file_version=shard.version,
         fingerprint=shard.fingerprint,
         first_crc=first_crc,
-        body_crc=crc32c(body),
+        body_crc=body_crc,
     )
-    fields = _FIELDS.pack(MAGIC, VERSION, *header)
-    return b"".join([fields, crc32c(fields).to_bytes(4, "little"), body])
+    return b"".join([pack(magic, shard, header), body, *rest])
+
+
+def pack(magic: bytes, shard: Source, header: Header) -> bytes:
+    """Return a header's bytes, stamped with this copy of the shard."""
+    fields = _FIELDS.pack(magic, VERSION, *header._replace(file_version=shard.version))
+    return fields + crc32c(fields).to_bytes(4, "little")
 
 
 def to_text(offsets: Array) -> bytes:

@@ -1,0 +1,170 @@
+"""The one verified pass over a shard that makes its step index."""
+
+import numpy as np
+
+from .... import codec
+from ....codec.interface import FOOTER, HEADER, Array, Kind, ParseError, Query
+from ....errors import CorruptRecordError, FeatureError
+from ....storage.files import Source
+from ....storage.progress import Report
+from ...batch import Records
+from ...scanner import Scanner
+from .. import format as index_format
+from ..checks import first_crc
+from .format import ENTRY, PIECE, StepIndex, after_offsets
+from .outline import Outline, Parts, Unusual, as_usual, outline
+from .spans import gathered, ramp
+
+_CHUNK_BYTES, _CHUNK_RECORDS = 1 << 22, 4096
+_SMALL = 256
+"""A step's value of at most this many bytes is copied into the index."""
+_FEWEST_STEPS = 64
+# How many numbers are checked together. A piece costs the index 17 bytes, and is read whole.
+_COPIED_NUMBERS, _NUMBERS_IN_PLACE = 64, 1024
+
+
+def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes:
+    """Return a shard's step index. A damaged record, if allowed, has the footer 0 and no keys."""
+    scanner, heap = Scanner(shard, limit), _Heap()
+    offsets, footers, episodes = [np.zeros(1, np.int64)], [np.zeros(0, "<u4")], [np.zeros(0, PIECE)]
+    damaged = 0
+    while True:
+        before = scanner.offset
+        try:
+            records = scanner.take(_CHUNK_RECORDS, _CHUNK_BYTES)
+        except CorruptRecordError as error:
+            if not allow_damage:
+                raise
+            scanner.recover(error)
+            ends, sound = np.array([scanner.offset]), np.zeros(1, bool)
+        else:
+            if records is None:
+                break
+            ends, sound = before + records.ends, np.ones(len(records), bool)
+            if allow_damage:
+                records, bad = records.sift()
+                sound[bad] = False
+            else:
+                records.verify()
+        offsets.append(ends)
+        footers.append(np.zeros(len(ends), "<u4"))
+        episodes.append(np.zeros(len(ends), PIECE))
+        episodes[-1]["in_shard"] = ~sound
+        if records is not None and sound.any():
+            footers[-1][sound] = gathered(records.data, records.ends - FOOTER, records.ends).view(
+                "<u4"
+            )
+            episodes[-1][sound] = _add_records(heap, records, before)
+        damaged += int((~sound).sum())
+        report(scanner.offset - before)
+    bounds = np.concatenate(offsets)
+    rest = after_offsets(np.concatenate(footers), np.concatenate(episodes), heap.parts)
+    return index_format.encode(
+        shard, bounds, first_crc(shard, bounds[1:2]), damaged, StepIndex.magic, rest
+    )
+
+
+class _Heap:
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+        self._size = 0
+
+    def add(self, array: Array) -> int:
+        """Append an array's bytes, and return where they begin."""
+        self.parts.append(array.tobytes())
+        self._size += array.nbytes
+        return self._size - array.nbytes
+
+
+def _add_records(heap: _Heap, records: Records, offset: int) -> Array:
+    """Index records whose buffer lies at `offset` in the shard. Return a piece for each."""
+    try:
+        records.parse(Query([], sequence=True), np.empty)
+    except ParseError as error:
+        raise FeatureError(
+            f"{records.place(error.record)}: the record is no Example or SequenceExample, so it "
+            "has no steps. Read it with TFRecordDataset and features=bytes."
+        ) from None
+    try:
+        found = outline(records.data, records.starts + HEADER, records.ends - FOOTER)
+    except Unusual:
+        if len(records) > 1:
+            singly = [_add_records(heap, records[i : i + 1], offset) for i in range(len(records))]
+            return np.concatenate(singly)
+        data = np.frombuffer(as_usual(records.payload(0)), np.uint8)
+        return _add(heap, data, outline(data, np.array([0]), np.array([len(data)])), 1, None)
+    return _add(heap, records.data, found, len(records), offset)
+
+
+def _add(heap: _Heap, data: Array, found: Outline, count: int, offset: int | None) -> Array:
+    """Add the values, tables and entries of `count` records. With no `offset`, copy all values."""
+    entries = np.zeros(len(found.keys), ENTRY)
+    entries["key"], entries["kinds"], entries["per_piece"] = found.keys, found.kinds, 1
+    singles = Parts(*map(np.concatenate, zip(found.steps, found.strings, strict=True)))
+    entries["count"] = np.bincount(singles.owners, minlength=len(entries))
+
+    # A list of numbers does not say how many steps it spans. The record's other keys give a hint.
+    steps = np.full(count, _FEWEST_STEPS)
+    np.maximum.at(steps, found.records, entries["count"])
+    runs = found.runs
+    is_large = runs.ends - runs.starts > _SMALL * steps[found.records[runs.owners]]
+    per_piece = np.where(is_large, _NUMBERS_IN_PLACE, _COPIED_NUMBERS)
+    blocks, counts = _cut(data, runs, per_piece)
+    entries["count"][runs.owners], entries["per_piece"][runs.owners] = counts, per_piece
+
+    stays = np.concatenate([singles.ends - singles.starts > _SMALL, is_large[blocks.owners]])
+    blocks = blocks._replace(owners=runs.owners[blocks.owners])
+    parts = Parts(*map(np.concatenate, zip(singles, blocks, strict=True)))
+    order = parts.owners.argsort(kind="stable")
+    parts, stays = parts.where(order), stays[order] & (offset is not None)
+
+    pieces = _pieces(data, parts.starts, parts.ends, offset or 0)
+    pieces["in_shard"] = stays
+    pieces["offset"][~stays] = _copy(heap, data, parts.where(~stays), pieces["crc"][~stays])
+    firsts = parts.owners.searchsorted(np.arange(len(entries)))
+    entries["table"] = heap.add(pieces) + PIECE.itemsize * firsts
+    bounds = ENTRY.itemsize * found.records.searchsorted(np.arange(count + 1))
+    return _pieces(entries.view(np.uint8), bounds[:-1], bounds[1:], heap.add(entries))
+
+
+def _pieces(data: Array, starts: Array, ends: Array, offset: int) -> Array:
+    pieces = np.zeros(len(starts), PIECE)
+    pieces["offset"], pieces["size"] = offset + starts, ends - starts
+    pieces["crc"] = codec.active().checksums(data, starts, ends)
+    return pieces
+
+
+def _cut(data: Array, runs: Parts, per_piece: Array) -> tuple[Parts, Array]:
+    """Cut runs of numbers into blocks, whose owners are the runs. Also count each run's numbers."""
+    is_int = runs.numbers == Kind.INT64
+    counts = (runs.ends - runs.starts) // 4
+    # With the runs of varints end to end, varint i lies between bounds i and i + 1.
+    sizes = np.where(is_int, runs.ends - runs.starts, 0)
+    places = np.cumsum(sizes) - sizes
+    is_last_byte = gathered(data, runs.starts, runs.starts + sizes) < 128
+    bounds = np.flatnonzero(np.concatenate([[True], is_last_byte]))
+    firsts = bounds.searchsorted(places)
+    counts[is_int] = (bounds.searchsorted(places + sizes) - firsts)[is_int]
+
+    owners, numbers = ramp(-(-counts // per_piece))
+    is_int, ints = is_int[owners], owners[is_int[owners]]
+
+    def byte_of(values: Array) -> Array:
+        within = 4 * values
+        within[is_int] = bounds[firsts[ints] + values[is_int]] - places[ints]
+        return runs.starts[owners] + within  # type: ignore[no-any-return]
+
+    low = numbers * per_piece[owners]
+    high = np.minimum(low + per_piece[owners], counts[owners])
+    return Parts(owners, runs.numbers[owners], byte_of(low), byte_of(high)), counts
+
+
+def _copy(heap: _Heap, data: Array, parts: Parts, crcs: Array) -> Array:
+    """Copy parts into the heap, and return where. One that repeats the last goes once."""
+    sizes = parts.ends - parts.starts
+    alike = 1 + np.flatnonzero((crcs[1:] == crcs[:-1]) & (sizes[1:] == sizes[:-1]))
+    these, previous = (gathered(data, parts.starts[i], parts.ends[i]) for i in (alike, alike - 1))
+    is_new = np.ones(len(sizes), bool)
+    is_new[alike] = not np.array_equal(these, previous)  # Equal checksums are no proof.
+    start = heap.add(gathered(data, parts.starts[is_new], parts.ends[is_new]))
+    return start + np.cumsum(sizes * is_new) - sizes  # type: ignore[no-any-return]

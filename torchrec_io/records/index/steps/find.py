@@ -1,0 +1,68 @@
+"""Getting a step index for each shard, by the record index's rules."""
+
+import warnings
+
+import numpy as np
+
+from .... import codec
+from ....codec.interface import FOOTER, READ_OK, Check, FileTable
+from ....storage import compression
+from ....storage.files import LocalFile, Source
+from ....storage.progress import Report
+from ....storage.threads import each_file
+from .. import format as index_format
+from ..checks import describes
+from ..find import Indexer
+from ..format import BODY, Index
+from .build import build
+from .format import StepIndex
+
+
+class StepIndexer(Indexer):
+    """A step index holds values, so a copy of the shard must have the same in every record.
+
+    That takes a read for each record. Where reads are remote, the outcome is kept in the cache.
+    """
+
+    kind = StepIndex
+
+    def __init__(self, records: Indexer, allow_damage: bool) -> None:
+        """Look where `records` looks. A list of text indexes says nothing about steps."""
+        super().__init__(records.shards, None, records._limit, None, allow_damage=allow_damage)
+        self._folder = records._folder
+
+    def _scan(self, shard: Source, report: Report) -> bytes:
+        return build(shard, self._limit, self._allow_damage, report)
+
+    def _describes(self, index: Index, shard: Source) -> bool:
+        if not describes(index, shard):
+            return False
+        return self._belongs_in_cache(index, shard) or _has_same_payloads(index, shard)
+
+    def _belongs_in_cache(self, index: Index, shard: Source) -> bool:
+        is_copy = index.header.file_version != shard.version
+        return index.file.location.is_remote or (is_copy and shard.location.is_remote)
+
+    def _downloaded(self, index: Index, shard: Source) -> bytes | None:
+        content = index.file.read()
+        if index.is_intact(content) and _has_same_payloads(index, shard):
+            return index_format.pack(index.magic, shard, index.header) + content[BODY:]
+        warnings.warn(self._outdated(index), stacklevel=1)
+        return None
+
+
+def _has_same_payloads(index: Index, shard: Source) -> bool:
+    # A compressed file ends with a checksum of all its content.
+    if index.header.file_version == shard.version or compression.detect(shard.head):
+        return True
+    assert isinstance(index, StepIndex)
+    places = index.offsets(1, index.header.records) - FOOTER
+    if ((places < 0) | (places > shard.size - FOOTER)).any():
+        return False
+    if not isinstance(shard, LocalFile):
+        found = b"".join(each_file(lambda at: shard.read(at, FOOTER), places.tolist(), True))
+        return found == index.footers().tobytes()
+    out, table = np.empty(len(places), "<u4"), FileTable([(shard.location.path, shard.size, -1)])
+    files, sizes = np.zeros_like(places), np.full_like(places, FOOTER)
+    status, _ = codec.active().read(table, files, places, sizes, Check.NOTHING, out.view(np.uint8))
+    return status == READ_OK and np.array_equal(out, index.footers())

@@ -1,0 +1,64 @@
+"""One shard's step index as a file (docs/formats.md).
+
+It begins as a record index does, so the same checks tell whether it still holds. The rest is a tree
+of pieces. An episode's piece holds an entry for each of its keys; an entry leads to a table of
+pieces; and those hold the key's values, as they are on the wire. Whatever is wrong on the way, some
+piece fails its checksum.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....codec.interface import Array
+from ..format import BODY, Index
+
+PIECE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("crc", "<u4"), ("in_shard", "u1")])
+"""Some bytes of the inflated shard or, if not `in_shard`, of the index's heap."""
+
+ENTRY = np.dtype(
+    [
+        ("key", "<u8"),
+        ("table", "<i8"),  # Where its pieces are listed, in the heap.
+        ("count", "<u4"),  # Values or, for a feature list, steps.
+        ("per_piece", "<u4"),  # How many of those each piece but the last holds.
+        ("kinds", "u1"),  # `1 << kind`, for each kind that it holds.
+    ]
+)
+
+
+def key_id(name: bytes, is_list: bool) -> int:
+    return int.from_bytes(hashlib.sha256(bytes([is_list]) + name).digest()[:8], "little")
+
+
+@dataclass(frozen=True)
+class StepIndex(Index):
+    magic = b"TIOSTEPS"
+    suffix = "steps"
+
+    @property
+    def _footers_at(self) -> int:
+        return BODY + 8 * (self.header.records + 1)
+
+    @property
+    def episodes_at(self) -> int:
+        """Where the table begins that has a piece for each record."""
+        return self._footers_at + 4 * self.header.records
+
+    @property
+    def heap_at(self) -> int:
+        return self.episodes_at + PIECE.itemsize * self.header.records
+
+    def has_its_size(self) -> bool:
+        return self.file.size >= self.heap_at
+
+    def footers(self) -> Array:
+        """Return each record's stored payload CRC."""
+        return np.frombuffer(self.file.read(self._footers_at, 4 * self.header.records), "<u4")
+
+
+def after_offsets(footers: Array, episodes: Array, heap: Sequence[bytes]) -> list[bytes]:
+    """Return what a step index holds beyond a record index."""
+    return [footers.astype("<u4").tobytes(), episodes.tobytes(), *heap]

@@ -1,0 +1,272 @@
+"""Reading any values of any episodes through the step index, in a few native calls."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from .... import codec
+from ....codec import memory
+from ....codec.interface import (
+    NO_DATA,
+    READ_OK,
+    Allocate,
+    Array,
+    Check,
+    Column,
+    FileTable,
+    Key,
+    Kind,
+    ParseError,
+    common_count,
+)
+from ....errors import CorruptRecordError, printable
+from ....storage.files import LocalFile
+from ....storage.threads import each_file
+from ...batch import Records
+from ...reader import Reader
+from ..offsets import CacheGone
+from .find import StepIndexer
+from .format import ENTRY, PIECE, StepIndex, key_id
+from .spans import gathered, ramp
+
+_T = TypeVar("_T")
+
+_POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
+
+
+class Request(NamedTuple):
+    """Some runs of one key's values or, for a feature list, of its steps."""
+
+    key: Key
+    rows: Array
+    """The record that each run is of."""
+    entries: Array
+    """That record's entry for the key."""
+    firsts: Array
+    counts: Array
+    allocate: Allocate
+
+
+class _Indexes(NamedTuple):
+    table: FileTable
+    episodes_at: Array
+    heap_at: Array
+    content_sizes: Array
+
+
+class _Pieces(NamedTuple):
+    """Piece i is `data[starts[i]:ends[i]]`."""
+
+    data: Array
+    starts: Array
+    ends: Array
+
+    def where(self, chosen: Array | slice) -> "_Pieces":
+        return _Pieces(self.data, self.starts[chosen], self.ends[chosen])
+
+
+class _Damaged(Exception):
+    """The piece `args[0]` of those asked for lies in a shard, and fails its checksum."""
+
+
+class StepReader:
+    """Keeps nothing of the indexes in memory, so workers and ranks share the page cache's copy."""
+
+    def __init__(self, reader: Reader, allow_damage: bool) -> None:
+        self._reader, self._allow_damage = reader, allow_damage
+        self._open()
+
+    def _open(self) -> None:
+        indexer, shards = StepIndexer(self._reader.indexer, self._allow_damage), self._reader.shards
+        found = list(zip(shards, indexer.ensure(), strict=True))
+        remote = any(shard.location.is_remote for shard in shards)
+        stamps, places = [], []
+        for index in each_file(lambda pair: indexer.localise(*pair), found, remote):
+            assert isinstance(index, StepIndex) and isinstance(index.file, LocalFile)
+            # Another rank may write the same index again, so its time is not compared.
+            stamps.append((index.file.location.path, index.file.size, -1))
+            places.append((index.episodes_at, index.heap_at, index.header.content_size))
+        self._indexes = _Indexes(FileTable(stamps), *np.array(places, np.int64).reshape(-1, 3).T)
+
+    def entries(self, records: Records, keys: Sequence[Key]) -> tuple[Array, Array]:
+        """Return `[records, keys]` entries, empty for a missing key, and which records are damaged.
+
+        Raises `ParseError` for a key that holds another kind.
+        """
+        files = records.files
+        positions = self._indexes.episodes_at[files] + PIECE.itemsize * records.numbers
+        places, inverse = np.unique(files << _POSITION_BITS | positions, return_inverse=True)
+        pieces, found = self._healing(lambda: self._fetch(places))
+        listed = gathered(*found).view(ENTRY)
+        owners, _ = ramp((found.ends - found.starts) // ENTRY.itemsize)
+        wanted = np.array([key_id(key.name.encode(), key.is_list) for key in keys], np.uint64)
+        numbers, columns = np.nonzero(listed["key"][:, None] == wanted)
+        entries = np.zeros((len(places), len(keys)), ENTRY)
+        entries[owners[numbers], columns] = listed[numbers]
+        entries = entries[inverse]
+        others = entries["kinds"] & ~np.array([1 << key.kind for key in keys], np.uint8)
+        if others.any():
+            row, column = np.argwhere(others)[0].tolist()
+            raise ParseError(row, keys[column], Kind(int(others[row, column]).bit_length() - 1))
+        return entries, pieces["in_shard"][inverse] != 0
+
+    def read(self, records: Records, requests: Sequence[Request]) -> list[Column]:
+        """Return a column for each request, with a row for each run, or each step of a list."""
+        plans = [_Plan(request, records.files, self._indexes.heap_at) for request in requests]
+        places = np.concatenate([np.empty(0, np.int64), *(plan.places for plan in plans)])
+        bounds = np.cumsum([0, *(len(plan.places) for plan in plans)]).tolist()
+        try:
+            _, found = self._healing(lambda: self._fetch(places, np.unique(records.files)))
+        except _Damaged as damaged:
+            number = int(np.searchsorted(bounds, damaged.args[0], "right")) - 1
+            raise self._damage(records, plans[number], damaged.args[0] - bounds[number]) from None
+        return [
+            plan.column(found.where(slice(start, end)))
+            for plan, start, end in zip(plans, bounds, bounds[1:], strict=False)
+        ]
+
+    def _healing(self, read: Callable[[], _T]) -> _T:
+        """Caches get cleared during long jobs. If that is why `read` fails, fill them again."""
+        with suppress(CacheGone):
+            return read()
+        self._open()
+        try:
+            return read()
+        except CacheGone as gone:
+            raise CorruptRecordError(*gone.args) from None
+
+    def _fetch(self, places: Array, shards: Array | None = None) -> tuple[Array, _Pieces]:
+        """Read and check the pieces listed at these places, and that `shards` are unchanged."""
+        indexes = self._indexes
+        files, positions = places >> _POSITION_BITS, places & ((1 << _POSITION_BITS) - 1)
+        order = places.argsort()  # So that each file is opened once, and neighbours are one read.
+        files, listed = files[order], np.empty(len(places), PIECE)
+        sizes = np.full(len(places), PIECE.itemsize)
+        self._read_indexes(files, positions[order], sizes, listed.view(np.uint8))
+
+        in_shard, sizes = listed["in_shard"] != 0, listed["size"].astype(np.int64)
+        offsets = np.where(in_shard, listed["offset"], listed["offset"] + indexes.heap_at[files])
+        limits = np.where(in_shard, indexes.content_sizes[files], indexes.table.stamps[files, 1])
+        if (outside := (offsets < 0) | (offsets > limits - sizes)).any():
+            raise self._gone(files[outside.argmax()])
+
+        # The buffer has the pieces of the indexes first, and then those of the shards.
+        layout = np.lexsort((offsets, files, in_shard))
+        here, there = np.split(layout, [len(layout) - np.count_nonzero(in_shard)])
+        ends = np.empty_like(sizes)
+        ends[layout] = np.cumsum(sizes[layout])
+        data, middle = memory.empty_bytes(int(sizes.sum())), int(sizes[here].sum())
+        self._read_indexes(files[here], offsets[here], sizes[here], data[:middle])
+        if shards is not None:
+            # Reading nothing of a shard still shows whether it has changed.
+            unread = np.setdiff1d(shards, files[there])
+            ranges = np.zeros((3, len(there) + len(unread)), np.int64)
+            ranges[:, : len(there)] = files[there], offsets[there], sizes[there]
+            ranges[0, len(there) :] = unread
+            self._reader.read_ranges(ranges[0], ranges[1], ranges[2], data[middle:])
+
+        bad = np.flatnonzero(codec.active().checksums(data, ends - sizes, ends) != listed["crc"])
+        if len(bad) and shards is not None and in_shard[bad[0]]:
+            raise _Damaged(int(order[bad[0]]))
+        if len(bad):
+            raise self._gone(files[bad[0]])
+        back = order.argsort()
+        return listed[back], _Pieces(data, ends - sizes, ends).where(back)
+
+    def _read_indexes(self, files: Array, offsets: Array, sizes: Array, out: Array) -> None:
+        table = self._indexes.table
+        status, at = codec.active().read(table, files, offsets, sizes, Check.NOTHING, out)
+        if status != READ_OK:
+            raise self._gone(files[at])
+
+    def _gone(self, file: int) -> CacheGone:
+        path = self._indexes.table.path(file)
+        return CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")
+
+    def _damage(self, records: Records, plan: "_Plan", piece: int) -> CorruptRecordError:
+        key, (row, first) = plan.request.key, plan.origin(piece)
+        return CorruptRecordError(
+            f"{records.place(row)}: {'step' if key.is_list else 'value'} {first:,} of feature "
+            f'"{printable(key.name)}" fails its checksum. Restore the file, or pass '
+            'on_error="replace" to the dataset. If `torchrec-io verify` finds no damage, delete '
+            f"the index {self._indexes.table.path(records.files[row])}."
+        )
+
+
+class _Plan:
+    """The pieces that a request needs, and how they become its column."""
+
+    def __init__(self, request: Request, files: Array, heap_at: Array) -> None:
+        self.request = request
+        firsts, counts = request.firsts, request.counts
+        self._per_piece = np.maximum(request.entries["per_piece"], 1).astype(np.int64)
+        lowest = firsts // self._per_piece
+        self._spans = np.where(counts > 0, (firsts + counts - 1) // self._per_piece - lowest + 1, 0)
+        self._runs, within = ramp(self._spans)
+        self._numbers = lowest[self._runs] + within
+        files = files[request.rows]
+        tables = files << _POSITION_BITS | (heap_at[files] + request.entries["table"])
+        places = tables[self._runs] + PIECE.itemsize * self._numbers
+        self.places, self._uses = np.unique(places, return_inverse=True)
+
+    def origin(self, piece: int) -> tuple[int, int]:
+        """Return the record that a piece is of, and the number of its first value."""
+        use = int((self._uses == piece).argmax())
+        run = self._runs[use]
+        return int(self.request.rows[run]), int(self._numbers[use] * self._per_piece[run])
+
+    def column(self, pieces: _Pieces) -> Column:
+        key, _, _, firsts, counts, allocate = self.request
+        if key.is_list:
+            column = _from_lists(pieces.where(self._uses), key.kind, allocate)
+            column.steps = counts
+            return column
+        if key.kind is Kind.BYTES:
+            return _strings(pieces.where(self._uses), counts, allocate)
+        # A run's pieces are neighbours, so its values are too, from somewhere in its first piece.
+        values, bounds = _numbers(pieces, key.kind, memory.empty)
+        starts, filled = np.zeros_like(counts), counts > 0
+        first_pieces = self._uses[(np.cumsum(self._spans) - self._spans)[filled]]
+        starts[filled] = bounds[first_pieces] + (firsts % self._per_piece)[filled]
+        size = values.itemsize
+        runs = gathered(values.view(np.uint8), size * starts, size * (starts + counts), allocate)
+        return Column(runs.view(values.dtype), NO_DATA, counts, common_count(counts))
+
+
+def _strings(pieces: _Pieces, counts: Array, allocate: Allocate) -> Column:
+    sizes = pieces.ends - pieces.starts
+    ends = np.cumsum(sizes)
+    spans = np.stack([ends - sizes, ends], axis=1)
+    return Column(spans, gathered(*pieces, allocate), counts, common_count(counts))
+
+
+def _numbers(pieces: _Pieces, kind: Kind, allocate: Allocate) -> tuple[Array, Array]:
+    """Decode packed numbers. Piece i holds those from bound i to bound i + 1."""
+    bounds = np.concatenate([[0], np.cumsum(pieces.ends - pieces.starts)])
+    if kind is Kind.FLOAT:
+        return gathered(*pieces, allocate).view("<f4"), bounds // 4
+    data = gathered(*pieces)
+    last_bytes = np.flatnonzero(data < 128)
+    values = allocate((len(last_bytes),), np.dtype(np.int64))
+    values[:] = data[last_bytes]
+    if len(values) < len(data):  # A varint's last byte is its highest, so work backwards.
+        sizes = np.diff(last_bytes, prepend=-1)
+        for back in range(1, int(sizes.max())):
+            longer = np.flatnonzero(sizes > back)
+            values[longer] = values[longer] << 7 | data[last_bytes[longer] - back] & 127
+    return values, last_bytes.searchsorted(bounds)
+
+
+def _from_lists(lists: _Pieces, kind: Kind, allocate: Allocate) -> Column:
+    """Return a row for each BytesList, FloatList or Int64List message."""
+    fields = codec.active().split_fields(*lists)
+    assert fields is not None  # They were split in the same way when they were indexed.
+    bounds = fields[:, 0].searchsorted(np.arange(len(lists.starts) + 1))
+    items = _Pieces(lists.data, fields[:, 2], fields[:, 3])
+    if kind is Kind.BYTES:
+        return _strings(items, np.diff(bounds), allocate)
+    values, value_bounds = _numbers(items, kind, allocate)
+    counts = np.diff(value_bounds[bounds])
+    return Column(values, NO_DATA, counts, common_count(counts))
