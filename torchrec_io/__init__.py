@@ -33,6 +33,7 @@ __all__ = [
     "Ragged",
     "Raw",
     "SerializedTensor",
+    "Steps",
     "TFRecordDataset",
     "TFRecordError",
     "TFRecordStream",
@@ -45,7 +46,7 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from .data import Collate, Loader, Mixture, Ragged, TFRecordDataset, TFRecordStream, rng
+    from .data import Collate, Loader, Mixture, Ragged, Steps, TFRecordDataset, TFRecordStream, rng
 else:
     # These import torch, which takes seconds that the command line should not wait for.
     def __getattr__(name: str) -> object:

@@ -7,6 +7,16 @@ from .loader import Loader
 from .mixture import Mixture
 from .ragged import Ragged
 from .randomness import rng
+from .steps import Steps
 from .stream import TFRecordStream
 
-__all__ = ["Collate", "Loader", "Mixture", "Ragged", "TFRecordDataset", "TFRecordStream", "rng"]
+__all__ = [
+    "Collate",
+    "Loader",
+    "Mixture",
+    "Ragged",
+    "Steps",
+    "TFRecordDataset",
+    "TFRecordStream",
+    "rng",
+]

@@ -1,0 +1,5 @@
+"""Episodes as a dataset of steps."""
+
+from .dataset import Steps
+
+__all__ = ["Steps"]

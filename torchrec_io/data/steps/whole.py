@@ -1,0 +1,133 @@
+"""Whole episodes without their images, as `prepare` and `keep` see them."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from ...codec.interface import Array
+from ...errors import CorruptRecordError, UndecodableError
+from ...features.fields import Path, nest
+from ...features.steps.episodes import Episodes, Runs
+from ...features.steps.items import copied, is_image
+from ...features.values import offsets_of, row_of, rows_of, stack
+from ..transfer.tensors import to_array, to_torch
+
+Episode: TypeAlias = dict[Path, Any]
+"""Arrays, strings and lists, by their place in the nested dicts."""
+
+_BYTES_AT_ONCE = 1 << 23
+
+
+class Whole:
+    def __init__(self, episodes: Episodes) -> None:
+        self.episodes = episodes
+        self.features = {n: f for n, f in episodes.features.items() if not is_image(f.field.spec)}
+        self._groups = {feature.field.path[:-1] for feature in episodes.features.values()}
+        self._steps_at_once = 0  # Until the first episode has shown how large a step is.
+
+    def read(self, numbers: Array, skips: bool = False) -> Iterator[dict[int, Episode]]:
+        """Yield these episodes, a few megabytes at a time. `skips` leaves out bad ones."""
+        ends, done = offsets_of(self.episodes.lengths[numbers]), 0
+        while done < len(numbers):
+            stop = max(done + 1, int(ends.searchsorted(ends[done] + self._steps_at_once)) - 1)
+            yield self._skipping(numbers[done:stop]) if skips else self._read(numbers[done:stop])
+            done = stop
+
+    def first(self, skips: bool) -> tuple[int, Episode] | None:
+        """Return the first episode that has steps, and its number."""
+        for episodes in self.read(np.flatnonzero(self.episodes.lengths), skips):
+            for first in episodes.items():
+                return first
+        return None
+
+    def _skipping(self, numbers: Array) -> dict[int, Episode]:
+        try:
+            return self._read(numbers)
+        except (CorruptRecordError, UndecodableError) as error:
+            if error.record is None:  # It is the file that is wrong, not an episode.
+                raise
+            if len(numbers) == 1:
+                warnings.warn(f"{error} The episode is left out.", stacklevel=1)
+                return {}
+        first, second = map(self._skipping, np.array_split(numbers, 2))
+        return first | second
+
+    def _read(self, numbers: Array) -> dict[int, Episode]:
+        lengths = self.episodes.lengths[numbers]
+        runs = Runs(np.arange(len(numbers)), np.zeros_like(lengths), lengths)
+        wanted = {name: runs if f.is_per_step else None for name, f in self.features.items()}
+        records, bounds = self.episodes.records(numbers), offsets_of(lengths).tolist()
+        found = self.episodes.decode(records, wanted, lambda: np.zeros(len(numbers), np.uint64))
+        whole: list[Episode] = [{} for _ in numbers]
+        for name, feature in self.features.items():
+            values, spec = found[name].values, feature.spec
+            is_array = isinstance(values, np.ndarray) and spec._stacks
+            values = values if is_array or not feature.is_per_step else rows_of(values)
+            for row, episode in enumerate(whole):
+                if not feature.is_per_step:
+                    value = row_of(values, row)
+                elif isinstance(value := values[bounds[row] : bounds[row + 1]], list):  # type: ignore[index]
+                    value = _stacked(value, feature.field.spec)
+                episode[feature.field.path] = value
+        size = _size(list(whole[0].values())) / int(lengths[0])
+        self._steps_at_once = int(_BYTES_AT_ONCE / (size + 64))
+        return dict(zip(numbers.tolist(), whole, strict=True))
+
+    def call(self, function: Callable[[Any], Any], name: str, number: int, episode: Episode) -> Any:
+        """Give a user's function the episode as nested dicts of tensors, which it may change."""
+        nested = nest((path, to_torch(copied(value))) for path, value in episode.items())
+        for path in self._groups if name == "prepare" else ():  # Some may hold only images.
+            branch = nested
+            for part in path:
+                branch = branch.setdefault(part, {})
+        try:
+            return function(nested)
+        except Exception as error:
+            error.add_note(
+                f"Raised by {name}= for episode {number}, which is {self.place(number)}."
+            )
+            if isinstance(error, StopIteration):  # A loop above would take it for the data's end.
+                raise RuntimeError(f"{name}= raised StopIteration.") from error
+            raise
+
+    def place(self, number: int) -> str:
+        return self.episodes.records(np.array([number])).place(0)
+
+
+def flattened(tree: Mapping[str, Any], prefix: Path = ()) -> Episode:
+    """Turn what a user's function returned into arrays, strings and lists."""
+    episode: Episode = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            episode |= flattened(value, (*prefix, name))
+        else:
+            episode[*prefix, name] = _plain(value)
+    return episode
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return to_array(value.detach().cpu().resolve_conj().resolve_neg())
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SUO":
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        is_numbers = len(value) and isinstance(value[0], int | float | np.number | np.bool_)
+        return np.array(value) if is_numbers else list(map(_plain, value))
+    return np.asarray(value) if isinstance(value, int | float | np.number | np.bool_) else value
+
+
+def _stacked(steps: list[Any], spec: Any) -> Any:
+    """Join an episode's steps if its spec does, whatever shapes other episodes have."""
+    pad = getattr(spec, "_item_pad", None)
+    if spec._stacks and (pad is not None or len({step.shape for step in steps}) == 1):
+        return stack(steps, pad, np.empty)
+    return steps
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_size, value)) + 64 * len(value)
+    return value.nbytes if isinstance(value, np.ndarray) else len(value)

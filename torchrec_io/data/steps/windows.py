@@ -1,0 +1,121 @@
+"""The windows that a user asks for: checking them, and calling those that are functions."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...codec.interface import Array
+from ...errors import printable
+from ...features.keys import Keys
+from .. import randomness
+
+Offsets: TypeAlias = Iterable[int] | Callable[[int, int], Iterable[int]]
+
+_EDGES = ("repeat", "zero", "drop")
+_FARTHEST = 2**40
+
+
+def unknown(subject: str, name: object, names: Collection[str]) -> ValueError:
+    """Word the error for a name that is not among `names`."""
+    close = [other for other in names if other.endswith(f"/{name}")]
+    close = close or difflib.get_close_matches(str(name), names, 1)
+    guess = f' Did you mean "{close[0]}"?' if close else ""
+    listed = ", ".join(names) or "none"
+    return ValueError(printable(f'{subject} "{name}".{guess} There are: {listed}.'))
+
+
+class Windows:
+    """Each windowed feature's offsets and edge, by its name."""
+
+    def __init__(
+        self, windows: Mapping[str, Offsets] | None, edge: str | Mapping[str, str]
+    ) -> None:
+        if not isinstance(windows := {} if windows is None else windows, Mapping):
+            raise TypeError(
+                f'windows must be a dict like {{"steps/action": range(16)}}, not {windows!r}.'
+            )
+        for name, offsets in windows.items():
+            if isinstance(offsets, Mapping):
+                raise TypeError(
+                    f'windows takes full paths, such as "{name}/action", not nested dicts.'
+                )
+        self.names = list(windows)
+        self.fixed = {name: _checked(name, w) for name, w in windows.items() if not callable(w)}
+        self._functions = {name: w for name, w in windows.items() if callable(w)}
+        self._sizes: dict[str, int] = {}
+        for value in edge.values() if isinstance(edge, Mapping) else [edge]:
+            if value not in _EDGES:
+                raise ValueError(f'edge must be "repeat", "zero" or "drop", not {value!r}.')
+        edges = edge if isinstance(edge, Mapping) else dict.fromkeys(windows, edge)
+        for name in edges:
+            if name not in windows:
+                raise unknown("edge= names a feature that has no window:", name, self.names)
+        self.edges = dict.fromkeys(windows, "repeat") | dict(edges)
+
+    def learn_sizes(self, length: int) -> None:
+        """Try each function once, so that all workers hold it to the same number of offsets."""
+        found = self.offsets(np.array([0]), np.array([length]), lambda: np.zeros(1, np.uint64))
+        self._sizes = {name: offsets.shape[-1] for name, offsets in found.items()}
+
+    def offsets(self, steps: Array, lengths: Array, keys: Keys) -> dict[str, Array]:
+        """Return `[W]` or, from a function, `[B, W]` offsets. A shared one is called once."""
+        found = dict(self.fixed)
+        firsts: dict[int, str] = {}
+        for name, function in self._functions.items():
+            first = firsts.setdefault(id(function), name)
+            found[name] = found[first] if first != name else self._call(name, steps, lengths, keys)
+        return found
+
+    def _call(self, name: str, steps: Array, lengths: Array, keys: Keys) -> Array:
+        function, purpose = self._functions[name], f'window of "{name}"'
+        places = list(zip(steps.tolist(), lengths.tolist(), strict=True))
+        results = [
+            _checked(name, randomness.call(function, keys, row, purpose, step, length))
+            for row, (step, length) in enumerate(places)
+        ]
+        size = self._sizes.get(name, len(results[0]))
+        for (step, length), offsets in zip(places, results, strict=True):
+            if len(offsets) != size:
+                raise ValueError(
+                    f"The {purpose} gave {len(offsets)} offsets for step {step} of {length}, but "
+                    f"{size} for another. Always give as many: those outside the episode are "
+                    "marked as not valid."
+                )
+        return np.stack(results)
+
+    def stay_inside(self, steps: Array, length: int) -> Array:
+        """Return for which steps of an episode the functions with edge="drop" stay inside it."""
+        inside = np.ones(len(steps), bool)
+        for name in self._functions if len(steps) else ():
+            if self.edges[name] == "drop":
+
+                def refuse(name: str = name) -> Array:
+                    raise ValueError(
+                        f'The window of "{name}" is random, so edge="drop" cannot tell which steps '
+                        'are samples. Name the features to drop by, as in edge={"steps/action": '
+                        '"drop"}.'
+                    )
+
+                wanted = steps[:, None] + self._call(
+                    name, steps, np.full_like(steps, length), refuse
+                )
+                inside &= ((wanted >= 0) & (wanted < length)).all(axis=1)
+        return inside
+
+    @property
+    def drops_by_function(self) -> bool:
+        return any(self.edges[name] == "drop" for name in self._functions)
+
+
+def _checked(name: str, offsets: Any) -> Array:
+    is_list = np.iterable(offsets) and not isinstance(offsets, str | bytes | set | frozenset)
+    array = np.asarray(offsets if hasattr(offsets, "shape") or not is_list else list(offsets))
+    if not (is_list and array.ndim == 1 and array.dtype.kind in "iu" and len(array)):
+        raise ValueError(
+            f'The window of "{name}" must be one or more integers, such as [-1, 0] or range(16), '
+            f"not {offsets!r:.60}."
+        )
+    # Any offset this far is outside every episode. A farther one could overflow.
+    return np.array([min(max(offset, -_FARTHEST), _FARTHEST) for offset in array.tolist()])

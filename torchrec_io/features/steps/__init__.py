@@ -1,0 +1,1 @@
+"""Episodes' features, read and decoded a few steps at a time."""

@@ -1,0 +1,246 @@
+"""Decoding some steps of some episodes, by the episodes' own specs."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...codec import memory
+from ...codec.interface import Allocate, Array, Column, Key, Kind, ParseError, common_count
+from ...errors import FeatureError, printable
+from ...records.batch import Records
+from ...records.index.steps.read import Request, StepReader
+from ...records.index.steps.spans import ramp
+from ...records.reader import Reader
+from .. import explain, origin
+from ..blob import Blob
+from ..fields import Field
+from ..hash import Hash
+from ..keys import Keys
+from ..spec import Context, Spec
+from ..values import Misfit, Values, row_of
+from .items import LISTED, is_image, item_of, width_of
+
+_EPISODES_AT_ONCE = 4096
+
+
+class Feature:
+    """A field of the episodes."""
+
+    def __init__(self, field: Field, is_per_step: bool) -> None:
+        self.field, self.is_per_step = field, is_per_step
+        spec = field.spec
+        self.key = Key(field.key, spec._kind, spec._is_list)
+        self.item = item_of(spec) if is_per_step else None
+        """The spec of one step, if steps can be decoded alone."""
+        self.spec: Spec = (self.item or LISTED) if is_per_step else spec
+        """What a sample's value is batched by."""
+        self.has_default = getattr(self.item, "default", None) is not None
+        self.siblings = {
+            name: [Key(key, Kind.INT64) for key in keys] for name, keys in field.siblings.items()
+        }
+        # A sequence of sequences has as many steps as the outermost has lengths.
+        outer = getattr(spec, "lengths", ())[:1]
+        self.counted_by = self.siblings[outer[0]] if outer else [self.key]
+        self.width = 1 if outer else width_of(spec)
+
+    def keys(self) -> Iterator[Key]:
+        if not isinstance(self.field.spec, origin.Origin):
+            yield self.key
+        for keys in self.siblings.values():
+            yield from keys
+
+
+class Runs(NamedTuple):
+    """Run i is `counts[i]` steps, from `firsts[i]` on, of the episode in row `rows[i]`."""
+
+    rows: Array
+    firsts: Array
+    counts: Array
+
+    def steps(self) -> tuple[Array, Array]:
+        """Return the row and the number of each step."""
+        runs, within = ramp(self.counts)
+        return self.rows[runs], self.firsts[runs] + within
+
+
+class Found(NamedTuple):
+    values: Values
+    """One for each step that was asked for; or, if the feature is not per step, each episode."""
+    is_stored: Array | None = None
+    """For each step, whether it has a value of its own. None if there is no default to give."""
+
+
+class Episodes:
+    """Some of a reader's records, numbered from 0, with their counts of steps in `lengths`."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        numbers: Array | None,
+        features: Mapping[str, Feature],
+        allow_damage: bool,
+    ) -> None:
+        self.features = features
+        self._reader, self._numbers = reader, numbers
+        self._steps = StepReader(reader, allow_damage)
+        keys = dict.fromkeys(key for feature in features.values() for key in feature.keys())  # noqa: SIM118
+        self._columns = {key: column for column, key in enumerate(keys)}
+        self.lengths = np.empty(len(reader if numbers is None else numbers), np.int64)
+        for start in range(0, len(self.lengths), _EPISODES_AT_ONCE):
+            part = self.lengths[start : start + _EPISODES_AT_ONCE]
+            part[:] = self._count(self.records(start + np.arange(len(part))))
+        if len(self.lengths) and not self.lengths.any():
+            self._refuse_wrong_names()
+
+    def records(self, episodes: Array) -> Records:
+        return self._reader.locate(episodes if self._numbers is None else self._numbers[episodes])
+
+    def _entries(self, records: Records) -> tuple[Array, Array]:
+        try:
+            return self._steps.entries(records, list(self._columns))
+        except ParseError as error:
+            raise explain.parse_error(records, error) from None
+
+    def _count(self, records: Records) -> Array:
+        """Return each record's count of steps, on which its features must agree."""
+        entries, is_damaged = self._entries(records)
+        for row in np.flatnonzero(is_damaged).tolist():
+            warnings.warn(
+                f"{records.place(row)}: the episode is damaged, so it gives no steps.", stacklevel=1
+            )
+        per_step = [feature for feature in self.features.values() if feature.is_per_step]
+        counts = np.empty((len(per_step), len(records)), np.int64)
+        for feature, own in zip(per_step, counts, strict=True):
+            stored = entries["count"][:, [self._columns[key] for key in feature.counted_by]].max(1)
+            own[:], rest = np.divmod(stored, feature.width)
+            if rest[row := int(rest.argmax())]:
+                problem = (
+                    f"holds {stored[row]:,} values, but {feature.field.spec!r} needs a multiple "
+                    f"of {feature.width:,}. Correct the shape."
+                )
+                raise explain.misfit_error(records, feature.field, Misfit(row, problem))
+        lengths: Array = counts.max(axis=0)
+        may_lack = np.array([[feature.has_default] for feature in per_step])
+        if (wrong := (counts != lengths) & ~(may_lack & (counts == 0))).any():
+            row, number = np.argwhere(wrong.T)[0].tolist()
+            longest = per_step[counts[:, row].argmax()]
+            raise _disagreement(
+                records[row : row + 1], per_step[number], counts[number, row], longest, lengths[row]
+            )
+        return lengths
+
+    def _refuse_wrong_names(self) -> None:
+        """No episode has a step. Is that because the specs name what the episodes do not hold?"""
+        first = self.records(np.zeros(1, np.int64))
+        entries, is_damaged = self._entries(first)
+        per_step = [feature for feature in self.features.values() if feature.is_per_step]
+        if not is_damaged[0] and not any(entries["key"][0, self._columns[f.key]] for f in per_step):
+            warnings.warn(f"No episode has any steps. {_lacking(first, per_step[0])}", stacklevel=1)
+
+    def decode(
+        self,
+        records: Records,
+        wanted: Mapping[str, Runs | None],
+        keys: Keys,
+        allocator: Callable[[str], Allocate] = lambda name: memory.empty,
+    ) -> dict[str, Found]:
+        """Decode these runs of each per-step feature, and all of any other. Reads only that."""
+        if not wanted:
+            return {}
+        entries, _ = self._entries(records)
+        rows = np.arange(len(records))
+
+        def request(key: Key, allocate: Allocate, runs: Runs | None, width: int) -> Request:
+            own = entries[:, self._columns[key]]
+            if runs is None:
+                counts = own["count"].astype(np.int64)
+                return Request(key, rows, own, np.zeros_like(rows), counts, allocate)
+            own = own[runs.rows]
+            counts = np.where(own["count"] > 0, runs.counts * width, 0)
+            return Request(key, runs.rows, own, runs.firsts * width, counts, allocate)
+
+        requests: dict[str | Key, Request] = {}  # By a feature's name, or by a sibling's key.
+        for name, runs in wanted.items():
+            feature = self.features[name]
+            for key in (key for keys in feature.siblings.values() for key in keys):
+                requests[key] = request(key, memory.empty, None, 1)
+            if not isinstance(feature.field.spec, origin.Origin):
+                allocate = allocator(name) if _is_viewed(feature.spec) else memory.empty
+                runs = runs if feature.item else None
+                requests[name] = request(feature.key, allocate, runs, feature.width)
+        columns = dict(zip(requests, self._steps.read(records, [*requests.values()]), strict=True))
+
+        def sibling(name: str) -> Column:
+            candidates = [columns[key] for key in feature.siblings[name]]
+            return next((column for column in candidates if len(column.values)), candidates[0])
+
+        found = {}
+        for name, runs in wanted.items():
+            feature, context = self.features[name], Context(allocator(name), sibling, keys)
+            column = columns.get(name) or origin.places(records, context.allocate)
+            try:
+                if runs is not None and feature.item:
+                    found[name] = _decode_steps(feature, column, requests[name], runs, context)
+                else:
+                    found[name] = _decode_whole(feature, column, runs, context)
+            except Misfit as misfit:
+                raise explain.misfit_error(records, feature.field, misfit) from None
+        return found
+
+
+def _is_viewed(spec: Spec) -> bool:
+    """Whether the result may be a view of the stored values, which then belong in its memory."""
+    return spec._stacks and not isinstance(spec, Hash) and not is_image(spec)
+
+
+def _decode_steps(
+    feature: Feature, column: Column, request: Request, runs: Runs, context: Context
+) -> Found:
+    item, (rows, steps) = feature.spec, runs.steps()
+    counts = np.zeros(len(rows), np.int64)
+    is_there = (request.counts > 0).repeat(runs.counts)
+    counts[is_there] = column.counts if feature.key.is_list else feature.width
+    column = replace(column, counts=counts, width=common_count(counts), steps=None)
+    is_stored = counts > 0 if feature.has_default else None
+    try:
+        values = item._decode(column, context._replace(owners=rows))
+    except Misfit as misfit:
+        advice = " Pass default= if that is allowed." * misfit.missing
+        problem = f"at step {steps[misfit.row]} {misfit.problem}{advice}"
+        raise Misfit(int(rows[misfit.row]), problem, undecodable=misfit.undecodable) from None
+    if is_stored is not None and isinstance(item, Blob) and not isinstance(item, Hash):
+        is_stored[counts > 0] = column.values[:, 1] > column.values[:, 0]
+    return Found(values, is_stored)
+
+
+def _decode_whole(feature: Feature, column: Column, runs: Runs | None, context: Context) -> Found:
+    values = feature.field.spec._decode(column, context)
+    if runs is None:
+        return Found(values)
+    rows, steps = runs.steps()
+    places = zip(rows.tolist(), steps.tolist(), strict=True)
+    return Found([row_of(row_of(values, row), step) for row, step in places])
+
+
+def _lacking(episode: Records, feature: Feature) -> str:
+    missing = Misfit(0, "", missing=True)
+    return str(explain.misfit_error(episode, feature.field, missing)).partition(" Pass default=")[0]
+
+
+def _disagreement(
+    episode: Records, feature: Feature, count: int, longest: Feature, length: int
+) -> FeatureError:
+    name, other = (printable("/".join(each.field.path)) for each in (feature, longest))
+    if count == 0:
+        return FeatureError(
+            f'{_lacking(episode, feature)} Yet "{other}" has {length:,} steps. Leave "{name}" out, '
+            "or give the spec of its items a default, as in VarLen(Image(size=224, default=0))."
+        )
+    return FeatureError(
+        f'{episode.place(0)}: the episode has {count:,} steps of "{name}", but {length:,} of '
+        f'"{other}". Give each spec the shape of one step, as in VarLen("float32", shape=(7,)), '
+        "and keep features that are not per step out of the group."
+    )
