@@ -22,12 +22,12 @@ def test_an_error_carries_its_place_through_a_worker_and_a_pickle(tmp_path):
     paths = [write(tmp_path / name, payloads) for name in ODD_NAMES]
     dataset = tio.TFRecordDataset(paths, ID)
     batches = iter(DataLoader(dataset, 2, num_workers=1))
-    for number, path in enumerate(paths):
+    for number, name in enumerate(dataset.files):
         direct, rebuilt = caught(dataset.__getitem__, 2 * number + 1), caught(next, batches)
         assert "Original Traceback" in str(rebuilt)
         for error in (direct, rebuilt, *pickle.loads(pickle.dumps([direct, rebuilt]))):
             assert type(error) is tio.FeatureError
-            assert (error.file, error.record) == (str(path).replace("\n", "\\n"), 1)
+            assert (error.file, error.record) == (name, 1)
     assert not list(batches)
 
 

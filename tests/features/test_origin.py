@@ -15,6 +15,7 @@ def test_each_sample_says_where_it_is_from(tmp_path, engine, compression):
     paths = numbered(tmp_path, SIZES, compression)
     dataset = tio.TFRecordDataset(paths, FEATURES)
     stream = tio.TFRecordStream(paths, FEATURES, shuffle=True, buffer_size=4)
+    assert dataset.files == stream.files == list(map(str, paths))
     assert dataset[4]["from"]["where"].dtype == torch.int64
     for batches in (
         DataLoader(dataset, 5, shuffle=True),
@@ -30,6 +31,7 @@ def test_each_sample_says_where_it_is_from(tmp_path, engine, compression):
 def test_alone_it_needs_no_example_but_still_checks_the_record(tmp_path, engine):
     path = write(tmp_path / "data", [b"no Example", b"nor this"])
     assert plain(tio.TFRecordDataset(path, {"at": tio.Origin()})[:]) == {"at": [[0, 0], [0, 1]]}
+    assert plain(list(DataLoader(tio.TFRecordStream(path, tio.Origin()), 2))) == [[[0, 0], [0, 1]]]
     flip(path, -6)
     with pytest.raises(tio.CorruptRecordError, match="record 1"):
         tio.TFRecordDataset(path, {"at": tio.Origin()})[:]
@@ -47,6 +49,9 @@ def test_a_tfds_slice_keeps_the_numbers_of_the_whole_file(kind):
     whole = plain(list(kind.from_tfds(folder, "train", **options)))
     assert plain(list(kind.from_tfds(folder, "train[5:]", **options))) == whole[5:]
     assert whole[5]["at"] == [0, 5]
+    last = kind.from_tfds(folder, "train[-1:]+test[:1]", **options)
+    names = [last.files[sample["at"][0]].rpartition("splits-")[2] for sample in last]
+    assert names == ["train.tfrecord-00002-of-00003", "test.tfrecord-00000-of-00003"]
 
 
 def test_the_writer_leaves_it_out(tmp_path):

@@ -26,6 +26,7 @@ class TFRecordDataset(Indexed):
     Args:
         files: A path, folder, glob, `name@N` or URL, or a list of these.
         features: A dict of specs; None for every feature as stored; `bytes` for the payloads.
+            One `Raw`, `SerializedTensor` or `Image` reads records that are that bare value.
         transform: Maps one sample.
         index: A folder that `build_index` wrote, or a DALI text index for each file.
         verify: False skips the payloads' checksums. Headers are always checked.
@@ -84,6 +85,11 @@ class TFRecordDataset(Indexed):
     def features(self) -> Any:
         """The specs in use."""
         return self._maker.features
+
+    @property
+    def files(self) -> list[str]:
+        """The files' names, as `Origin` numbers them and errors give them."""
+        return list(self._reader.names)
 
     def __len__(self) -> int:
         return len(self._reader)

@@ -36,6 +36,7 @@ class TFRecordStream(Stream):
     Args:
         files: A path, folder, glob, `name@N` or URL, or a list of these.
         features: A dict of specs; None for every feature as stored; `bytes` for the payloads.
+            One `Raw`, `SerializedTensor` or `Image` reads records that are that bare value.
         transform: Maps one sample.
         batch_size: Yields whole batches, for `DataLoader(stream, batch_size=None)`.
         drop_last: Leaves out a last batch that is short.
@@ -141,6 +142,11 @@ class TFRecordStream(Stream):
     def features(self) -> Any:
         """The specs in use."""
         return self._maker.features
+
+    @property
+    def files(self) -> list[str]:
+        """The files' names, as `Origin` numbers them and errors give them."""
+        return [shard.name for shard in self._router.selection.shards]
 
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
         if batch_size is None:

@@ -24,7 +24,9 @@ def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
     if isinstance(features, Spec):
         return [_bare(features)]
     if not isinstance(features, Mapping):
-        raise TypeError(f"features must be a dict of specs, None or bytes, not {features!r}.")
+        raise TypeError(
+            f"features must be a dict of specs, one spec, None or bytes, not {features!r}."
+        )
 
     def key_of(name: str) -> str:
         key = getattr(features.get(name), "key", None)
@@ -62,12 +64,12 @@ def _bare(spec: Spec) -> Field:
     return Field((), "", spec)
 
 
-def nest(items: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
+def nest(items: Iterable[tuple[Path, Any]]) -> Any:
     """Build nested dicts from paths and values. The value of an empty path is returned bare."""
     tree: dict[str, Any] = {}
     for path, value in items:
         if not path:
-            return value  # type: ignore[no-any-return]
+            return value
         branch = tree
         for name in path[:-1]:
             branch = branch.setdefault(name, {})

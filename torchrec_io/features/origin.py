@@ -19,8 +19,9 @@ class Origin(Spec):
 
     Example:
         >>> dataset = tio.TFRecordDataset("data/train-*", {"origin": tio.Origin()})
-        >>> dataset[7]
-        {'origin': tensor([1, 2])}
+        >>> file, record = dataset[7]["origin"].tolist()
+        >>> dataset.files[file], record
+        ('data/train-00001-of-00002', 2)
     """
 
     def __post_init__(self) -> None:

@@ -22,8 +22,10 @@ from ...features.values import Misfit, Values, row_of, stack
 from ...records.batch import Records
 from ..transfer import handoff, torch_compat
 from ..transfer.tensors import is_plain, to_array, to_torch
+from .bare import BARE, unmarked
 from .rows import Block, Row, Rows, Sample
 
+_DESCRIBED = (Row, Sample, *BARE)
 _RETURNED_NONE = (
     "A transform must return the sample. To leave samples out, use TFRecordStream(filter=), or a "
     "Subset of a dataset."
@@ -51,13 +53,14 @@ def collate(samples: Sequence[Any], allocate: Allocate, fields: Sequence[Field] 
             return samples[i].block.decoded.records, samples[i].number
 
         return _by_specs(fields, columns, source, allocate)
-    known = {id(each.fields): each.fields for each in samples if isinstance(each, Row | Sample)}
+    known = {id(each.fields): each.fields for each in samples if isinstance(each, _DESCRIBED)}
     described = [field for group in (fields, *known.values()) for field in group]
     # Without specs, a key reads as an empty list until some record gives it a kind.
     specs = {field.path: field.spec for field in sorted(described, key=lambda f: f.spec._stacks)}
-    batch = _merge(list(samples), (), specs, allocate)
-    is_of_tuples = type(batch) is list and isinstance(samples[0], tuple | list)
-    return handoff.Collated(batch) if is_of_tuples else batch
+    batch = _merge(list(map(unmarked, samples)), (), specs, allocate)
+    # Such a list must not be taken for samples, and batched again.
+    is_ambiguous = type(batch) is list and isinstance(samples[0], tuple | list | torch.Tensor)
+    return handoff.Collated(batch) if is_ambiguous else batch
 
 
 def _by_specs(
@@ -73,7 +76,8 @@ def _by_specs(
         except Misfit as misfit:
             records, misfit.row = source(misfit.row)
             raise explain.misfit_error(records, field, misfit) from None
-    return nest(batch)
+    result = nest(batch)
+    return handoff.Collated(result) if type(result) is list else result
 
 
 class _Pick(NamedTuple):
@@ -155,8 +159,9 @@ def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: All
         if len({value.dtype for value in values}) > 1 and not spec:
             return default_collate(values)  # It promotes.
         advice = "" if spec else " For plain dicts, Collate(features=...) batches by the specs."
+        subject = f': "{_name(path)}"' if path else ""
         raise FeatureError(
-            f'Sample {misfit.row} of the batch: "{_name(path)}" {misfit.problem}{advice}'
+            f"Sample {misfit.row} of the batch{subject} {misfit.problem}{advice}"
         ) from None
 
 
@@ -203,5 +208,5 @@ def _refuse_none(samples: Sequence[Any]) -> Any:
         raise
 
 
-torch_compat.collate_with(_default_collate, Row, Sample)
+torch_compat.collate_with(_default_collate, *_DESCRIBED)
 torch_compat.collate_with(_refuse_none, NoneType)

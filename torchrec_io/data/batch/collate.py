@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 from ...codec.interface import Allocate
 from ...features.fields import flatten
 from ...features.keys import Keys
-from ...features.spec import Features
+from ...features.spec import Features, Spec
 from .. import randomness
 from ..transfer import gpu, handoff, torch_compat
 from ..transfer.device import Transfers
@@ -48,7 +48,7 @@ class Collate:
         device: Device | None = None,
         *,
         transform: Transform | None = None,
-        features: Features | None = None,
+        features: Features | Spec | None = None,
     ) -> None:
         self._fields = [] if features is None else flatten(features)
         self._destination = Destination(gpu.check(device), transform)

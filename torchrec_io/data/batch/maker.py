@@ -5,15 +5,16 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ...codec.interface import Allocate
+from ...features.bare import BareDecoder
 from ...features.decoder import Decoder, SpecDecoder
 from ...features.keys import Keys
-from ...features.spec import Features
+from ...features.spec import Features, Spec
 from ...features.stored import StoredDecoder
 from ...records.batch import Records
 from ...storage.files import Source
 from .rows import Lazy, Transform, apply, samples_of
 
-FeaturesOption: TypeAlias = Features | type[bytes] | None
+FeaturesOption: TypeAlias = Features | Spec | type[bytes] | None
 
 
 class SampleMaker:
@@ -23,6 +24,8 @@ class SampleMaker:
         self._decoder: Decoder | None = None
         if features is None:
             self._decoder = StoredDecoder(shards)
+        elif isinstance(features, Spec):
+            self._decoder = BareDecoder(features)
         elif features is not bytes:
             self._decoder = SpecDecoder(features)  # type: ignore[arg-type]
 

@@ -15,6 +15,7 @@ from ...features.values import row_of
 from .. import randomness
 from ..transfer.tensors import to_torch
 from ..transfer.torch_compat import register_like
+from .bare import is_bare, marked, unmarked
 
 Transform: TypeAlias = Callable[[Any], Any]
 Decode: TypeAlias = Callable[[Allocate], Decoded]
@@ -38,11 +39,14 @@ class Block:
             self._decoded = self._decode(memory.empty)
         return self._decoded
 
-    def sample(self, row: int) -> dict[str, Any]:
+    def sample(self, row: int) -> Any:
         values = [row_of(column, row) for column in self.decoded.columns]
         if self._copies:
             values = [deepcopy(v) if isinstance(v, list) else _own(v) for v in values]
         return nest(zip([field.path for field in self.fields], map(to_torch, values), strict=True))
+
+    def bare_sample(self, row: int) -> Any:
+        return marked(self.sample(row), self.fields)
 
     def give_away(self) -> Decoded:
         """Let the arrays become a batch. Should a row be wanted later, it is decoded again."""
@@ -118,15 +122,17 @@ class Sample(dict[str, Any]):
 
 
 def with_specs(sample: Any, fields: list[Field]) -> Any:
-    return Sample(sample, fields) if type(sample) is dict else sample
+    if type(sample) is dict:
+        return Sample(sample, fields)
+    return marked(sample, fields) if is_bare(fields) else sample
 
 
 def realised(sample: Any) -> Any:
-    return sample.copy() if type(sample) is Row else sample
+    return sample.copy() if type(sample) is Row else unmarked(sample)
 
 
 def plain(sample: Any) -> Any:
-    return dict(sample) if type(sample) in (Row, Sample) else sample
+    return dict(sample) if type(sample) in (Row, Sample) else unmarked(sample)
 
 
 def release_block(rows: list[weakref.ref[Row]]) -> None:
@@ -144,16 +150,18 @@ class Rows(MutableSequence[Any]):
 
     def __init__(self, block: Block) -> None:
         self._block = block
-        self._first = Row(block, 0)  # All that `default_collate` looks at.
+        self._row = Block.bare_sample if is_bare(block.fields) else Row
+        self._first = self._row(block, 0)  # All that `default_collate` looks at.
         self._list: list[Any] | None = None
 
     def whole_block(self) -> Block | None:
         """Return the block, if this is still exactly its rows."""
-        return self._first.block if self._list is None else None
+        is_touched = type(self._first) is Row and self._first.block is None
+        return self._block if self._list is None and not is_touched else None
 
     def _all(self) -> list[Any]:
         if self._list is None:
-            others = map(Row, repeat(self._block), range(1, len(self._block)))
+            others = map(self._row, repeat(self._block), range(1, len(self._block)))
             self._list = [self._first, *others]
         return self._list
 
