@@ -62,7 +62,7 @@ class Work(IterableDataset[Any]):
             return chain.from_iterable(map(run, self._jobs(0, NO_HELPERS)))
         jobs = (partial(_until_error, run(items)) for items in self._jobs(0, pool.helpers))
         # The Loader holds one more, to know whether a batch is the last.
-        return chain.from_iterable(pool.map(jobs, pool.helpers.width + prefetch - 1))
+        return chain.from_iterable(pool.map(jobs, pool.helpers.width + prefetch - 1, bursts=True))
 
     def in_workers(self, prefetch: int, stack: ExitStack) -> Iterator[Item]:
         loader = DataLoader(
