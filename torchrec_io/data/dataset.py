@@ -1,7 +1,7 @@
 """The map-style dataset."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from ..codec.interface import Allocate, Array
 from ..features import tfds
@@ -14,7 +14,7 @@ from ..storage.files import StorageOptions, StrPath
 from ..storage.patterns import Files, Selection
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.rows import Transform
-from .indexed import Indexed
+from .indexed import Fetch, Indexed
 
 
 class TFRecordDataset(Indexed):
@@ -28,6 +28,8 @@ class TFRecordDataset(Indexed):
         features: A dict of specs; None for every feature as stored; `bytes` for the payloads.
             One `Raw`, `SerializedTensor` or `Image` reads records that are that bare value.
         transform: Maps one sample.
+        on_error: "replace" warns of a damaged record or a value that cannot be decoded, and puts
+            another sample in its place, the same one each time.
         index: A folder that `build_index` wrote, or a DALI text index for each file.
         verify: False skips the payloads' checksums. Headers are always checked.
         max_record_bytes: A larger record is an error.
@@ -50,16 +52,25 @@ class TFRecordDataset(Indexed):
         features: FeaturesOption = None,
         *,
         transform: Transform | None = None,
+        on_error: Literal["raise", "replace"] = "raise",
         index: IndexOption = None,
         verify: bool = True,
         max_record_bytes: int = MAX_RECORD_BYTES,
         storage_options: StorageOptions = None,
     ) -> None:
+        if on_error not in ("raise", "replace"):
+            raise ValueError(
+                f'on_error must be "raise" or "replace", not {on_error!r}. A dataset has a fixed '
+                'length, so only TFRecordStream can "skip".'
+            )
+        self._replaces = on_error == "replace"
         selection = Selection.of(files, storage_options)
         self.transform = transform
         self.class_names: dict[str, list[str]] = {}
         self._maker = SampleMaker(features, selection.shards)
-        indexer = Indexer(selection.shards, index, max_record_bytes, storage_options)
+        indexer = Indexer(
+            selection.shards, index, max_record_bytes, storage_options, allow_damage=self._replaces
+        )
         self._reader = Reader(selection, indexer, max_record_bytes, verify)
 
     @classmethod
@@ -101,6 +112,14 @@ class TFRecordDataset(Indexed):
 
     def _samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
         return self._maker.samples(self._reader.locate(indices), keys, allocate, self.transform)
+
+    def _fetcher(self, indices: Array) -> Fetch:
+        if self._replaces or not self._reader.has_offsets_in_memory:
+            return super()._fetcher(indices)
+        records = self._reader.locate(indices)  # That has a fixed cost, which batches then share.
+        return lambda rows, keys, allocate: self._maker.samples(
+            records[rows], keys, allocate, self.transform
+        )
 
     def _fields(self) -> list[Field]:
         return [] if self.features is bytes else flatten(self.features)

@@ -87,7 +87,7 @@ class Feed(ABC):
         return (worker + 1) % workers, places
 
 
-def interleaved(jobs: list[Job], owners: Sequence[int]) -> Job:
+def interleaved(jobs: list[Job], owners: Sequence[int] | Array) -> Job:
     """Return one job whose sample i is the next of `jobs[owners[i]]`."""
     if len(jobs) == 1:
         return jobs[0]

@@ -3,8 +3,9 @@
 import hashlib
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
@@ -13,16 +14,23 @@ from ..codec import memory
 from ..codec.interface import Allocate, Array
 from ..features.fields import Field
 from ..features.keys import Keys
-from . import randomness
+from . import bad_samples, randomness
 from .batch import batcher
 from .batch.rows import Lazy, Transform, made, plain, with_specs
 from .transfer import handoff
+
+Fetch: TypeAlias = Callable[[slice, Keys, Allocate], Sequence[Any]]
+"""Does the `Job` for a part of some indices."""
+
+# A bad sample's stand-in is near it if it can be, and so in the same split of the data.
+_DISTANCES = [*range(9), *(n**3 for n in range(3, bad_samples.MAX_RUN))]
 
 
 class Indexed(Dataset[Any], ABC):
     """`dataset[i]` is a sample; `dataset[[i, j]]` and `dataset[i:j]` are batches."""
 
     transform: Transform | None
+    _replaces = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -55,7 +63,22 @@ class Indexed(Dataset[Any], ABC):
 
     def _get(self, indices: Any, allocate: Allocate) -> Sequence[Any]:
         numbers = _in_range(indices, len(self))
-        return made(self._samples(numbers, randomness.unplanned_keys(len(numbers)), allocate))
+        return made(self._sound_samples(numbers, randomness.unplanned_keys(len(numbers)), allocate))
+
+    def _fetcher(self, indices: Array) -> Fetch:
+        return lambda rows, keys, allocate: self._sound_samples(indices[rows], keys, allocate)
+
+    def _sound_samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
+        if not self._replaces:
+            return self._samples(indices, keys, allocate)
+
+        def choices(row: int) -> Iterator[Callable[[], Sequence[Any]]]:
+            for distance in _DISTANCES:
+                other = (indices[[row]] + distance) % len(self)
+                yield partial(self._samples, other, lambda: keys()[[row]], memory.empty)
+
+        whole = partial(self._samples, indices, keys, allocate)
+        return bad_samples.replacing(whole, choices, len(indices), "Replaced")
 
 
 def _in_range(indices: Any, size: int) -> Array:
@@ -72,20 +95,32 @@ def _in_range(indices: Any, size: int) -> Array:
     return numbers % size if low < 0 else numbers
 
 
-def fetch(dataset: Any, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
-    """Do a `Job` on any map-style dataset, without bypassing a method that a subclass has."""
-    if type(dataset) is Subset:
+def fetcher(dataset: Any, indices: Array) -> Fetch:
+    """Prepare jobs on any map-style dataset, without bypassing a method that a subclass has."""
+    if type(dataset) is Subset and _is_ours(dataset.dataset):
+        whole: Any = dataset.dataset
         inner = [dataset.indices[index] for index in indices.tolist()]
-        if isinstance(dataset.dataset, Indexed):
-            return fetch(dataset.dataset, _in_range(inner, len(dataset.dataset)), keys, allocate)
-        if np.ndim(inner) == 1 and np.asarray(inner).dtype.kind in "iu":
-            return fetch(dataset.dataset, np.asarray(inner), keys, allocate)
-    batched = getattr(type(dataset), "__getitems__", None)
-    if batched is Indexed.__getitems__ and type(dataset).__getitem__ is Indexed.__getitem__:
-        return dataset._samples(indices, keys, allocate)  # type: ignore[no-any-return]
-    if batched in (None, Indexed.__getitems__):
-        return _one_by_one(dataset, indices.tolist(), keys)
-    return randomness.call(dataset.__getitems__, keys, None, "dataset", indices.tolist())  # type: ignore[no-any-return]
+        return fetcher(whole, _in_range(inner, len(whole)))
+    if _is_ours(dataset):
+        return dataset._fetcher(indices)  # type: ignore[no-any-return]
+    return lambda rows, keys, allocate: _fetch_foreign(dataset, indices[rows].tolist(), keys)
+
+
+def _is_ours(dataset: Any) -> bool:
+    kind = type(dataset)
+    if kind is Subset:
+        return _is_ours(dataset.dataset)
+    return issubclass(kind, Indexed) and all(
+        getattr(kind, name) is getattr(Indexed, name) for name in ("__getitem__", "__getitems__")
+    )
+
+
+def _fetch_foreign(dataset: Any, indices: list[Any], keys: Keys) -> Sequence[Any]:
+    if type(dataset) is Subset:
+        return _fetch_foreign(dataset.dataset, [dataset.indices[i] for i in indices], keys)
+    if getattr(type(dataset), "__getitems__", None) in (None, Indexed.__getitems__):
+        return _one_by_one(dataset, indices, keys)
+    return randomness.call(dataset.__getitems__, keys, None, "dataset", indices)  # type: ignore[no-any-return]
 
 
 def _one_by_one(dataset: Any, indices: Sequence[Any], keys: Keys) -> Sequence[Any]:

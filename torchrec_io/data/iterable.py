@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..codec import memory
 from ..plan import state as states
+from ..plan.sharding import Balance
 from ..plan.state import Pass
 from ..storage.threads import NO_HELPERS
 from .batch import batcher
@@ -18,11 +19,14 @@ from .batch.rows import Row, made, release_block
 from .epochs import Epochs
 from .feed import Feed, Job
 from .randomness import this_thread
+from .ranks import Ranks
 from .transfer import handoff
 
 
 class Stream(IterableDataset[Any], ABC):
     batch_size: int | None
+    _ranks: Ranks
+    _balance: Balance
 
     def __init__(self) -> None:
         self._epochs = Epochs()

@@ -16,6 +16,7 @@ from ..storage.threads import cpu_count
 from .batch.collate import Collate
 from .feed import Feed
 from .iterable import Stream
+from .mixture import Mixture
 from .pool import Pool
 from .ranks import Ranks
 from .sampler import Sampler
@@ -35,8 +36,8 @@ class Loader:
     at the start of that epoch, or at a loaded state's place in it.
 
     Args:
-        dataset: A `TFRecordDataset`, a `Subset` or other map-style dataset, or a stream. A stream
-            brings its own order and sharding.
+        dataset: A `TFRecordDataset`, a `Subset` or other map-style dataset, a stream or a
+            `Mixture`. A stream brings its own order and sharding, and a mixture its order.
         batch_size: Samples a batch, on each rank. None passes on the dataset's items.
         shuffle: Gives each epoch one permutation of all samples, decided by `(seed, epoch)`.
         seed: Decides the order, and the numbers of `rng()`. It must be the same on all ranks.
@@ -91,7 +92,13 @@ class Loader:
         self._transfers = Transfers(to) if to else None
 
         self._feed: Feed
-        if isinstance(dataset, Stream):
+        if isinstance(dataset, Mixture) and dataset._is_map_style:
+            if seed:
+                raise ValueError("Give seed to the Mixture.")
+            dataset._refuse_own_iter("A Loader")
+            ranks = Ranks(rank, world_size)
+            self._feed = dataset._sharded(self.batch_size, drop_last, ranks, balance)
+        elif isinstance(dataset, Stream):
             if shuffle or seed or rank is not None or world_size is not None or balance != "pad":
                 raise ValueError("Give shuffle, seed, rank, world_size and balance to the stream.")
             dataset._refuse_own_iter("A Loader")
@@ -105,7 +112,7 @@ class Loader:
         else:
             ranks, seed = Ranks(rank, world_size), operator.index(seed)
             self._feed = Sampler(
-                dataset, self.batch_size, drop_last, bool(shuffle), seed, ranks, balance
+                self.batch_size, drop_last, ranks, balance, dataset, bool(shuffle), seed
             )
         self._bookmark = states.Bookmark()
         self._epoch_calls = 0
@@ -202,7 +209,9 @@ class Loader:
         if not (threads or self._workers):
             return _marking_last(send(item)[0] for item in items)
         # One at a time, so that the device holds only this batch and the next.
-        return sender.map((partial(send, *marked) for marked in _marking_last(items)), depth=1, bursts=False)
+        return sender.map(
+            (partial(send, *marked) for marked in _marking_last(items)), depth=1, bursts=False
+        )
 
 
 def _default_threads() -> int:

@@ -1,4 +1,4 @@
-"""Drawing from several streams."""
+"""Drawing from several streams or datasets."""
 
 import math
 import operator
@@ -8,30 +8,36 @@ from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from ..features.keys import hashed
 from ..plan import order
+from ..plan.sharding import Balance
 from ..plan.state import Pass
 from ..plan.windows import BLOCK_RECORDS
 from ..storage.threads import Helpers
 from .feed import Feed, Job, Plan, interleaved
 from .iterable import Stream
+from .ranks import Ranks
+from .sampler import Blender
 
 _DRAWS = 1024
 
 
 class Mixture(Stream):
-    """Takes each item from one of several streams, chosen at random by weight.
+    """Takes each item from one of several streams or map-style datasets, at random by weight.
 
-    Each stream shuffles and shards by its own settings. All ranks make the same choices, so they
-    stay in step if their streams do.
+    A stream shuffles and shards by its own settings. A map-style dataset is read in a new
+    permutation on every lap. All ranks make the same choices, so they stay in step if the streams
+    do. With only map-style members, `Loader` does the sharding, and the order and the saved state
+    do not depend on the numbers of ranks, workers or threads.
 
     Args:
-        streams: Streams or mixtures. Either all yield samples, or all yield batches.
-        weights: A positive number for each.
-        seed: With the epoch, decides the choices.
-        stop: "longest" goes on until all have ended, and so gives every record once. "shortest"
-            ends when a stream that is chosen has run out. "never" starts that one again.
+        streams: Streams, mixtures or map-style datasets. If one stream yields batches, all must.
+        weights: A positive number for each. They count items: samples, or such batches.
+        seed: With the epoch, decides the choices, and the order of each map-style dataset.
+        stop: "longest" goes on until all have ended, and so gives every sample once. "shortest"
+            ends when one has run out. "never" starts that one again.
 
     Example:
         >>> parts = [tio.TFRecordStream("train.tfrecord", bytes, shuffle=True) for _ in range(2)]
@@ -41,7 +47,7 @@ class Mixture(Stream):
 
     def __init__(
         self,
-        streams: Sequence[Stream],
+        streams: Sequence[Any],
         weights: Sequence[float],
         *,
         seed: int = 0,
@@ -50,9 +56,12 @@ class Mixture(Stream):
         super().__init__()
         self._streams, self._weights = list(streams), [float(weight) for weight in weights]
         self._seed, self._stop = operator.index(seed), stop
-        if not all(isinstance(stream, Stream) for stream in self._streams):
-            raise TypeError("A Mixture takes TFRecordStreams, or other Mixtures.")
-        for stream in self._streams:
+        if not all(isinstance(each, Stream) or _is_map_style(each) for each in self._streams):
+            raise TypeError(
+                "A Mixture takes TFRecordStreams, map-style datasets or other Mixtures."
+            )
+        iterables = [each for each in self._streams if isinstance(each, Stream)]
+        for stream in iterables:
             stream._refuse_own_iter("A Mixture")
         if not self._streams or len(self._weights) != len(self._streams):
             raise ValueError(
@@ -62,12 +71,29 @@ class Mixture(Stream):
             raise ValueError(f"Weights must be positive, not {self._weights}.")
         if stop not in ("longest", "shortest", "never"):
             raise ValueError(f'stop must be "longest", "shortest" or "never", not {stop!r}.')
-        if len({stream.batch_size is None for stream in self._streams}) > 1:
+        if len({stream.batch_size is None for stream in iterables}) > 1:
             raise ValueError("Give batch_size to all of a Mixture's streams, or to none.")
-        self.batch_size = self._streams[0].batch_size
+        self.batch_size = iterables[0].batch_size if iterables else None
+        self._is_map_style = not iterables
+        self._ranks = iterables[0]._ranks if iterables else Ranks(None, None)
+        self._balance = iterables[0]._balance if iterables else "pad"
+
+    def _sharded(self, size: int | None, drop_last: bool, ranks: Ranks, balance: Balance) -> Feed:
+        """Return a mixture of map-style datasets as a Loader reads it."""
+        mixing = self._streams, self._weights, self._seed, self._stop
+        return Blender(size, drop_last, ranks, balance, *mixing, is_shared=True)
 
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
-        members = [stream._feed() for stream in self._streams]
+        def blend(datasets: list[Any], weights: list[float], stop: str) -> Feed:
+            sharding = self.batch_size, False, self._ranks, self._balance
+            return Blender(*sharding, datasets, weights, self._seed, stop, is_shared=False)
+
+        if self._is_map_style:
+            return blend(self._streams, self._weights, self._stop)
+        members = [
+            each._feed() if isinstance(each, Stream) else blend([each], [1], "longest")
+            for each in self._streams
+        ]
         return _MixtureFeed(
             members,
             self._weights,
@@ -77,6 +103,11 @@ class Mixture(Stream):
             batch_size or 1,
             drop_last,
         )
+
+
+def _is_map_style(data: Any) -> bool:
+    is_other = isinstance(data, IterableDataset | str | bytes)
+    return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not is_other
 
 
 @dataclass
@@ -155,7 +186,9 @@ class _MixturePlan(Plan):
         # Each lap is an epoch of its own to the member, so it has a new order.
         this = self._pass
         epoch = order.key("lap", this.epoch, place.lap) if place.lap else this.epoch
-        this = this._replace(epoch=epoch, salt=order.key(this.salt, self._feed.seed, number))
+        salt = order.key(this.salt, self._feed.seed, number)
+        is_endless = this.is_endless or self._feed.stop == "never"
+        this = this._replace(epoch=epoch, salt=salt, is_endless=is_endless)
         return self._feed.members[number].plan(this, place.position, self._helpers)
 
     def _draw(self) -> bool:

@@ -33,7 +33,7 @@ class Pool:
         self._replies: deque[SimpleQueue[Any]] = deque()
         self._threads: list[threading.Thread] = []
         self._job_seconds, self._extra = _BURST_SECONDS, 0  # A running mean; jobs beyond `depth`.
-        self.helpers = Helpers(self._submit, threads)
+        self.helpers = Helpers(self._submit, threads, self._lend_a_hand)
 
     def map(self, jobs: Iterator[Callable[[], _T]], depth: int, bursts: bool) -> Iterator[_T]:
         """Yield each job's result, with up to `depth` under way. A pool does this only once.
@@ -96,8 +96,20 @@ class Pool:
     def _submit(self, task: Callable[[], None]) -> None:
         self._tasks.put(partial(_unless_paused, task))
 
+    def _lend_a_hand(self) -> bool:
+        """Only the plan asks, and it has the turn. So what is waiting is a helper's task."""
+        try:
+            task = self._tasks.get_nowait()
+        except Empty:
+            return False
+        if task is None:
+            self._tasks.put(None)
+            return False
+        task()
+        return True
+
     def _work(self) -> None:
-        _busy[threading.get_ident()] = threading.Lock()
+        _busy[threading.get_ident()] = threading.RLock()
         try:
             _unless_paused(self._start)
             while (task := self._tasks.get()) and not self._is_closed:
@@ -143,8 +155,8 @@ def interrupts_held() -> Iterator[None]:
 # forked meanwhile would wait for it for ever. A thread that is inside torch when Python exits
 # aborts the process. So both wait for all threads to be between jobs.
 
-_busy: dict[int, threading.Lock] = {}
-_paused: dict[int, list[threading.Lock]] = {}  # By the thread that is forking.
+_busy: dict[int, Any] = {}
+_paused: dict[int, list[Any]] = {}  # By the thread that is forking.
 
 
 def _unless_paused(task: Callable[[], object]) -> None:

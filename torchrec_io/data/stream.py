@@ -2,30 +2,22 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, Self
 
-from ..codec.interface import Allocate, Array, Check
 from ..features import tfds
-from ..features.keys import Keys, hashed
-from ..plan import order, sharding
+from ..plan import sharding
 from ..plan.sharding import Balance
-from ..plan.state import Pass
 from ..plan.streams import Router
-from ..plan.windows import Windows
-from ..records.batch import Records
 from ..records.index.find import Indexer, IndexOption
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.files import StorageOptions, StrPath
 from ..storage.patterns import Files, Selection
-from ..storage.threads import Helpers
-from . import randomness
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.rows import Transform
-from .feed import Feed, Job, Plan
+from .feed import Feed
 from .iterable import Stream
 from .ranks import Ranks
+from .stream_feed import StreamFeed
 
 _INTERLEAVE = 32
 
@@ -38,6 +30,8 @@ class TFRecordStream(Stream):
         features: A dict of specs; None for every feature as stored; `bytes` for the payloads.
             One `Raw`, `SerializedTensor` or `Image` reads records that are that bare value.
         transform: Maps one sample.
+        filter: Keeps the samples for which it is true, before `transform`. The stream then has no
+            length, and on several ranks needs `balance="none"` or an endless `Mixture`.
         batch_size: Yields whole batches, for `DataLoader(stream, batch_size=None)`.
         drop_last: Leaves out a last batch that is short.
         shuffle: Shuffles the shards, reads several at a time, and shuffles a buffer of records.
@@ -49,7 +43,7 @@ class TFRecordStream(Stream):
         world_size: Likewise. 1 turns sharding off, for a framework that shards by itself.
         balance: For all ranks to take as many steps, "pad" repeats the fewest records and "drop"
             drops the fewest. "none" gives each exactly once, for evaluation.
-        on_error: "skip" warns of a damaged record, and goes on.
+        on_error: "skip" warns of a damaged record or a value that cannot be decoded, and goes on.
         index: A folder that `build_index` wrote, or a DALI text index for each file.
         verify: False skips the payloads' checksums. Headers are always checked.
         max_record_bytes: A larger record is an error.
@@ -71,6 +65,7 @@ class TFRecordStream(Stream):
         features: FeaturesOption = None,
         *,
         transform: Transform | None = None,
+        filter: Transform | None = None,
         batch_size: int | None = None,
         drop_last: bool = False,
         shuffle: bool = False,
@@ -99,10 +94,10 @@ class TFRecordStream(Stream):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         if drop_last and batch_size is None:
             raise ValueError("drop_last needs batch_size. Give both here, or both to the loader.")
-        self.transform = transform
+        self.transform, self._filter = transform, filter
         self.batch_size = batch_size and int(batch_size)
         self.class_names: dict[str, list[str]] = {}
-        ranks, skips = Ranks(rank, world_size), on_error == "skip"
+        self._ranks, self._balance, skips = Ranks(rank, world_size), balance, on_error == "skip"
         selection = Selection.of(files, storage_options)
         self._maker = SampleMaker(features, selection.shards)
         indexer = Indexer(
@@ -112,7 +107,7 @@ class TFRecordStream(Stream):
             selection=selection,
             indexer=indexer,
             indexes=None if index is None else indexer.find(cached=False),
-            ranks=ranks.resolve,
+            ranks=self._ranks.resolve,
             batch_size=self.batch_size,
             drop_last=drop_last,
             balance=balance,
@@ -124,6 +119,7 @@ class TFRecordStream(Stream):
             skips=skips,
             verify=verify,
             max_record_bytes=max_record_bytes,
+            is_filtered=filter is not None,
         )
 
     @classmethod
@@ -151,53 +147,5 @@ class TFRecordStream(Stream):
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
         if batch_size is None:
             batch_size, drop_last = self.batch_size, self._router.drop_last
-        return _StreamFeed(self, self._router.batched(batch_size, drop_last), self._maker)
-
-
-class _StreamFeed(Feed):
-    def __init__(self, stream: TFRecordStream, router: Router, maker: SampleMaker) -> None:
-        self.stream, self.router, self._maker = stream, router, maker
-        self.batch_size = router.batch_size
-
-    def length(self, workers: int) -> int:
-        return self.router.steps()
-
-    def layout(self, workers: int) -> dict[str, Any]:
-        return self.router.layout(workers)
-
-    def plan(self, this: Pass, position: Any, helpers: Helpers) -> Plan:
-        key = order.key("samples", self.router.seed, this.epoch, this.repeat, this.salt)
-        return _StreamPlan(self, self.router.windows(this, position, helpers), key)
-
-    def samples(self, records: Records, keys: Keys, allocate: Allocate) -> Sequence[Any]:
-        if self.router.verify and not self.router.skips:  # A skipping cursor has checked them.
-            records.pending = Check.PAYLOADS
-        transform, copies = self.stream.transform, self.batch_size is None
-        return self._maker.samples(records, keys, allocate, transform, copies)
-
-
-@dataclass(eq=False)
-class _StreamPlan(Plan):
-    feed: _StreamFeed
-    windows: Windows
-    key: int
-
-    def advance(self) -> bool:
-        wanted = self.feed.batch_size or 1
-        count = self.windows.advance(wanted)
-        if count == 0 or (count < wanted and self.feed.router.drop_last):
-            return False
-        self.position = self.windows.position
-        return True
-
-    def is_full(self) -> bool:
-        return self.feed.batch_size is not None or self.windows.is_full
-
-    def cut(self) -> Job:
-        records = self.windows.cut()
-        keys = randomness.once(partial(_keys_of, records.files, records.numbers, self.key))
-        return Job(partial(self.feed.samples, records, keys), keys)
-
-
-def _keys_of(files: Array, numbers: Array, key: int) -> Array:
-    return hashed(files << 40 | numbers, key)
+        router = self._router.batched(batch_size, drop_last)
+        return StreamFeed(self, router, self._maker, self._filter)

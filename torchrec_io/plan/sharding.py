@@ -22,6 +22,11 @@ class Share(NamedTuple):
     drop_last: bool
 
     @property
+    def stride(self) -> int:
+        """The samples of all ranks in one step."""
+        return self.batch_size * self.world_size
+
+    @property
     def must_keep_step(self) -> bool:
         return self.world_size > 1 and self.balance != "none"
 
@@ -51,7 +56,7 @@ class Share(NamedTuple):
         The ranks together take consecutive positions at each step, so a step's samples depend only
         on `batch_size * world_size`.
         """
-        stride = self.batch_size * self.world_size
+        stride = self.stride
         whole, rest = divmod(total - first, stride)
         own = first + self.rank * self.batch_size + np.arange(self.batch_size)
         for step in range(0, whole, steps_at_once):

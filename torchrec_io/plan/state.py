@@ -20,6 +20,8 @@ class Pass(NamedTuple):
     workers: int
     salt: int = 0
     """Gives a mixture's members random numbers of their own."""
+    is_endless: bool = False
+    """Whether a mixture starts the data again when it ends, so that its length does not matter."""
 
 
 @dataclass

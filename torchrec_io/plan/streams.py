@@ -5,15 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..records.batch import Records
 from ..records.cursor import Piece, Shards
 from ..records.index.find import Indexer
 from ..records.index.format import Index
 from ..storage.patterns import Selection
-from ..storage.threads import FOR_REQUESTS, Helpers
+from ..storage.threads import FOR_REQUESTS, NO_HELPERS, Helpers
 from . import order, sharding
 from .sharding import Balance, Share
 from .state import Pass
 from .windows import BLOCK_BYTES, BLOCK_RECORDS, Route, Windows
+
+_STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Router:
     skips: bool
     verify: bool
     max_record_bytes: int
+    is_filtered: bool
 
     def __post_init__(self) -> None:
         self._counts(1)  # Several ranks count the records now, and not in each worker.
@@ -46,10 +50,13 @@ class Router:
 
     @property
     def share(self) -> Share:
-        return Share(*self.ranks(), self.batch_size or 1, self.balance, self.drop_last)
+        drop_last = self.drop_last and not self.is_filtered  # Counts do not tell where batches end.
+        return Share(*self.ranks(), self.batch_size or 1, self.balance, drop_last)
 
     def steps(self) -> int:
         """Return the number of samples or batches that this rank gets. Never starts a scan."""
+        if self.is_filtered:
+            raise TypeError("A stream with a filter has no length.")
         counts = self._known_counts()
         if counts is None:
             raise TypeError(
@@ -89,10 +96,23 @@ class Router:
             "buffer_bytes": self.buffer_bytes,
             "interleave": self.interleave,
             "on_error": "skip" if self.skips else "raise",
+            **({"filter": True} if self.is_filtered else {}),
         }
 
     def windows(self, this: Pass, position: Any, helpers: Helpers) -> Windows:
-        route, sources = self._route(this), self.selection.shards
+        return self._follow(self._route(this), position, helpers)
+
+    def stand_ins(self, this: Pass) -> Records:
+        """Return the first of a reader's records, to repeat in place of ones that are bad."""
+        pieces = self._route(this).spares
+        route = Route(pieces, 1, _STAND_INS, _STAND_IN_BYTES, None, None, [], False)
+        windows = self._follow(route, None, NO_HELPERS)
+        while windows.advance(1) and windows.position.handed_out:  # To the end of one window.
+            pass
+        return windows.cut()
+
+    def _follow(self, route: Route, position: Any, helpers: Helpers) -> Windows:
+        sources = self.selection.shards
         names = [source.name for source in sources]
         shards = Shards(
             self.selection, names, self.indexes, self.max_record_bytes, self.skips, self.verify

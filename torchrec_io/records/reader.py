@@ -68,6 +68,11 @@ class Reader:
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
+    @property
+    def has_offsets_in_memory(self) -> bool:
+        """Whether `locate` reads nothing."""
+        return self._offsets.resident is not None
+
     def _open(self) -> list[int]:
         shards, remote = self.shards, any(shard.location.is_remote for shard in self.shards)
         found = list(zip(shards, self.indexer.ensure(), strict=True))
@@ -173,7 +178,8 @@ class Located(Records):
     def __getitem__(self, which: slice | Array) -> Records:
         if not self.pending:
             return super().__getitem__(which)
-        return Located(self._reader, self.table[:, which].copy(), self._largest)
+        table = self.table[:, which].copy()
+        return Located(self._reader, table, int(table[END].max(initial=0)))
 
     def _source(self) -> InMemory | InFiles:
         table = self._reader.files.table

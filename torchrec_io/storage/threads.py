@@ -45,6 +45,8 @@ class Helpers(NamedTuple):
     submit: Callable[[Callable[[], None]], None]
     width: int
     """How many tasks they can run at once."""
+    lend_a_hand: Callable[[], bool] = lambda: False
+    """Has the calling thread, which is one of them, run a task that is waiting, if one is."""
 
 
 def _start_thread(task: Callable[[], None]) -> None:
@@ -65,7 +67,7 @@ class Ahead(Generic[_R]):
     def __init__(self, work: Callable[[], _R], helpers: Helpers) -> None:
         self._work: Callable[[], _R] | None = work
         self._error: BaseException | None = None
-        self._running = threading.Lock()
+        self._running, self._helpers = threading.Lock(), helpers
         if helpers.width:
             helpers.submit(lambda: self._run(wait=False))
 
@@ -82,6 +84,8 @@ class Ahead(Generic[_R]):
             self._running.release()
 
     def result(self) -> _R:
+        while self._running.locked() and self._helpers.lend_a_hand():
+            pass
         self._run(wait=True)
         if self._error is not None:
             raise self._error

@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from ...codec.interface import Allocate
+from ... import codec
+from ...codec.interface import Allocate, Kind
 from ...features.bare import BareDecoder
 from ...features.decoder import Decoder, SpecDecoder
+from ...features.fields import flatten
+from ...features.fixed import Fixed
+from ...features.hash import Hash
 from ...features.keys import Keys
+from ...features.raw import Raw
 from ...features.spec import Features, Spec
 from ...features.stored import StoredDecoder
 from ...records.batch import Records
@@ -21,6 +26,7 @@ class SampleMaker:
     """Turns records into samples, by `features`."""
 
     def __init__(self, features: FeaturesOption, shards: list[Source]) -> None:
+        codec.active()  # Chosen here, so that threads do not race to warn of a missing extension.
         self._decoder: Decoder | None = None
         if features is None:
             self._decoder = StoredDecoder(shards)
@@ -28,6 +34,8 @@ class SampleMaker:
             self._decoder = BareDecoder(features)
         elif features is not bytes:
             self._decoder = SpecDecoder(features)  # type: ignore[arg-type]
+        fields = [] if features is None or features is bytes else flatten(features)  # type: ignore[arg-type]
+        self.can_be_undecodable = any(_holds_encoded_values(field.spec) for field in fields)
 
     @property
     def features(self) -> Any:
@@ -50,3 +58,10 @@ class SampleMaker:
         return Lazy(
             lambda i: apply(transform, "transform", payloads[i], keys, i, records), len(payloads)
         )
+
+
+def _holds_encoded_values(spec: Any) -> bool:
+    """Whether a spec decodes what a bytes value holds, as `Image` does and `Raw` does not."""
+    if inner := getattr(spec, "_item", None) or getattr(spec, "spec", None):
+        return _holds_encoded_values(inner)
+    return spec._kind is Kind.BYTES and not isinstance(spec, Fixed | Raw | Hash)

@@ -32,17 +32,17 @@ class Offsets:
         self._content_sizes = np.array([index.header.content_size for index in indexes], np.int64)
         lengths = np.array([index.header.records + 1 for index in indexes], np.int64)
         self._firsts = np.cumsum(lengths) - lengths
-        self._resident: Array | None = None
+        self.resident: Array | None = None
         if 8 * lengths.sum() <= _MAX_RESIDENT_BYTES:
-            self._resident = self._read(np.arange(len(files)), np.zeros_like(lengths), lengths)
+            self.resident = self._read(np.arange(len(files)), np.zeros_like(lengths), lengths)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_resident": None}
+        return {**vars(self), "resident": None}
 
     def look_up(self, files: Array, numbers: Array) -> tuple[Array, Array]:
         """Return the offset and size of one or more records, by file and number."""
-        if self._resident is not None:
-            entries, positions = self._resident, self._firsts[files] + numbers
+        if self.resident is not None:
+            entries, positions = self.resident, self._firsts[files] + numbers
         elif np.ptp(numbers) < 64 * len(numbers) and (files == files[0]).all():
             first = numbers.min(keepdims=True)  # Close together: one read serves them all.
             entries = self._read(files[:1], first, numbers.max() - first + 2)

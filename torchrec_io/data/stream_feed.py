@@ -1,0 +1,129 @@
+"""A stream as a feed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from ..codec import memory
+from ..codec.interface import Allocate, Array, Check
+from ..features.keys import Keys, hashed
+from ..plan import order
+from ..plan.state import Pass
+from ..plan.streams import Router
+from ..plan.windows import Windows
+from ..records.batch import Records
+from ..storage.threads import NO_HELPERS, Ahead, Helpers
+from . import bad_samples
+from .batch.maker import SampleMaker
+from .batch.rows import Transform
+from .feed import Feed, Job, Plan
+from .randomness import once
+from .sieve import Sieve
+
+
+class _Transforming(Protocol):
+    """The stream, whose transform the user may replace at any time."""
+
+    transform: Transform | None
+
+
+@dataclass
+class StreamFeed(Feed):
+    stream: _Transforming
+    router: Router
+    maker: SampleMaker
+    filter: Transform | None
+
+    def __post_init__(self) -> None:
+        self.batch_size = self.router.batch_size
+
+    def length(self, workers: int) -> int:
+        return self.router.steps()
+
+    def layout(self, workers: int) -> dict[str, Any]:
+        return self.router.layout(workers)
+
+    def plan(self, this: Pass, position: Any, helpers: Helpers) -> Plan:
+        router, keep = self.router, self.filter
+        must_keep_step = router.share.must_keep_step
+        if keep and must_keep_step and not this.is_endless:
+            raise ValueError(
+                "With filter=, ranks would take different numbers of steps, and training would "
+                'hang. Read the stream through Mixture([stream], [1], stop="never"), or pass '
+                'balance="none" if the ranks need not stay in step.'
+            )
+        windows = router.windows(this, position, helpers)
+        key = order.key("samples", router.seed, this.epoch, this.repeat, this.salt)
+        keys_of = partial(_keys_of, key)
+        meets_bad_values = router.skips and self.maker.can_be_undecodable
+        if keep or (meets_bad_values and not must_keep_step):
+            return Sieve(
+                windows,
+                helpers,
+                self.batch_size,
+                router.drop_last,
+                keys_of,
+                lambda records, keys: self._samples(records, lambda: keys, memory.empty, None),
+                router.skips,
+                keep,
+                self.stream.transform,
+            )
+        samples = self._transformed
+        if meets_bad_values:
+            samples = partial(self._in_step, Ahead(partial(router.stand_ins, this), NO_HELPERS))
+        return _StreamPlan(windows, self.batch_size, router.drop_last, keys_of, samples)
+
+    def _samples(
+        self, records: Records, keys: Keys, allocate: Allocate, transform: Transform | None
+    ) -> Sequence[Any]:
+        if self.router.verify and not self.router.skips:  # A skipping cursor has checked them.
+            records.pending = Check.PAYLOADS
+        return self.maker.samples(records, keys, allocate, transform, self.batch_size is None)
+
+    def _transformed(self, records: Records, keys: Keys, allocate: Allocate) -> Sequence[Any]:
+        return self._samples(records, keys, allocate, self.stream.transform)
+
+    def _in_step(
+        self, stand_ins: Ahead[Records], records: Records, keys: Keys, allocate: Allocate
+    ) -> Sequence[Any]:
+        """Repeat a sound record for each bad one. The bad one's key decides which."""
+
+        def choices(row: int) -> Iterator[Callable[[], Sequence[Any]]]:
+            one = partial(self._transformed, keys=lambda: keys()[[row]], allocate=memory.empty)
+            yield partial(one, records[row : row + 1])
+            others = stand_ins.result()
+            for other in order.shuffled(len(others), int(keys()[row])).tolist():
+                yield partial(one, others[other : other + 1])
+
+        whole = partial(self._transformed, records, keys, allocate)
+        return bad_samples.replacing(whole, choices, len(records), "Skipped")
+
+
+@dataclass(eq=False)
+class _StreamPlan(Plan):
+    windows: Windows
+    batch_size: int | None
+    drop_last: bool
+    keys_of: Callable[[Records], Array]
+    samples: Callable[[Records, Keys, Allocate], Sequence[Any]]
+
+    def advance(self) -> bool:
+        wanted = self.batch_size or 1
+        count = self.windows.advance(wanted)
+        if count == 0 or (count < wanted and self.drop_last):
+            return False
+        self.position = self.windows.position
+        return True
+
+    def is_full(self) -> bool:
+        return self.batch_size is not None or self.windows.is_full
+
+    def cut(self) -> Job:
+        records = self.windows.cut()
+        keys = once(partial(self.keys_of, records))
+        return Job(partial(self.samples, records, keys), keys)
+
+
+def _keys_of(key: int, records: Records) -> Array:
+    return hashed(records.files << 40 | records.numbers, key)

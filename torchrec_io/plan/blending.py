@@ -1,0 +1,72 @@
+"""The order of a mixture of map-style datasets, as a pure function of position.
+
+Member m's sample k falls at the time `(k + u) / weights[m]`, where u is random in [0, 1). The
+mixture is all samples in order of time. So any stretch of it has the members in nearly exact
+proportions, and can be worked out without what came before.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..codec.interface import Array
+from ..features.keys import hashed
+from . import order
+
+ENDLESS = 2**62
+_SMALL = 1 << 12
+
+
+class Blend:
+    def __init__(self, sizes: Sequence[int], weights: Sequence[float], stop: str, key: int) -> None:
+        self._key, self._weights = key, np.array(weights) / max(weights)
+        self._limits = np.array([ENDLESS if size and stop == "never" else size for size in sizes])
+        # When each member runs out, and about how many samples there are by then.
+        self._ends = np.unique(np.append(self._limits / self._weights, 0))
+        self._totals = np.minimum(self._ends[:, None] * self._weights, self._limits).sum(axis=1)
+        self.total = min(sum(self._limits.tolist()), ENDLESS)
+        if stop == "shortest":
+            self.total = self._until_one_ends() if min(sizes) else 0
+
+    def stretch(self, start: int, stop: int) -> tuple[Array, Array]:
+        """Return the member at each of these positions, and how many it has given before."""
+        margin = 2 * len(self._limits) + 2  # Each member's count is within one of its share.
+        early, late = np.interp([start - margin, stop + margin], self._totals, self._ends)
+        firsts = self._counts(early, 0)
+        members, counts = _ranges(firsts, self._counts(late, 2))
+        chosen = self._times(members, counts).argsort(kind="stable")
+        chosen = chosen[start - firsts.sum() : stop - firsts.sum()]
+        return members[chosen], counts[chosen]
+
+    def _counts(self, time: float, more: int) -> Array:
+        counts: Array = (time * self._weights).astype(np.int64) + more
+        return counts.clip(0, self._limits)
+
+    def _times(self, members: Array, counts: Array) -> Array:
+        bits = hashed(counts * len(self._limits) + members, self._key)
+        return (counts + (bits >> np.uint64(11)) / 2**53) / self._weights[members]  # type: ignore[no-any-return]
+
+    def _until_one_ends(self) -> int:
+        end = self._times(np.arange(len(self._limits)), self._limits - 1).min()
+        firsts = self._counts(end, -1)
+        near = self._times(*_ranges(firsts, self._counts(end, 2)))
+        return int(firsts.sum() + np.count_nonzero(near <= end))
+
+
+def _ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
+    """Return all numbers in these ranges, end to end, after the range that each is from."""
+    sizes = stops - starts
+    owners = np.arange(len(sizes)).repeat(sizes)
+    return owners, np.arange(len(owners)) + (stops - sizes.cumsum())[owners]
+
+
+def in_laps(counts: Array, size: int, key: int) -> Array:
+    """Return the index that a member gives after these counts. Each lap is a new permutation."""
+    laps, indices = np.divmod(counts, size)
+    for lap in np.unique(laps).tolist():
+        own, lap_key = laps == lap, order.key(key, lap)
+        if size <= _SMALL:  # Such a member has many laps, and this is far quicker for it.
+            indices[own] = order.shuffled(size, lap_key)[indices[own]]
+        else:
+            indices[own] = order.permute(indices[own], size, lap_key)
+    return indices  # type: ignore[no-any-return]
