@@ -59,7 +59,7 @@ class Blob(Spec):
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         """Decode `data[start:end]` for each of one or more spans, which fill `data` end to end.
 
-        The result may be a view of `data`.
+        The result may be a view of `data`. An `Image` takes spans that lie anywhere in it.
         """
 
     @abstractmethod

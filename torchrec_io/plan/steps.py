@@ -13,7 +13,7 @@ class Window(NamedTuple):
     """The steps that one feature needs for B samples, with W offsets each."""
 
     owners: Array
-    """`[N]`: the sample that each is for, in ascending order."""
+    """`[N]`: the sample that each is for."""
     steps: Array
     """`[N]`: its number in that sample's episode."""
     slots: Array | None
@@ -38,9 +38,16 @@ def window(steps: Array, lengths: Array, offsets: Array) -> Window:
     in_order = np.sort(nearest, axis=1)
     if not (in_order[:, 1:] == in_order[:, :-1]).any():
         return Window(owners, nearest.reshape(-1), None, inside)
-    stride = int(lengths.max())
-    distinct, slots = np.unique(owners * stride + nearest.reshape(-1), return_inverse=True)
-    return Window(distinct // stride, distinct % stride, slots, inside)
+    flat = nearest.reshape(-1)
+    _, homes, which = np.unique(
+        owners * lengths.max() + flat, return_index=True, return_inverse=True
+    )
+    # A step is listed at its first place, so that few have to be moved once they are decoded.
+    # Those whose place is past the end of the list take the places that repeats leave free.
+    positions = homes.copy()
+    positions[homes >= len(homes)] = np.setdiff1d(np.arange(len(homes)), homes)
+    listed = homes[positions.argsort()]
+    return Window(owners[listed], flat[listed], positions[which], inside)
 
 
 def whole_windows(lengths: Array, offsets: Iterable[Sequence[int] | Array]) -> tuple[Array, Array]:

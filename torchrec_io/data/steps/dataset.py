@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from ...codec import memory
 from ...codec.interface import Allocate, Array
 from ...features import explain
 from ...features.decoder import Decoded
 from ...features.fields import Field
 from ...features.keys import Keys
 from ...features.steps.episodes import Episodes, Found, Runs
-from ...features.steps.items import STACKED, EmptyGroup, as_windows, is_image, window_spec
+from ...features.steps.items import STACKED, EmptyGroup, Room, as_windows, is_image, window_spec
 from ...features.values import Misfit, Values, row_of, rows_of
 from ...plan import steps as plan
 from ...records.batch import Records
@@ -200,12 +199,8 @@ class Steps(Indexed):
         }
         for name, window in windows.items():
             wanted[name] = Runs(window.owners, window.steps, np.ones_like(window.steps))
-
-        def allocator(name: str) -> Allocate:
-            # Steps that windows repeat are decoded once, and then copied into the batch.
-            return allocate if name not in windows or windows[name].slots is None else memory.empty
-
-        found = self._read(episodes, records, wanted, keys, allocator)
+        rooms = {name: Room(allocate, len(w.steps), w.inside.size) for name, w in windows.items()}
+        found = self._read(episodes, records, wanted, keys, lambda name: rooms.get(name, allocate))
         columns: list[Values] = []
         for (name, leaf), field in zip(self._leaves.items(), self._described, strict=False):
             values = found[name].values
@@ -213,7 +208,7 @@ class Steps(Indexed):
                 _, _, slots, inside = windows[name]
                 blank = ~inside if self._windows.edges[name] == "zero" else np.zeros_like(inside)
                 try:
-                    values = as_windows(values, leaf.spec, slots, blank, allocate)
+                    values = as_windows(values, leaf.spec, slots, blank, rooms[name])
                 except Misfit as misfit:
                     raise explain.misfit_error(records, field, misfit) from None
             columns.append(values)

@@ -62,9 +62,8 @@ class Windows:
     def offsets(self, steps: Array, lengths: Array, keys: Keys) -> dict[str, Array]:
         """Return `[W]` or, from a function, `[B, W]` offsets. A shared one is called once."""
         found = dict(self.fixed)
-        firsts: dict[int, str] = {}
         for name, function in self._functions.items():
-            first = firsts.setdefault(id(function), name)
+            first = next(other for other, same in self._functions.items() if same == function)
             found[name] = found[first] if first != name else self._call(name, steps, lengths, keys)
         return found
 

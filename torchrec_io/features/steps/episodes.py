@@ -153,7 +153,7 @@ class Episodes:
         entries, _ = self._entries(records)
         rows = np.arange(len(records))
 
-        def request(key: Key, allocate: Allocate, runs: Runs | None, width: int) -> Request:
+        def request(key: Key, allocate: Allocate | None, runs: Runs | None, width: int) -> Request:
             own = entries[:, self._columns[key]]
             if runs is None:
                 counts = own["count"].astype(np.int64)
@@ -168,7 +168,7 @@ class Episodes:
             for key in (key for keys in feature.siblings.values() for key in keys):
                 requests[key] = request(key, memory.empty, None, 1)
             if not isinstance(feature.field.spec, origin.Origin):
-                allocate = allocator(name) if _is_viewed(feature.spec) else memory.empty
+                allocate = _for_stored(feature.field.spec, allocator(name))
                 runs = runs if feature.item else None
                 requests[name] = request(feature.key, allocate, runs, feature.width)
         columns = dict(zip(requests, self._steps.read(records, [*requests.values()]), strict=True))
@@ -191,9 +191,11 @@ class Episodes:
         return found
 
 
-def _is_viewed(spec: Spec) -> bool:
-    """Whether the result may be a view of the stored values, which then belong in its memory."""
-    return spec._stacks and not isinstance(spec, Hash) and not is_image(spec)
+def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:
+    """Stored values go into the result's memory if it may be a view of them. Images go nowhere."""
+    if is_image(spec):
+        return None
+    return allocate if spec._stacks else memory.empty
 
 
 def _decode_steps(
@@ -204,9 +206,10 @@ def _decode_steps(
     is_there = (request.counts > 0).repeat(runs.counts)
     counts[is_there] = column.counts if feature.key.is_list else feature.width
     column = replace(column, counts=counts, width=common_count(counts), steps=None)
+    owners = rows if item._siblings or is_image(item) else None  # For shapes, and for crops.
     is_stored = counts > 0 if feature.has_default else None
     try:
-        values = item._decode(column, context._replace(owners=rows))
+        values = item._decode(column, context._replace(owners=owners))
     except Misfit as misfit:
         advice = " Pass default= if that is allowed." * misfit.missing
         problem = f"at step {steps[misfit.row]} {misfit.problem}{advice}"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...codec import memory
 from ...codec.interface import Allocate, Array
 from ..blob import Blob
 from ..fixed import Fixed
@@ -71,9 +72,23 @@ def window_spec(item: Spec) -> Spec:
     return item if item._stacks and not isinstance(item, VarLen) else LISTED
 
 
-def as_windows(
-    values: Values, item: Spec, slots: Array | None, blank: Array, allocate: Allocate
-) -> Values:
+class Room:
+    """Allocates for `count` steps that will fill `places`, with space after them for repeats."""
+
+    def __init__(self, allocate: Allocate, count: int, places: int) -> None:
+        self.allocate, self._count, self._places = allocate, count, places
+        self.whole: Array | None = None
+
+    def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        if self._count == self._places:
+            return self.allocate(shape, dtype)
+        if len(shape) < 2 or shape[0] != self._count:  # It is not the result.
+            return memory.empty(shape, dtype)
+        self.whole = self.allocate((self._places, *shape[1:]), dtype)
+        return self.whole[: self._count]
+
+
+def as_windows(values: Values, item: Spec, slots: Array | None, blank: Array, room: Room) -> Values:
     """Arrange steps as `[B, W]`, the shape of `blank`, which marks the places that get zeros.
 
     Place i takes step `slots[i]`. Without `slots` the steps are in place, and are not copied.
@@ -81,7 +96,7 @@ def as_windows(
     stacks = window_spec(item)._stacks
     if isinstance(values, np.ndarray) and stacks:
         if slots is not None:
-            values = _repeated(values, item, slots, allocate)
+            values = _repeated(values, item, slots, room)
         windows = values.reshape(*blank.shape, *values.shape[1:])
         if blank.any():
             windows[blank] = np.zeros((), windows.dtype)
@@ -105,11 +120,16 @@ def _strided(item: Spec, allocate: Allocate) -> Allocate:
     return item._allocator(allocate) if isinstance(item, Blob) else allocate
 
 
-def _repeated(values: Array, item: Spec, slots: Array, allocate: Allocate) -> Array:
-    out = _strided(item, allocate)((len(slots), *values.shape[1:]), values.dtype)
-    # Seen in the order of its memory, `out` is contiguous, which spares `take` a buffer.
-    axes = (0, 2, 3, 1) if isinstance(item, Blob) and item._channels_last else range(out.ndim)
-    np.take(values.transpose(axes), slots, 0, out.transpose(axes), "clip")
+def _repeated(values: Array, item: Spec, slots: Array, room: Room) -> Array:
+    shape = len(slots), *values.shape[1:]
+    if (whole := room.whole) is not None and whole.size == math.prod(shape):
+        out = _strided(item, lambda shape, dtype: whole.reshape(shape))(shape, values.dtype)
+        if out[: len(values)].__array_interface__ == values.__array_interface__:
+            moved = np.flatnonzero(slots != np.arange(len(slots)))
+            out[moved] = out[slots[moved]]
+            return out
+    out = _strided(item, room.allocate)(shape, values.dtype)
+    out[...] = values[slots]
     return out
 
 

@@ -5,17 +5,20 @@ import warnings
 import numpy as np
 
 from .... import codec
-from ....codec.interface import FOOTER, READ_OK, Check, FileTable
+from ....codec.interface import FOOTER, READ_OK, Array, Check, FileTable
 from ....storage import compression
 from ....storage.files import LocalFile, Source
 from ....storage.progress import Report
-from ....storage.threads import each_file
+from ....storage.threads import in_threads
 from .. import format as index_format
 from ..checks import describes
 from ..find import Indexer
 from ..format import BODY, Index
 from .build import build
 from .format import StepIndex
+from .spans import gathered
+
+_CONCURRENT_REQUESTS = 4  # For each shard, of which many are checked at once.
 
 
 class StepIndexer(Indexer):
@@ -60,9 +63,17 @@ def _has_same_payloads(index: Index, shard: Source) -> bool:
     if ((places < 0) | (places > shard.size - FOOTER)).any():
         return False
     if not isinstance(shard, LocalFile):
-        found = b"".join(each_file(lambda at: shard.read(at, FOOTER), places.tolist(), True))
-        return found == index.footers().tobytes()
+        # Footers in the same megabyte share a request.
+        groups = np.split(places, 1 + np.flatnonzero(np.diff(places >> 20))) if len(places) else []
+        found = in_threads(lambda group: _footers(shard, group), groups, _CONCURRENT_REQUESTS)
+        return b"".join(found) == index.footers().tobytes()
     out, table = np.empty(len(places), "<u4"), FileTable([(shard.location.path, shard.size, -1)])
     files, sizes = np.zeros_like(places), np.full_like(places, FOOTER)
     status, _ = codec.active().read(table, files, places, sizes, Check.NOTHING, out.view(np.uint8))
     return status == READ_OK and np.array_equal(out, index.footers())
+
+
+def _footers(shard: Source, places: Array) -> bytes:
+    starts = places - places.min()
+    span = shard.read(int(places.min()), int(starts.max()) + FOOTER)
+    return gathered(np.frombuffer(span, np.uint8), starts, starts + FOOTER).tobytes()

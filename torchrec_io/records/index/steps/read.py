@@ -46,7 +46,8 @@ class Request(NamedTuple):
     """That record's entry for the key."""
     firsts: Array
     counts: Array
-    allocate: Allocate
+    allocate: Allocate | None
+    """None leaves bytes values where they were read, among others, instead of end to end."""
 
 
 class _Indexes(NamedTuple):
@@ -231,11 +232,15 @@ class _Plan:
         first_pieces = self._uses[(np.cumsum(self._spans) - self._spans)[filled]]
         starts[filled] = bounds[first_pieces] + (firsts % self._per_piece)[filled]
         size = values.itemsize
-        runs = gathered(values.view(np.uint8), size * starts, size * (starts + counts), allocate)
+        runs = gathered(
+            values.view(np.uint8), size * starts, size * (starts + counts), allocate or memory.empty
+        )
         return Column(runs.view(values.dtype), NO_DATA, counts, common_count(counts))
 
 
-def _strings(pieces: _Pieces, counts: Array, allocate: Allocate) -> Column:
+def _strings(pieces: _Pieces, counts: Array, allocate: Allocate | None) -> Column:
+    if allocate is None:
+        return Column(np.stack(pieces[1:], axis=1), pieces.data, counts, common_count(counts))
     sizes = pieces.ends - pieces.starts
     ends = np.cumsum(sizes)
     spans = np.stack([ends - sizes, ends], axis=1)
@@ -259,7 +264,7 @@ def _numbers(pieces: _Pieces, kind: Kind, allocate: Allocate) -> tuple[Array, Ar
     return values, last_bytes.searchsorted(bounds)
 
 
-def _from_lists(lists: _Pieces, kind: Kind, allocate: Allocate) -> Column:
+def _from_lists(lists: _Pieces, kind: Kind, allocate: Allocate | None) -> Column:
     """Return a row for each BytesList, FloatList or Int64List message."""
     fields = codec.active().split_fields(*lists)
     assert fields is not None  # They were split in the same way when they were indexed.
@@ -267,6 +272,6 @@ def _from_lists(lists: _Pieces, kind: Kind, allocate: Allocate) -> Column:
     items = _Pieces(lists.data, fields[:, 2], fields[:, 3])
     if kind is Kind.BYTES:
         return _strings(items, np.diff(bounds), allocate)
-    values, value_bounds = _numbers(items, kind, allocate)
+    values, value_bounds = _numbers(items, kind, allocate or memory.empty)
     counts = np.diff(value_bounds[bounds])
     return Column(values, NO_DATA, counts, common_count(counts))
