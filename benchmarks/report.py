@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean, median
 from typing import Any
 
+from . import robots_report
 from .contenders import CONTENDERS, LIMIT
 from .measure import RESULTS
 from .workloads import PLAIN
@@ -121,6 +122,7 @@ def tables() -> dict[str, str]:
         "cold": table(["", "Records a second"], [[k, f"{v:,}"] for k, v in scale["cold"].items()]),
         "mixing": table(["", "Classes in a batch of 256"], scale["mixing"].items()),
         "other": table(["", "Measured"], other),
+        **{name: table(*parts) for name, parts in robots_report.tables().items()},
     }
 
 
