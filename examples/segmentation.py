@@ -1,8 +1,8 @@
-"""Write image and mask pairs as serialized tensors, then read shuffled, randomly cropped batches.
+"""Write pairs of a JPEG and a palette PNG, then read batches in which both are cropped alike.
 
     python examples/segmentation.py [FOLDER]
 
-FOLDER holds images/NAME and masks/NAME. Shards are written into the current folder.
+FOLDER holds images/NAME.jpg and masks/NAME.png. Shards are written into the current folder.
 """
 
 import sys
@@ -11,41 +11,43 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import torch
-from torch.utils.data import DataLoader
 
 import torchrec_io as tio
 
-CROP = 256
-features = dict.fromkeys(["image", "mask"], tio.SerializedTensor(torch.uint8, (None, None, 3)))
+crop = tio.Crop.random(scale=(0.25, 1), flip=True)  # Equal crops draw one box for both.
+features = {
+    "image": tio.Image(size=256, crop=crop),
+    "mask": tio.Image("P", size=256, crop=crop),  # Class ids, never colours or blends.
+}
 
 
 def make_pictures(folder: Path) -> Path:
+    """Draw patches of red, green and blue, which are the classes 0, 1 and 2."""
+    for kind in ("images", "masks"):
+        (folder / kind).mkdir(parents=True, exist_ok=True)
     for n in range(12):
-        image = np.random.default_rng(n).integers(256, size=(300, 280 + n, 3), dtype=np.uint8)
-        for kind, pixels in (("images", image), ("masks", (image > 127).astype(np.uint8))):
-            (folder / kind).mkdir(parents=True, exist_ok=True)
-            PIL.Image.fromarray(pixels).save(folder / kind / f"{n}.png")
+        classes = np.random.default_rng(n).integers(3, size=(6, 6), dtype=np.uint8)
+        mask = PIL.Image.fromarray(classes.repeat(50, 0).repeat(45 + n, 1))
+        mask.putpalette([255, 0, 0, 0, 255, 0, 0, 0, 255])
+        mask.save(folder / "masks" / f"{n}.png")
+        mask.convert("RGB").save(folder / "images" / f"{n}.jpg")
     return folder
 
 
 def write_shards(folder: Path) -> list[Path]:
+    """Store the files as they are. Cropping and resizing happen when they are read."""
     with tio.TFRecordWriter("pairs/train", features, shard_size=3) as writer:
-        for path in sorted((folder / "images").iterdir()):
-            files = {"image": path, "mask": folder / "masks" / path.name}
-            writer.write(
-                {k: np.asarray(PIL.Image.open(f).convert("RGB")) for k, f in files.items()}
-            )
+        for mask in sorted((folder / "masks").glob("*.png")):
+            image = folder / "images" / f"{mask.stem}.jpg"
+            writer.write({"image": image.read_bytes(), "mask": mask.read_bytes()})
     return writer.paths
-
-
-def crop_and_normalise(sample: dict) -> dict:
-    top, left = (int(torch.randint(size - CROP + 1, ())) for size in sample["image"].shape[:2])
-    image, mask = (sample[name][top : top + CROP, left : left + CROP] for name in features)
-    return {"image": image / 127.5 - 1, "mask": mask}
 
 
 if __name__ == "__main__":
     shards = write_shards(Path(sys.argv[1]) if sys.argv[1:] else make_pictures(Path("pictures")))
-    dataset = tio.TFRecordDataset(shards, features, transform=crop_and_normalise)
-    for batch in DataLoader(dataset, batch_size=4, shuffle=True, num_workers=2):
-        print(batch["image"].dtype, list(batch["image"].shape), list(batch["mask"].shape))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for batch in tio.Loader(tio.TFRecordDataset(shards, features), 4, shuffle=True, device=device):
+        images, targets = batch["image"] / 127.5 - 1, batch["mask"][:, 0].long()
+        # In place of a model, this guesses each pixel's class by its strongest colour.
+        right = (images.argmax(1) == targets).float().mean()
+        print(list(images.shape), list(targets.shape), targets.unique().tolist(), f"{right:.3f}")

@@ -1,14 +1,16 @@
 import re
+import runpy
+import sys
 
 import PIL.Image
 import pytest
+import torch
 
 from tests.support import FIXTURES, ROOT, python, torchrun
 
 EXAMPLES = ROOT / "examples"
 OUTPUTS = {
     "raw_images": ["0 [1300, 1920, 3]", "1 [480, 640, 3]", "[3, 1300, 1920]"],
-    "segmentation": ["torch.float32 [4, 256, 256, 3] [4, 256, 256, 3]"] * 3,
     "tf_data_pipeline": [
         "{'price': Fixed('float32'), 'clicks': VarLen('int64'), 'tags': VarLen('int64')}",
         "[0.0, 4.0, 1.0, 5.0] [[], [0], [0], [0, 1]]",
@@ -30,6 +32,41 @@ def test_each_job_prints_what_it_should(tmp_path, name):
     assert python(EXAMPLES / f"{name}.py", cwd=tmp_path).stdout.splitlines() == OUTPUTS[name]
     if name == "raw_images":
         assert PIL.Image.open(tmp_path / "array.png").getpixel((639, 0)) == (0, 255, 255)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run an example in this process, which spares importing torch each time."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield run
+    torch.set_num_threads(threads)
+
+
+def test_masks_keep_their_ids_and_stay_on_their_images(run):
+    lines = run("segmentation.py").splitlines()
+    shapes_and_ids = [line.rpartition(" ")[0] for line in lines]
+    assert shapes_and_ids == ["[4, 3, 256, 256] [4, 256, 256] [0, 1, 2]"] * 3
+    assert min(numbers(" ".join(lines))) > 0.97  # Other boxes would agree on about a third.
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sums are not repeatable")
+def test_imagenet_learns_and_resumes_exactly(run, tmp_path):
+    script, files = ["imagenet.py", "--size", 32], ["train.*", "validation.*"]
+    unbroken = run(*script)
+    assert len(unbroken.splitlines()) == 3
+    assert numbers(unbroken)[-1] > 95
+    (tmp_path / "checkpoint.pt").unlink()
+    first = run(*script, *files, "--stop-after", 17)
+    assert len(first.splitlines()) == 1
+    assert first + run(*script, *files) == unbroken
 
 
 def test_training_learns_its_own_data():

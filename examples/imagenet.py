@@ -1,0 +1,139 @@
+"""Train on JPEGs with the two ImageNet recipes. Run it again to go on from its checkpoint.
+
+    python examples/imagenet.py
+    python examples/imagenet.py 'imagenet/train-*' 'imagenet/validation-*' --batch-size 256
+
+With no files, it writes a small data set of its own. That and checkpoint.pt go into the current
+folder.
+"""
+
+import argparse
+import io
+import os
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import nn
+
+import torchrec_io as tio
+
+CHECKPOINT, SAVE_EVERY = Path("checkpoint.pt"), 500
+MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+def read(files: str, crop: tio.Crop, args: argparse.Namespace) -> tio.TFRecordDataset:
+    features = {
+        "image": tio.Image(size=args.size, crop=crop, channels_last=True, key=args.image),
+        "label": tio.Fixed(torch.int64, key=args.label),
+    }
+    return tio.TFRecordDataset(files, features)
+
+
+class Normalise(nn.Module):
+    """Makes floats of uint8 pixels on the device, so that a quarter of the bytes travel there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.tensor(MEAN).view(3, 1, 1))
+        self.std = nn.Buffer(torch.tensor(STD).view(3, 1, 1))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return (images - self.mean) / self.std
+
+
+def small_network(classes: int) -> nn.Module:
+    """Put your own model here, such as torchvision's ResNet-50."""
+    layers: list[nn.Module] = []
+    for inputs, outputs, step in ((3, 16, 4), (16, 32, 2), (32, 64, 2)):
+        layers += [nn.Conv2d(inputs, outputs, step, step), nn.GroupNorm(4, outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, loader: tio.Loader) -> float:
+    model.eval()
+    right = [model(batch["image"]).argmax(1) == batch["label"] for batch in loader]
+    model.train()
+    return torch.cat(right).float().mean().item()
+
+
+def train(train_files: str, validation_files: str, args: argparse.Namespace) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    training = read(train_files, tio.Crop.random(flip=True), args)
+    validation = read(validation_files, tio.Crop.center(0.875), args)
+    loader = tio.Loader(training, args.batch_size, shuffle=True, drop_last=True, device=device)
+    validation_loader = tio.Loader(validation, args.batch_size, device=device)
+
+    model = nn.Sequential(Normalise(), small_network(args.classes))
+    model.to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(loader))
+
+    # The loader's state fixes the crops and flips too, so a resumed run sees the same pixels.
+    parts = {"model": model, "optimizer": optimizer, "rates": rates, "loader": loader}
+    if CHECKPOINT.exists():
+        for name, state in torch.load(CHECKPOINT, map_location=device).items():
+            parts[name].load_state_dict(state)
+
+    def save() -> None:
+        torch.save({name: part.state_dict() for name, part in parts.items()}, "partial.pt")
+        os.replace("partial.pt", CHECKPOINT)
+
+    steps = 0
+    while (epoch := loader.epoch) < args.epochs:
+        for batch in loader:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
+            loss.backward()
+            optimizer.step()
+            rates.step()
+            steps += 1
+            if steps % SAVE_EVERY == 0 or steps == args.stop_after:
+                save()
+            if steps == args.stop_after:
+                return
+        print(f"epoch {epoch}: loss {loss:.5f}, {accuracy(model, validation_loader):.1%} right")
+        save()
+
+
+def write_photos(path: str, count: int) -> str:
+    """Write noisy JPEGs of many sizes, whose label is their tint, under ImageNet's keys."""
+    if not Path(path).exists():
+        rng = np.random.default_rng(count)
+        features = {"image/encoded": tio.Image(), "image/class/label": tio.Fixed(torch.int64)}
+        with tio.TFRecordWriter(path, features) as writer:
+            for label in rng.integers(3, size=count):
+                pixels = rng.integers(200, size=(*rng.integers(160, 320, 2), 3), dtype=np.uint8)
+                pixels[..., label] += 50
+                PIL.Image.fromarray(pixels).save(jpeg := io.BytesIO(), "JPEG")
+                writer.write({"image/encoded": jpeg.getvalue(), "image/class/label": label})
+    return path
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("train", nargs="?", help="a path, folder, glob or URL")
+    parser.add_argument("validation", nargs="?", help="likewise")
+    parser.add_argument("--image", default="image/encoded", help="the feature with the image")
+    parser.add_argument("--label", default="image/class/label", help="the feature with its class")
+    parser.add_argument("--classes", type=int, default=1001, help="ImageNet's count from 1")
+    parser.add_argument("--size", type=int, default=224, help="of a crop, in pixels")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--stop-after", type=int, metavar="STEPS", help="as a preemption would")
+    args = parser.parse_args()
+    if args.train and not args.validation:
+        parser.error("name the validation files too")
+    torch.manual_seed(0)
+    try:
+        train(
+            args.train or write_photos("train.tfrecord", 384),
+            args.validation or write_photos("validation.tfrecord", 64),
+            args,
+        )
+    except (tio.TFRecordError, FileNotFoundError) as error:
+        raise SystemExit(str(error)) from None
