@@ -79,7 +79,7 @@ class Steps(Indexed):
         self._leaves = {n: Leaf(f.field.path, f.is_per_step, f.spec) for n, f in features.items()}
         if prepare is None:  # Said before the index is built, which may take long.
             self._check_names()
-        self._replaces = getattr(dataset, "_replaces", False)
+        self._replaces = dataset._replaces
         self._source = identity(episodes)
         self._episodes = Episodes(dataset._reader, numbers, features, self._replaces)
 

@@ -1,0 +1,58 @@
+import os
+
+import pytest
+
+import torchrec_io as tio
+from tests.data.steps.episodes import payload, pixels, places, png, shards, unbatched
+from tests.records.test_step_index import EXPECTED, LENGTHS, read, steps_of
+from tests.support import flip, plain, strings, write
+
+
+def flip_quietly(path, position):
+    """Damage a file as a failing disk does, which leaves its time alone."""
+    before = path.stat()
+    flip(path, position)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.fixture
+def data(tmp_path):
+    shards(tmp_path / "data", LENGTHS, per_shard=4)
+    return tmp_path / "data"
+
+
+def test_a_damaged_frame_is_an_error_only_for_the_samples_that_hold_it(data, engine):
+    steps, path = steps_of(data), data / "part-000"
+    flip_quietly(path, path.read_bytes().index(png(pixels(2, 1))) + 100)
+    for index, expected in enumerate(EXPECTED):
+        if index not in (5, 6):
+            assert plain(steps[index]) == expected
+    with pytest.raises(
+        tio.CorruptRecordError, match=r'record 2 .* value 1 of feature "steps/image" fails'
+    ):
+        steps[[0, 6, 9]]
+    replacing = steps_of(data, on_error="replace")
+    with pytest.warns(UserWarning, match="record 2"):
+        found = unbatched(replacing[:])
+    assert found[:5] + found[7:] == EXPECTED[:5] + EXPECTED[7:]
+    assert all(sample in EXPECTED[:5] + EXPECTED[7:] for sample in found[5:7])
+
+
+def test_an_undecodable_frame_names_its_step_or_is_replaced(tmp_path):
+    frames = {"steps/image": strings(png(pixels(1, 0)), png(pixels(1, 1))[:200])}
+    path = write(tmp_path / "part", [payload(0, 3), payload(1, 2, **frames)])
+    with pytest.raises(tio.FeatureError, match=r'record 1 .* "steps/image" at step 1 '):
+        steps_of(path)[:]
+    with pytest.warns(UserWarning, match="record 1"):
+        found = places([steps_of(path, on_error="replace")[:]])
+    assert found[:4] == [(0, 0), (0, 1), (0, 2), (1, 0)] and found[4] in found[:4]
+
+
+def test_an_episode_that_is_damaged_when_indexed_is_an_error_or_left_out(data):
+    path = data / "part-000"
+    flip(path, path.read_bytes().index(png(pixels(2, 1))) + 100)
+    with pytest.warns(UserWarning, match="record 2 .* gives no steps"):
+        assert read(path, on_error="replace") == EXPECTED[:4] + EXPECTED[7:]
+    for attempt in (lambda: steps_of(path), lambda: tio.build_index(path, steps=True)):
+        with pytest.raises(tio.CorruptRecordError, match=r"record 2 .* fails its checksum"):
+            attempt()
