@@ -1,12 +1,14 @@
+import json
 import re
 import runpy
+import shutil
 import sys
 
 import PIL.Image
 import pytest
 import torch
 
-from tests.support import FIXTURES, ROOT, python, torchrun
+from tests.support import FIXTURES, ROOT, example, floats, python, torchrun, write
 
 EXAMPLES = ROOT / "examples"
 OUTPUTS = {
@@ -88,6 +90,31 @@ def test_a_policy_learns_from_rlds_steps():
         python(EXAMPLES / "rlds_policy.py", FIXTURES / "tfds/rlds", "--epochs", 100).stdout
     )
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_policy_on_two_robots_resumes_where_it_stopped(tmp_path, capsys, monkeypatch):
+    # The other robot has more joints, and no camera.
+    other = shutil.copytree(FIXTURES / "tfds/rlds", tmp_path / "other") / "1.0.0"
+    schema = json.loads((other / "features.json").read_text())
+    steps = schema["featuresDict"]["features"]["steps"]["sequence"]["feature"]["featuresDict"]
+    steps["features"]["action"]["tensor"]["shape"]["dimensions"] = ["3"]
+    observation = steps["features"]["observation"]["featuresDict"]
+    observation["features"] = {"joints": steps["features"]["action"]}
+    (other / "features.json").write_text(json.dumps(schema))
+    values = floats(*range(15))
+    episode = example({"steps/action": values, "steps/observation/joints": values})
+    write(other / "rlds-train.tfrecord-00000-of-00001", [episode] * 3)
+
+    def losses(*options):
+        folders = [FIXTURES / "tfds/rlds", other]
+        arguments = [*folders, "--weights=2,1", "--observation=state,joints", "--batch-size=8"]
+        monkeypatch.setattr(sys, "argv", ["rlds_policy.py", *map(str, [*arguments, *options])])
+        runpy.run_path(str(EXAMPLES / "rlds_policy.py"), run_name="__main__")
+        return numbers(capsys.readouterr().out)
+
+    checkpoint = "--checkpoint", tmp_path / "policy.pt"
+    resumed = losses("--epochs", 2, *checkpoint) + losses("--epochs", 5, *checkpoint)
+    assert resumed == losses("--epochs", 5) and resumed[4] < resumed[0]
 
 
 def test_ddp_resumed_on_three_ranks_ends_where_two_would(tmp_path):
