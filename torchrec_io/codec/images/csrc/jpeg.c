@@ -1,14 +1,15 @@
 /* Decodes the rows and columns of a JPEG that a box needs. Rare kinds are left to Pillow. */
 #include <setjmp.h>
-#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
-#include <jpeglib.h>
-#include <jerror.h>
-
+#include "huffman.h"
 #include "images.h"
 
-#ifndef JCS_ALPHA_EXTENSIONS
-#error "This needs libjpeg-turbo, not another libjpeg."
+#include <jerror.h> /* After jpeglib.h. */
+
+#if !defined(LIBJPEG_TURBO_VERSION_NUMBER) || LIBJPEG_TURBO_VERSION_NUMBER < 2001000
+#error "This needs libjpeg-turbo 2.1 or later. Earlier ones skip rows wrongly."
 #endif
 
 /* Colour is interpolated from its neighbours, so a box's edge needs pixels from beyond it. */
@@ -22,6 +23,9 @@ typedef struct {
     jmp_buf escape;
     int failure;
     Resizer resizer;
+    uint8_t *rows[ROWS_AT_ONCE];
+    Huffman *huffman;
+    JDIMENSION mcu, first_mcu, end_mcu; /* The next column of MCUs, and those that are kept. */
 } Decoder;
 
 static void fail(j_common_ptr info, int state) {
@@ -62,6 +66,31 @@ static int open_jpeg(Decoder *d, const uint8_t *data, const Job *job) {
     return has_end(info->src) ? FOR_LIBJPEG : DAMAGED;
 }
 
+static boolean decode_mcu(j_decompress_ptr info, JBLOCKROW *blocks) {
+    Decoder *d = (Decoder *)info;
+    bool is_kept = d->first_mcu <= d->mcu && d->mcu < d->end_mcu;
+    d->mcu = d->mcu + 1 < info->MCUs_per_row ? d->mcu + 1 : 0;
+    if (!huffman_decode(d->huffman, is_kept ? blocks : NULL)) fail((j_common_ptr)info, DAMAGED);
+    return TRUE;
+}
+
+/* How libjpeg's entropy decoder begins. Its header for that, jpegint.h, is not always installed. */
+struct jpeg_entropy_decoder {
+    void (*start_pass)(j_decompress_ptr info);
+    boolean (*decode_mcu)(j_decompress_ptr info, JBLOCKROW *blocks);
+};
+
+/* Only the versions whose layout is known get our Huffman decoder. */
+static void take_over_huffman(Decoder *d, JDIMENSION left, JDIMENSION width, int shrink) {
+    struct jpeg_decompress_struct *info = &d->info;
+    if (LIBJPEG_TURBO_VERSION_NUMBER >= 4000000 || !(d->huffman = huffman_start(info))) return;
+    int blocks_across = info->num_components > 1 ? info->max_h_samp_factor : 1;
+    JDIMENSION mcu_width = blocks_across * DCTSIZE / shrink;
+    d->first_mcu = left / mcu_width;
+    d->end_mcu = (left + width + mcu_width - 1) / mcu_width;
+    info->entropy->decode_mcu = decode_mcu;
+}
+
 /* libjpeg smooths a progressive image whose last scans are absent, each version in its own way. */
 static bool lacks_scans(const struct jpeg_decompress_struct *info) {
     for (int c = 0; info->coef_bits && c < info->num_components; c++)
@@ -90,10 +119,16 @@ static int read_box(Decoder *d, const Job *job, Style style, uint8_t *out) {
         width = MIN(right + MARGIN, width) - left;
         jpeg_crop_scanline(info, &left, &width); /* It moves `left` back to the edge of a block. */
     }
+    take_over_huffman(d, left, width, job->shrink);
     if (r->y.start) jpeg_skip_scanlines(info, r->y.start);
 
-    JSAMPARRAY rows = info->mem->alloc_sarray((j_common_ptr)info, JPOOL_IMAGE,
-                                              4 * width + r->slack, ROWS_AT_ONCE);
+    JSAMPROW rows[ROWS_AT_ONCE];
+    for (int i = 0; i < ROWS_AT_ONCE; i++) {
+        if (!(d->rows[i] = calloc(4 + 4 * width + r->slack, 1))) return FOR_PILLOW;
+        /* libjpeg-turbo stores an aligned row past the CPU's cache, and reading it back from
+         * memory would take several times as long as resizing it. */
+        rows[i] = d->rows[i] + 4;
+    }
     size_t inset = r->x.start - left;
     while (info->output_scanline < bottom) {
         JDIMENSION wanted = MIN(bottom - info->output_scanline, ROWS_AT_ONCE);
@@ -119,7 +154,7 @@ static __attribute__((noinline)) int attempt(Decoder *d, const uint8_t *data, co
 void read_jpeg_header(const uint8_t *data, Job *job) {
     const uint8_t *start = data + job->start;
     job->state = FOR_PILLOW;
-    if (job->end - job->start < 3 || start[0] != 0xFF || start[1] != 0xD8 || start[2] != 0xFF) return;
+    if (job->end - job->start < 3 || memcmp(start, "\xFF\xD8\xFF", 3)) return;
     Decoder d = {0};
     if (attempt(&d, data, job, NULL, NULL) == FOR_LIBJPEG) {
         job->width = d.info.image_width;
@@ -135,4 +170,6 @@ void decode_jpeg(const uint8_t *data, Job *job, Style style, uint8_t *out) {
     job->state = attempt(&d, data, job, &style, out);
     jpeg_destroy_decompress(&d.info);
     resizer_free(&d.resizer);
+    free(d.huffman);
+    for (int i = 0; i < ROWS_AT_ONCE; i++) free(d.rows[i]);
 }
