@@ -6,7 +6,7 @@
 4. Pillow decodes the rest one by one, and words every error.
 """
 
-import functools
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +18,8 @@ import PIL.ImageFile
 
 from ..interface import Allocate, Array
 from . import colours, reference
-from .formats import INCOMPLETE, damaged, format_of, opened
+from .formats import damaged, format_of, opened
+from .jpeg import INCOMPLETE
 from .plan import DAMAGED, DONE, FOR_LIBJPEG, JOB, Style
 
 # Imported now, since an import in a pool thread could be under way at a fork.
@@ -28,6 +29,7 @@ except ImportError as error:
     _MISSING: str | None = str(error)
 else:
     _MISSING = None
+_fallbacks = itertools.count()  # Of two threads, only one gets 0.
 
 
 class Engine(Protocol):
@@ -65,8 +67,8 @@ def decode(
     jobs = np.zeros(len(spans), JOB)
     jobs["start"], jobs["end"] = spans.T
     is_jpeg = _read_headers(engine, data, jobs, style)
-    if _MISSING and choice != "python" and is_jpeg.any():
-        _warn_once()
+    if _MISSING and choice != "python" and is_jpeg.any() and next(_fallbacks) == 0:
+        _warn()
     _place_boxes(jobs, style, crop, is_jpeg)
 
     sizes = jobs["channels"] * jobs["out_height"] * jobs["out_width"]
@@ -84,8 +86,7 @@ def decode(
     return [style.target(out, job) for job in jobs]
 
 
-@functools.cache
-def _warn_once() -> None:
+def _warn() -> None:
     warnings.warn(
         f"torchrec_io's JPEG extension is not available ({_MISSING}), so it decodes the same "
         "images more slowly, with Pillow. Install a C compiler and libjpeg-turbo's headers "

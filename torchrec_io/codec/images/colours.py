@@ -6,7 +6,8 @@ import numpy as np
 import PIL.Image
 
 from ..interface import Array
-from .formats import load_jpeg, opened
+from . import jpeg
+from .formats import opened
 from .plan import Style
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -37,15 +38,18 @@ def decode(encoded: bytes, channels: int, shrink: int, style: Style) -> Array:
         if image.mode in ("I", "F"):
             raise ValueError("it has 32-bit pixels")
         if image.format == "JPEG":
-            image = load_jpeg(encoded, gray=channels < 3 and not style.ids, shrink=shrink)
+            image = jpeg.load(encoded, gray=channels < 3 and not style.ids, shrink=shrink)
         elif _is_bmp32(image) and mode in ("LA", "RGBA"):
             image = _with_layout(image, "RGBA", "BGRA")
         image.load()
 
+        has_16_bits = layout in _DEEP_PNGS or image.mode.startswith("I;16")
+        needs_16_bits = style.is_deep or ("transparency" in image.info and channels % 2 == 0)
         if style.ids:
             pixels = np.asarray(image)
-        elif style.is_deep and (layout in _DEEP_PNGS or image.mode.startswith("I;16")):
-            return _deep_channels(_deep_pixels(image, layout, encoded), image, channels)
+        elif has_16_bits and needs_16_bits:
+            pixels = _deep_channels(_deep_pixels(image, layout, encoded), image, channels)
+            return pixels if style.is_deep else (pixels >> 8).astype(np.uint8)
         else:
             pixels = np.asarray(_converted(image, mode, style.size is not None))
     if style.ids:

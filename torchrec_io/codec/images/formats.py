@@ -1,15 +1,14 @@
 """Opens encoded images with Pillow, as leniently as TensorFlow about all but their pixels."""
 
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import PIL.Image
-import PIL.ImageFile
 
 from ..interface import Undecodable
+from . import jpeg
 
 # Pillow opens many more formats, some by starting another program.
 _SIGNATURES = {
@@ -23,14 +22,6 @@ _SIGNATURES = {
     b"\0\0\0\x0cjP  ": "JPEG2000",
     b"\xff\x4f\xff\x51": "JPEG2000",
 }
-
-INCOMPLETE = "some of its data is damaged or missing"
-
-_MARKER = re.compile(rb"\xff[^\x00\xff]")
-_SEQUENTIAL, _PROGRESSIVE, _START_OF_SCAN, _END = {0xC0, 0xC1}, 0xC2, 0xDA, 0xD9
-_RESTARTS = range(0xD0, 0xD8)
-_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # APP0 and APP14 stay: they name the colour space.
-_READ_AHEAD = 8  # The bytes that libjpeg wants to see beyond those that it needs.
 
 
 def format_of(encoded: bytes) -> str | None:
@@ -54,10 +45,10 @@ def opened(encoded: bytes) -> Iterator[PIL.Image.Image]:
         )
     try:
         if name == "JPEG":
-            encoded = b"".join(_split_jpeg(encoded)[0])
+            encoded = jpeg.without_metadata(encoded)
         elif name == "PNG":
             encoded = _essential_chunks(encoded)
-        yield _open(encoded, name)
+        yield PIL.Image.open(io.BytesIO(encoded), formats=[name])
     except PIL.Image.DecompressionBombError as error:
         raise Undecodable(
             f"holds too large an image. {error} Raise PIL.Image.MAX_IMAGE_PIXELS to read it."
@@ -67,10 +58,6 @@ def opened(encoded: bytes) -> Iterator[PIL.Image.Image]:
     except Exception as error:  # Pillow's decoders raise many types.
         reason = "its header is damaged" if isinstance(error, PIL.UnidentifiedImageError) else error
         raise damaged(name, reason) from None
-
-
-def _open(encoded: bytes, name: str) -> PIL.Image.Image:
-    return PIL.Image.open(io.BytesIO(encoded), formats=[name])
 
 
 def _essential_chunks(png: bytes) -> bytes:
@@ -87,52 +74,3 @@ def _essential_chunks(png: bytes) -> bytes:
         if kind == b"IEND":
             break
     return b"".join([*kept, png[at:]])
-
-
-def load_jpeg(jpeg: bytes, gray: bool, shrink: int) -> PIL.Image.Image:
-    """Decode a JPEG at `1 / shrink` of its size; if `gray`, only its brightness.
-
-    When coded data ends early at a marker, libjpeg warns and paints the rest gray. Pillow does not
-    pass the warning on, so this finds out in other ways.
-    """
-
-    def load(content: bytes) -> PIL.Image.Image:
-        image = _open(content, "JPEG")
-        image.draft("L" if gray else None, (image.width // shrink, image.height // shrink))
-        image.load()
-        return image
-
-    pieces, markers = _split_jpeg(jpeg)
-    if PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
-        return load(b"".join(pieces))
-    if _END not in markers:
-        raise damaged("JPEG", "it is truncated")
-    if len(pieces) == 2 and markers & _SEQUENTIAL:
-        # With no marker after its one run of data, a decoder that wants more reports that.
-        return load(pieces[0] + bytes(_READ_AHEAD))
-    image = load(b"".join(pieces))
-    if markers & {*_SEQUENTIAL, _PROGRESSIVE}:  # Arithmetic coding may end early by design.
-        # Bytes that follow a run of data change the pixels only if it was short.
-        padded = load(bytes(range(1, 255, 4)).join(pieces))
-        if padded.tobytes() != image.tobytes():
-            raise damaged("JPEG", INCOMPLETE)
-    return image
-
-
-def _split_jpeg(jpeg: bytes) -> tuple[list[bytes], set[int]]:
-    """Cut a JPEG after each run of coded data, and list its markers. Metadata is left out."""
-    pieces, markers = [], set()
-    piece, at, in_scan = bytearray(jpeg[:2]), 2, False
-    while _END not in markers and (found := _MARKER.search(jpeg, at)):
-        start, end = found.span()
-        if in_scan:
-            pieces.append(bytes(piece) + jpeg[at:start].rstrip(b"\xff"))
-            piece.clear()
-        markers.add(marker := jpeg[end - 1])
-        if marker != _END and marker not in _RESTARTS:
-            end += int.from_bytes(jpeg[end : end + 2])
-        if marker not in _METADATA:
-            piece += jpeg[start:end]
-        in_scan = marker == _START_OF_SCAN or (in_scan and marker in _RESTARTS)
-        at = end
-    return [*pieces, bytes(piece) + (jpeg[at:] if in_scan else b"")], markers

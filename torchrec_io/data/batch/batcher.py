@@ -18,6 +18,7 @@ from ...features.fields import Field, Path, nest
 from ...features.lists import is_text
 from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec
+from ...features.tfds.specs import StepImages
 from ...features.values import Misfit, Values, row_of, stack
 from ...records.batch import Records
 from ..transfer import handoff, torch_compat
@@ -143,6 +144,8 @@ def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: All
         }
     if spec and not spec._stacks and (isinstance(first, list) or isinstance(spec, Blob)):
         return values
+    if isinstance(spec, StepImages) and any(isinstance(value, list) for value in values):
+        return list(map(list, values))
     # The default would transpose lists of strings, and so mix up the samples.
     if isinstance(first, bytes | str) or (
         isinstance(first, list) and all(not value or is_text(value) for value in values)

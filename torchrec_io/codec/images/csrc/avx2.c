@@ -77,7 +77,8 @@ INLINE void down_with(uint8_t *const *rows, const Pair *weights, int pairs, size
         int from = MIN(next, count - 32); /* The last step overlaps the one before. */
         __m256i high[4] = {0}, low[4] = {0};
         for (int p = 0; p < pairs; p++) {
-            __m256i upper = load(rows[2 * p] + at + from), lower = load(rows[2 * p + 1] + at + from);
+            __m256i upper = load(rows[2 * p] + at + from);
+            __m256i lower = load(rows[2 * p + 1] + at + from);
             __m256i a = _mm256_unpacklo_epi8(upper, lower), b = _mm256_unpackhi_epi8(upper, lower);
             __m256i both[] = {_mm256_unpacklo_epi8(a, zero), _mm256_unpackhi_epi8(a, zero),
                               _mm256_unpacklo_epi8(b, zero), _mm256_unpackhi_epi8(b, zero)};
@@ -115,8 +116,8 @@ INLINE void store_planes(const uint8_t *in, int channels, size_t plane, uint8_t 
     __m256i rg1 = _mm256_unpacklo_epi32(v[2], v[3]), ba1 = _mm256_unpackhi_epi32(v[2], v[3]);
     __m256i planes[] = {_mm256_unpacklo_epi64(rg0, rg1), _mm256_unpackhi_epi64(rg0, rg1),
                         _mm256_unpacklo_epi64(ba0, ba1), _mm256_unpackhi_epi64(ba0, ba1)};
-    for (int c = 0; c < 4 && c < channels; c++)
-        _mm256_storeu_si256((void *)(out + c * plane), _mm256_permutevar8x32_epi32(planes[c], order));
+    for (int c = 0; c < 4 && c < channels; c++, out += plane)
+        _mm256_storeu_si256((void *)out, _mm256_permutevar8x32_epi32(planes[c], order));
 }
 
 /* 32 pixels, to three bytes each. */
@@ -125,7 +126,8 @@ INLINE void store_rgb(const uint8_t *in, uint8_t *out) {
         _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, Z, Z, Z, Z));
     const __m256i order = _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 3, 7);
     for (int i = 0; i < 4; i++, in += 32, out += 24) {
-        __m256i v = _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(load(in), without_alpha), order);
+        __m256i v = _mm256_shuffle_epi8(load(in), without_alpha);
+        v = _mm256_permutevar8x32_epi32(v, order);
         _mm_storeu_si128((void *)out, _mm256_castsi256_si128(v));
         _mm_storel_epi64((void *)(out + 16), _mm256_extracti128_si256(v, 1));
     }

@@ -87,8 +87,10 @@ static bool build(Table *t, const JHUFF_TBL *codes, bool is_ac) {
         unsigned head = i >> (index_bits - first.bits), rest = (i << first.bits) & (size - 1);
         if (first.bits + needs[rest] > index_bits) continue;
         Entry last = singles[rest];
-        t->entries[i] = (Entry){first.bits + last.bits, first.bits, first.first_step,
-                                last.first_step, head + first.bias, last.bias - (head << last.bits)};
+        t->entries[i] = (Entry){
+            .bits = first.bits + last.bits, .first_bits = first.bits,
+            .first_step = first.first_step, .last_step = last.first_step,
+            .first_value = head + first.bias, .bias = last.bias - (head << last.bits)};
     }
     t->codes = codes;
     return true;

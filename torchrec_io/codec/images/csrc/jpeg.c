@@ -15,11 +15,13 @@
 /* Colour is interpolated from its neighbours, so a box's edge needs pixels from beyond it. */
 enum { MARGIN = 4 };
 enum { ROWS_AT_ONCE = 2 };
+enum { MAX_SCANS = 100 }; /* As in jpeg.py, which says why. */
 
 /* It lives in the frame above the setjmp, so a longjmp leaves all of it intact. */
 typedef struct {
     struct jpeg_decompress_struct info; /* First, so that a handler can find the rest. */
     struct jpeg_error_mgr errors;
+    struct jpeg_progress_mgr progress;
     jmp_buf escape;
     int failure;
     Resizer resizer;
@@ -45,6 +47,10 @@ static void on_message(j_common_ptr info, int level) {
         fail(info, code == JWRN_BOGUS_PROGRESSION ? FOR_PILLOW : DAMAGED);
 }
 
+static void on_progress(j_common_ptr info) {
+    if (((j_decompress_ptr)info)->input_scan_number > MAX_SCANS) fail(info, FOR_PILLOW);
+}
+
 /* Decoding may stop above the place where a file was cut, so look for its end marker. */
 static bool has_end(const struct jpeg_source_mgr *source) {
     const uint8_t *rest = source->next_input_byte;
@@ -59,6 +65,8 @@ static int open_jpeg(Decoder *d, const uint8_t *data, const Job *job) {
     d->errors.error_exit = on_error;
     d->errors.emit_message = on_message;
     jpeg_create_decompress(info);
+    d->progress.progress_monitor = on_progress;
+    info->progress = &d->progress;
     jpeg_mem_src(info, data + job->start, job->end - job->start);
     jpeg_read_header(info, TRUE);
     if (info->data_precision != 8 || (info->num_components != 1 && info->num_components != 3))
@@ -108,10 +116,12 @@ static int read_box(Decoder *d, const Job *job, Style style, uint8_t *out) {
     info->scale_num = 1;
     info->scale_denom = job->shrink;
     jpeg_start_decompress(info);
+    if (info->output_width != (job->width + job->shrink - 1) / job->shrink ||
+        info->output_height != (job->height + job->shrink - 1) / job->shrink)
+        return FOR_PILLOW; /* A lossless JPEG cannot be shrunk. */
     if (lacks_scans(info) || !resizer_start(r, job, style, out)) return FOR_PILLOW;
 
     JDIMENSION right = r->x.start + r->x.length, bottom = r->y.start + r->y.length;
-    if (right > info->output_width || bottom > info->output_height) return FOR_PILLOW;
     JDIMENSION left = 0, width = info->output_width;
     /* libjpeg-turbo 2.1 crops wrongly when it also shrinks a JPEG with 4x2 or 2x4 sampling. */
     if (job->shrink == 1 || info->max_h_samp_factor * info->max_v_samp_factor <= 4) {

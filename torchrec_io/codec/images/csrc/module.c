@@ -60,7 +60,8 @@ static PyObject *py_decode(PyObject *self, PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     for (size_t i = 0; fits && i < jobs->len / sizeof(Job); i++) {
         Job *job = (Job *)jobs->buf + i;
-        if (job->state == FOR_LIBJPEG && (fits = span_fits(job, data) && box_fits(job, filter, out)))
+        if (job->state != FOR_LIBJPEG) continue;
+        if ((fits = span_fits(job, data) && box_fits(job, filter, out)))
             decode_jpeg(data->buf, job, style, (uint8_t *)out->buf + job->offset);
     }
     Py_END_ALLOW_THREADS
@@ -70,7 +71,8 @@ static PyObject *py_decode(PyObject *self, PyObject *args) {
 static PyObject *py_resize(PyObject *self, PyObject *args) {
     Py_buffer b[3], *pixels = b, *jobs = b + 1, *out = b + 2;
     int filter, channels_last;
-    if (!PyArg_ParseTuple(args, "y*y*w*ip", pixels, jobs, out, &filter, &channels_last)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*y*w*ip", pixels, jobs, out, &filter, &channels_last))
+        return NULL;
     const Job *job = jobs->buf;
     if (!holds_jobs(jobs) || jobs->len != sizeof(Job) || !box_fits(job, filter, out))
         return finish(false, b, 3);
@@ -111,7 +113,7 @@ static PyMethodDef methods[] = {
     METHOD(read_headers), METHOD(decode), METHOD(resize), METHOD(use_avx2), {NULL},
 };
 
-static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) {
     select_kernels(true);
