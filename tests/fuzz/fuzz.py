@@ -17,6 +17,7 @@ import warnings
 import zlib
 from pathlib import Path
 
+import images
 import numpy as np
 from crc32c import crc32c
 
@@ -234,6 +235,7 @@ TARGETS = {
         {"t": tio.VarLen(tio.SerializedTensor("float32", max_fill_bytes=1 << 16), pad=0)},
     ),
     "index": indexes,
+    "image": lambda folder: images.case(rng, mutate),
 }
 
 if __name__ == "__main__":
@@ -250,4 +252,4 @@ if __name__ == "__main__":
                 print(f"{name}: case {cases} of seed {seed} failed", file=sys.stderr)
                 raise
             cases += 1
-    print(f"{name}: {cases:,} cases, {accepted:,} read, the rest refused alike")
+    print(f"{name}: {cases:,} cases, {accepted:,} read, the rest refused")

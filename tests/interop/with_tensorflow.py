@@ -7,6 +7,7 @@ import torchrec_io as tio
 from tests.features.expected import SPECS, describe
 from tests.features.test_tfds import check_against_tfds
 from tests.fixtures import generate
+from tests.interop.images_with_tensorflow import compare_images
 from tests.support import FIXTURES
 
 folder = Path(sys.argv[1])
@@ -31,4 +32,5 @@ assert (folder / "hashes.json").read_text() == (FIXTURES / "hashes.json").read_t
 
 generate.write_tfds(folder, "rlds", *generate.data_sets()["rlds"])
 check_against_tfds(folder / "rlds")
+compare_images(folder)
 print("agree")

@@ -1,0 +1,158 @@
+import math
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import torchrec_io as tio
+from tests.images import dataset, encoded, noise
+
+Y, X = np.mgrid[:60, :80].astype(np.uint8)
+PLACES = encoded(np.dstack([X, Y, X]), "PNG")  # Each pixel tells where it was.
+
+
+def boxes(crop, width, height, count=20_000, size=(8, 8)):
+    widths, heights = np.full(count, width), np.full(count, height)
+    return crop._boxes(widths, heights, size, lambda: np.arange(count, dtype=np.uint64))
+
+
+def one_box(width, height, scale, ratio):
+    """The algorithm that torchvision's RandomResizedCrop documents, an image at a time."""
+    for _ in range(10):
+        area = width * height * random.uniform(*scale)
+        aspect = math.exp(random.uniform(*map(math.log, ratio)))
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            return random.randint(0, width - w), random.randint(0, height - h), w, h
+    w, h = width, height
+    if width / height < ratio[0]:
+        h = round(width / ratio[0])
+    elif width / height > ratio[1]:
+        w = round(height * ratio[1])
+    return (width - w) // 2, (height - h) // 2, w, h
+
+
+@pytest.mark.parametrize(
+    ("width", "height", "scale", "ratio"),
+    [
+        (500, 375, (0.08, 1), (3 / 4, 4 / 3)),
+        (40, 500, (0.08, 1), (3 / 4, 4 / 3)),  # Most fall back to the centre.
+        (300, 100, (0.25, 0.5), (1, 3)),
+        (3, 2, (0.08, 1), (3 / 4, 4 / 3)),
+    ],
+)
+def test_random_boxes_follow_torchvisions_distribution(width, height, scale, ratio):
+    random.seed(0)
+    expected = np.array([one_box(width, height, scale, ratio) for _ in range(20_000)]).T
+    *found, flips = boxes(tio.Crop.random(scale, ratio, flip=True), width, height)
+
+    def measures(left, top, w, h):
+        return left, top, w, h, w * h, w / h, left + w, top + h, left * top
+
+    for ours, theirs in zip(measures(*found), measures(*expected), strict=True):
+        points = np.unique(theirs)  # Kolmogorov and Smirnov's statistic.
+        below = [np.sort(each).searchsorted(points, "right") for each in (ours, theirs)]
+        assert abs(below[0] - below[1]).max() < 0.02 * len(ours)
+    left, top, w, h = found
+    assert min(left.min(), top.min(), (width - left - w).min(), (height - top - h).min()) >= 0
+    assert flips.mean() == pytest.approx(0.5, abs=0.015)
+
+
+def test_a_key_gives_the_same_box_in_every_release():
+    found = boxes(tio.Crop.random(flip=True), 500, 375, count=3).T.astype(int).tolist()
+    assert found == [[188, 7, 269, 356, 0], [24, 0, 349, 375, 1], [105, 105, 276, 232, 1]]
+
+
+@pytest.mark.parametrize(
+    ("image", "size", "fraction", "expected"),
+    [
+        ((500, 375), (224, 224), 0.875, [86, 23, 328, 328]),
+        ((100, 100), (10, 20), 1, [0, 25, 100, 50]),
+        ((100, 100), (20, 10), 0.5, [37, 25, 25, 50]),
+        ((1, 1), (1, 9), 0.1, [0, 0, 1, 1]),
+    ],
+)
+def test_a_centre_crop_has_the_proportions_of_the_size(image, size, fraction, expected):
+    assert boxes(tio.Crop.center(fraction), *image, 1, size)[:, 0].tolist() == [*expected, 0]
+
+
+def test_an_image_and_its_mask_share_a_draw_unless_their_groups_differ(tmp_path, engine):
+    def spec(mode, **options):
+        crop = tio.Crop.random(flip=True, **options)
+        return tio.Image(mode, size=8, crop=crop, resample="nearest", key="x")
+
+    features = {"a": spec("RGB"), "b": spec("RGBA"), "other": spec("RGB", group=1)}
+    (batch,) = tio.Loader(dataset(tmp_path, features, *[PLACES] * 40), 40)
+    assert torch.equal(batch["a"], batch["b"][:, :3])
+    assert (batch["a"] != batch["other"]).flatten(1).any(1).all()
+    assert len(batch["a"].unique(dim=0)) == 40
+    assert 10 < (batch["a"][:, 0, 0, 0] > batch["a"][:, 0, 0, -1]).sum() < 30
+
+
+def test_the_frames_of_a_sample_share_a_draw_and_defaults_shift_none(tmp_path, engine):
+    image = tio.Image(size=4, crop=tio.Crop.random(flip=True), default=0)
+    records = [PLACES] * 3, [b"", PLACES], [], [PLACES]
+    (frames,) = tio.Loader(dataset(tmp_path, tio.VarLen(image), *records), 4, seed=1)
+    (singles,) = tio.Loader(dataset(tmp_path, image, *[PLACES] * 4), 4, seed=1)
+    first, second, _, last = singles["x"]
+    expected = [first, first, first, torch.zeros_like(first), second, last]
+    assert torch.equal(frames["x"].values, torch.stack(expected))
+
+
+def test_boxes_depend_on_the_seed_and_epoch_but_not_on_the_engine_or_batches(tmp_path, monkeypatch):
+    spec = tio.Image(size=6, crop=tio.Crop.random(flip=True))
+    images = dataset(tmp_path, spec, *(encoded(noise(30 + n, 50, 3)) for n in range(6)))
+
+    def epoch(loader):
+        return torch.cat([batch["x"] for batch in loader])
+
+    first = epoch(loader := tio.Loader(images, 6, seed=3))
+    assert not torch.equal(epoch(loader), first)
+    assert not torch.equal(epoch(tio.Loader(images, 6, seed=4)), first)
+    monkeypatch.setenv("TORCHREC_IO_ENGINE", "python")
+    assert torch.equal(epoch(tio.Loader(images, 4, seed=3, threads=0)), first)
+
+
+def test_only_a_random_crop_draws_from_torchs_generator(tmp_path):
+    state = torch.get_rng_state()
+    dataset(tmp_path, tio.Image(size=4, crop=tio.Crop.center()), PLACES)[0]
+    assert torch.equal(torch.get_rng_state(), state)
+    images = dataset(tmp_path, tio.Image(size=4, crop=tio.Crop.random()), PLACES)
+    first, second = images[0]["x"], images[0]["x"]
+    torch.set_rng_state(state)
+    assert torch.equal(images[0]["x"], first) and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "Image(size=(2, 2), crop=Crop.center(0.5), resample='lanczos', draft=True)",
+        "Image('P', size=(2, 3), crop=Crop.random(scale=(0.25, 1.0), flip=True, group='a'))",
+        "VarLen(Image(None, size=(1, 1), crop=Crop.random(), channels_last=True))",
+    ],
+)
+def test_a_spec_with_a_crop_prints_as_its_source_and_pickles(source):
+    spec = eval(source, {name: getattr(tio, name) for name in tio.__all__})
+    assert repr(spec) == source and pickle.loads(pickle.dumps(spec)) == spec
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("Crop.random(scale=(1, 0.5))", "scale must be"),
+        ("Crop.random(scale=0.5)", "scale must be"),
+        ("Crop.random(ratio=(0, 1))", "ratio must be"),
+        ("Crop.random(ratio=(1, float('nan')))", "ratio must be"),
+        ("Crop.random(group=object())", "group must be"),
+        ("Crop.center(224)", "fraction must be"),
+        ("Image(crop=Crop.center())", "needs size="),
+        ("Image(size=4, crop=(0, 0, 2, 2))", "crop must be"),
+        ("Image(size=4, resample='cubic')", "bicubic"),
+        ("Image('P', size=4, resample='bilinear')", "blend class ids"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(source, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        eval(source, {"Crop": tio.Crop, "Image": tio.Image})
