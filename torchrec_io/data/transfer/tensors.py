@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,26 @@ def to_torch(value: Any) -> Any:
     if isinstance(value, Flat):
         return Ragged(to_tensor(value.values), to_tensor(value.offsets))
     if isinstance(value, list):
-        return [item if isinstance(item, bytes | str) else to_torch(item) for item in value]
+        return value.copy() if are_strings(value) else list(map(to_torch, value))
     return value
 
 
+def are_strings(items: list[Any]) -> bool:
+    """Whether a list, or lists of one depth, hold only strings. A batch may have 100,000."""
+    while (kinds := set(map(type, items))) == {list}:
+        items = list(chain.from_iterable(items))
+    return kinds <= {bytes, str}
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Rebuild nested containers, dataclasses among them, with `function` applied to the rest."""
+    """Rebuild nested containers, dataclasses among them, with `function` applied to the rest.
+
+    Lists of strings are left as they are.
+    """
     if isinstance(tree, torch.Tensor | bytes | str):
         return function(tree)
+    if type(tree) is list and are_strings(tree):
+        return tree
     if isinstance(tree, Ragged):
         return Ragged(function(tree.values), function(tree.offsets))
     if isinstance(tree, PackedSequence):  # Its batch sizes must stay on the CPU.
