@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, SupportsIndex, overload
 
 import torch
-import torch.distributed.utils
 
 from . import trainers
+from .transfer import torch_compat
 
 
 # Not frozen, since Lightning casts a dataclass by assigning to the fields of a copy.
@@ -124,7 +124,4 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 torch.export.register_dataclass(Ragged, serialized_type_name="torchrec_io.Ragged")
 torch.serialization.add_safe_globals([Ragged])
-# DDP and FSDP move the inputs that are instances of `(Tensor, PackedSequence)`, and have no hook.
-# Their module uses that name only in `isinstance`, which takes nested tuples.
-_utils = vars(torch.distributed.utils)
-_utils["PackedSequence"] = (_utils["PackedSequence"], Ragged)
+torch_compat.move_with_ddp(Ragged)

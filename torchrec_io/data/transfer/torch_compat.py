@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed.utils
 from torch._utils import ExceptionWrapper
 from torch.utils import _pytree
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
@@ -37,6 +38,13 @@ def register_like(kind: type, plain: type) -> None:
         return plain(zip(names, values, strict=True) if plain is dict else values)
 
     _pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
+
+
+def move_with_ddp(kind: type) -> None:
+    """Have DDP and FSDP move inputs of this type, which must act like a PackedSequence."""
+    # They have no hook. Their module only ever gives this name to `isinstance`, which takes tuples.
+    names = vars(torch.distributed.utils)
+    names["PackedSequence"] = (names["PackedSequence"], kind)
 
 
 def current_error(where: str) -> Any:
