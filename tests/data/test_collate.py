@@ -14,6 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 import torchrec_io as tio
 from tests.features.expected import SPECS
 from tests.support import FIXTURES, plain
+from torchrec_io.data.batch.rows import Block
 from torchrec_io.data.transfer.gpu import Link
 from torchrec_io.data.transfer.tensors import map_leaves
 
@@ -161,3 +162,16 @@ class Doubled(tio.Collate):
 def test_a_loader_does_not_bypass_a_subclass(dataset, options):
     (batch,) = tio.Loader(dataset, 3, collate_fn=Doubled(), **options)
     assert (batch.shape, batch.is_meta) == ((6,), "device" in options)
+
+
+def test_a_collator_gets_a_list_of_dicts_and_the_default_still_makes_none(dataset, monkeypatch):
+    def collator(samples):
+        assert isinstance(samples, list) and all(isinstance(each, dict) for each in samples)
+        return [plain(dict(each)) for each in samples]
+
+    expected = [plain(dataset[i]) for i in range(2)]
+    for data in (dataset, tio.TFRecordStream(PATH, SPECS)):
+        for loader in (DataLoader, tio.Loader):
+            assert repr(next(iter(loader(data, 2, collate_fn=collator)))) == repr(expected)
+    monkeypatch.delattr(Block, "sample")
+    assert len(next(iter(DataLoader(dataset, 2)))["jpeg"]) == 2

@@ -72,6 +72,12 @@ class Row(MutableMapping[str, Any]):
         else:
             self.number, self.fields = number, source.fields
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # For collators that test `isinstance(sample, dict)`. A real subclass would pass too, but
+        # C code would then read its storage, and silently find it empty.
+        return dict
+
     def _dict(self) -> dict[str, Any]:
         if self.block is not None:
             self.data, self.block = self.block.sample(self.number), None
@@ -153,6 +159,10 @@ class Rows(MutableSequence[Any]):
         self._row = Block.bare_sample if is_bare(block.fields) else Row
         self._first = self._row(block, 0)  # All that `default_collate` looks at.
         self._list: list[Any] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list  # As for `Row`.
 
     def whole_block(self) -> Block | None:
         """Return the block, if this is still exactly its rows."""
