@@ -5,6 +5,7 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -14,10 +15,12 @@ from ..plan import state as states
 from ..plan.sharding import Balance
 from ..plan.state import Pass
 from ..storage.threads import NO_HELPERS
+from . import trainers
 from .batch import batcher
 from .batch.rows import Row, made, release_block
 from .epochs import Epochs
-from .feed import Feed, Job
+from .feed import Feed, Job, Plan
+from .other_ranks import own_position
 from .randomness import this_thread
 from .ranks import Ranks
 from .transfer import handoff
@@ -27,6 +30,7 @@ class Stream(IterableDataset[Any], ABC):
     batch_size: int | None
     _ranks: Ranks
     _balance: Balance
+    _inherited_turn: int | None = None
 
     def __init__(self) -> None:
         self._epochs = Epochs()
@@ -38,7 +42,12 @@ class Stream(IterableDataset[Any], ABC):
     def __iter__(self) -> "StreamIterator":
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        return StreamIterator(self, self._epochs.begin(worker, workers))
+        turn = (trainers.accelerate_turn() or self._inherited_turn) if workers > 1 else None
+        return StreamIterator(self, self._epochs.begin(worker, workers), turn)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker cannot see who started it.
+        return {**vars(self), "_inherited_turn": trainers.accelerate_turn()}
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if stream:` would ask for a length that may not be known.
@@ -62,8 +71,10 @@ class Stream(IterableDataset[Any], ABC):
 class StreamIterator(Iterator[Any]):
     """torchdata's StatefulDataLoader saves and restores this, in each worker."""
 
-    def __init__(self, stream: Stream, this: Pass) -> None:
+    def __init__(self, stream: Stream, this: Pass, turn: int | None) -> None:
+        """With `turn`, workers follow one plan, and take so many of its items in turn."""
         self._epochs, self._feed, self._pass = stream._epochs, stream._feed(), this
+        self._turn = turn
         self._layout: dict[str, Any] | None = None
         self._go_to(None)
 
@@ -97,17 +108,39 @@ class StreamIterator(Iterator[Any]):
         if self._pid != os.getpid():  # The reads that were under way belong to the parent.
             self._go_to(self._position)
         if self._jobs is None:
-            self._jobs = self._feed.plan(self._pass, self._position, NO_HELPERS).jobs()
+            plan = self._feed.plan(self._planned, self._position, NO_HELPERS)
+            self._jobs = self._own_turns(plan, self._turn) if self._turn else plan.jobs()
         jobs, self._jobs = self._jobs, iter(())  # Going on after an error would lose a block.
         self._job, self._positions = next(jobs)
         if not self._feed.batch_size:
             self._samples = self._job.samples(memory.empty)
         self._jobs, self._row, self._count = jobs, 0, len(self._positions)
 
+    @property
+    def _planned(self) -> Pass:
+        return self._pass._replace(worker=0, workers=1) if self._turn else self._pass
+
+    def _own_turns(self, plan: Plan, size: int) -> Iterator[tuple[Job, list[Any]]]:
+        """Like `plan.jobs`. What falls to other workers is never decoded."""
+        worker, workers = self._pass.worker, self._pass.workers
+        # A state is saved after one of this worker's turns.
+        first = 0 if self._position is None else (worker + 1) * size
+        positions = []
+        for number in count(first):
+            if has_item := plan.advance():
+                positions.append(plan.position)
+            if positions and (not has_item or plan.is_full() or (number + 1) % size == 0):
+                job = plan.cut()
+                if (number if has_item else number - 1) // size % workers == worker:
+                    yield job, positions
+                positions = []
+            if not has_item:
+                return
+
     def _current_layout(self) -> dict[str, Any]:
         if self._layout is None:
             self._layout = {**self._feed.layout(self._pass.workers), "worker": self._pass.worker}
-        return dict(self._layout)
+        return self._layout | ({"turn": self._turn} if self._turn else {})
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -123,7 +156,9 @@ class StreamIterator(Iterator[Any]):
         epoch = self._epochs.get()
         if epoch is not None and epoch > state["epoch"]:
             return  # Saved at the end of an epoch, and the loop has moved on to the next.
+        if state["position"] is not None:  # It belongs to the way in which it was planned.
+            self._turn = state["layout"].get("turn")
         states.check_layout(state["layout"], self._current_layout())
         self._pass = self._pass._replace(epoch=state["epoch"], repeat=state["repeat"])
         self._epochs.count(self._pass)
-        self._go_to(state["position"])
+        self._go_to(own_position(self._feed, state["layout"], self._planned, state["position"]))

@@ -13,10 +13,12 @@ from ..plan import sharding
 from ..plan import state as states
 from ..plan.sharding import Balance
 from ..storage.threads import cpu_count
+from . import trainers
 from .batch.collate import Collate
 from .feed import Feed
 from .iterable import Stream
 from .mixture import Mixture
+from .other_ranks import own_position
 from .pool import Pool
 from .ranks import Ranks
 from .sampler import Sampler
@@ -33,7 +35,8 @@ class Loader:
     """Batches from a dataset: prefetched, sharded by rank, on a device, and resumable.
 
     The epoch advances with its last batch. A loop that was left early starts again where it began:
-    at the start of that epoch, or at a loaded state's place in it.
+    at the start of that epoch, or at a loaded state's place in it. Under Lightning, it follows
+    that trainer's epochs and checkpoints.
 
     Args:
         dataset: A `TFRecordDataset`, a `Subset` or other map-style dataset, a stream or a
@@ -135,29 +138,39 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch that the loop received, as JSON-safe values."""
+        epoch, position = self._place().place()
         return {
             "version": states.VERSION,
             "layout": self._feed.layout(self._workers or 1),
-            "epoch": self.epoch,
-            "position": states.as_lists(self._bookmark.position),
+            "epoch": epoch,
+            "position": states.as_lists(position),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved place. A state from other data or another order is refused."""
+        """Go on from the place that any rank saved. Other data or another order is refused."""
         states.check_version(state)
-        layout = self._feed.layout(self._workers or 1)
-        if state["position"] is None and "rank" in layout:
+        workers, epoch, position = self._workers or 1, state["epoch"], state["position"]
+        layout = self._feed.layout(workers)
+        if position is None and "rank" in layout:
             layout = {"data": layout["data"]}  # Between epochs, a stream can be split in any way.
         states.check_layout(state["layout"], layout)
-        self._place().load(state["epoch"], states.as_lists(state["position"]))
+        if position is not None and "rank" in layout:
+            turn, places = position
+            passes = [states.Pass(epoch, 0, worker, workers) for worker in range(workers)]
+            own = partial(own_position, self._feed, state["layout"])
+            position = turn, list(map(own, passes, places))
+        self._place().load(epoch, states.as_lists(position))
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
         return self._feed.length(self._workers or 1)
 
     def __iter__(self) -> Iterator[Any]:
+        return trainers.follow_lightning(self, self._place(), self._loop)
+
+    def _loop(self, is_followed: bool) -> Iterator[Any]:
         bookmark, workers = self._place(), self._workers or 1
-        if (loop := bookmark.begin()) is None:
+        if (loop := bookmark.begin(is_followed)) is None:
             return
         transfer = self._transfers.current() if self._transfers else None
         collate: Any = self._collate

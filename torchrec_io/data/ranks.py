@@ -5,12 +5,16 @@ from typing import Any
 
 import torch.distributed as dist
 
+from . import trainers
+
 
 class Ranks:
     """A rank and world size, each given or else torch.distributed's or torchrun's.
 
     They are looked up at each use, since a process group may start after a dataset is made.
     """
+
+    _is_whole = False
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._given = rank, world_size
@@ -20,6 +24,15 @@ class Ranks:
     def resolve(self) -> tuple[int, int]:
         rank, size = self._given
         if rank is None and size == 1:
+            return 0, 1
+        if self._is_left_to_trainer():
+            if self._given not in ((None, None), (0, 1)):
+                raise ValueError(
+                    "Accelerate shares this stream out among the ranks, so its own rank= and "
+                    "world_size= would lose records. Leave them out, or give world_size=1."
+                )
+            return 0, 1
+        if self._given == (None, None) and trainers.transformers_counts_examples():
             return 0, 1
         if rank is None or size is None:
             found_rank, found_size = self._detect() or (0, 1)
@@ -32,6 +45,11 @@ class Ranks:
             raise ValueError(f"rank={rank} does not fit world_size={size}.")
         return int(rank), int(size)
 
+    def _is_left_to_trainer(self) -> bool:
+        if self._is_whole:
+            return True
+        return trainers.accelerate_shards() and (self._detect() or (0, 1))[1] > 1
+
     def _detect(self) -> tuple[int, int] | None:
         if dist.is_available() and dist.is_initialized():
             return dist.get_rank(), dist.get_world_size()
@@ -40,5 +58,5 @@ class Ranks:
         return self._inherited
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group of its own.
-        return {**vars(self), "_inherited": self._detect()}
+        # A spawned worker has no process group of its own, and cannot see who started it.
+        return {**vars(self), "_inherited": self._detect(), "_is_whole": self._is_left_to_trainer()}

@@ -5,20 +5,153 @@ wrong. So the data looks at who is calling. tests/interop runs each trainer agai
 """
 
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from itertools import islice
 from types import FrameType
+from typing import Any
+
+from ..plan.state import Bookmark
 
 
-def _callers(*modules: str) -> Iterator[FrameType]:
-    """Yield this thread's running calls in modules whose names end like this, innermost first."""
+def _calls(*names: str) -> Iterator[FrameType]:
+    """Yield this thread's running calls, innermost first, whose full names hold one of these."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_globals.get("__name__", "").endswith(modules):
+        name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+        if any(part in name for part in names):
             yield frame
         frame = frame.f_back
 
 
+def _caller(*names: str) -> Any:
+    """Return the `self` of the innermost such call, or None."""
+    return next((frame.f_locals.get("self") for frame in _calls(*names)), None)
+
+
+# ---- Accelerate's `prepare`, which transformers.Trainer calls by itself ----
+
+_DISPATCHER = "accelerate.data_loader.DataLoaderDispatcher."
+_SHARD = "accelerate.data_loader.IterableDatasetShard."
+_TRAINER = "transformers.trainer.Trainer."
+
+
+def accelerate_shards() -> bool:
+    """Whether the caller wants all of a stream, to share it out among the ranks by itself."""
+    return "accelerate" in sys.modules and any(_calls(_DISPATCHER, _SHARD))
+
+
+def transformers_counts_examples() -> bool:
+    """Whether the caller wants the length of a whole stream, for its logs."""
+    return "transformers" in sys.modules and any(_calls(_TRAINER + "num_examples"))
+
+
+def accelerate_turn() -> int | None:
+    """Return how many items the caller takes from each worker in turn, if that must come out even.
+
+    Accelerate drops the odd samples of a short batch that is not the last, and Trainer ends an
+    epoch after `len(loader)` batches. So workers must not each make a short batch of their own.
+    """
+    if "accelerate" not in sys.modules:
+        return None
+    if (shard := _caller(_SHARD)) is not None:
+        return int(shard.batch_size * (1 if shard.split_batches else shard.num_processes))
+    loader = _caller(_DISPATCHER + "__iter__")
+    if loader is not None and (loader.state.num_processes > 1 or any(_calls(_TRAINER))):
+        return int(loader.batch_size or 1)
+    return None
+
+
+# ---- Lightning, under either of its package names ----
+
+_FETCHER = ".loops.fetchers._DataFetcher."
+
+
 def lightning_guesses_batch_size() -> bool:
     """Whether `self.log` is walking a batch, to weigh it by the length of its first tensor."""
-    frames = _callers("lightning.pytorch.utilities.data", "pytorch_lightning.utilities.data")
-    return any(frame.f_code.co_name == "_extract_batch_size" for frame in frames)
+    return sys._getframe(2).f_code.co_name == "_extract_batch_size"
+
+
+class _Trained:
+    """Counts the batches that Lightning has trained on, which is behind those that it has taken."""
+
+    def __init__(self, progress: Any) -> None:
+        self._total, self._before = progress.total, progress.total.processed
+
+    def __call__(self) -> int:
+        return int(self._total.processed - self._before)
+
+
+def follow_lightning(
+    loader: object, bookmark: Bookmark, loop: Callable[[bool], Iterator[Any]]
+) -> Iterator[Any]:
+    """Return a Loader's `loop(is_followed)`, from where Lightning needs it if that is who asks."""
+    if (fetcher := _caller(_FETCHER)) is None:
+        return loop(False)
+    fit = _caller(".loops.fit_loop._FitLoop.")
+    if fit is None or fetcher is not fit._data_fetcher:
+        bookmark.set_epoch(bookmark.epoch)  # With `limit_val_batches`, the same batches are meant.
+        return loop(False)
+    # With `training_step(dataloader_iter)`, Lightning takes nothing ahead, and counts only steps.
+    batches = loop(hasattr(fetcher, "prefetch_batches"))
+    if any(_calls(_FETCHER + "__next__")):  # The shorter of several loaders goes round again.
+        return batches
+
+    if not hasattr(fit, "is_resuming") and fit.trainer.ckpt_path:
+        warnings.warn("For a Loader to resume exactly, upgrade Lightning to 2.6.", stacklevel=1)
+    if getattr(fit, "is_resuming", False):
+        batches = _resume(fit, loader, bookmark, batches)
+    elif bookmark.is_followed:  # The last epoch is over, even if `limit_train_batches` cut it.
+        bookmark.end_epoch(repeat=fit.trainer.overfit_batches > 0)
+    elif fit.trainer.current_epoch > bookmark.epoch:  # Loaders are made anew for each epoch.
+        bookmark.set_epoch(fit.trainer.current_epoch)
+    bookmark.follow(_Trained(fit.epoch_loop.batch_progress))
+    return batches
+
+
+def _resume(fit: Any, loader: object, bookmark: Bookmark, batches: Iterator[Any]) -> Iterator[Any]:
+    """Put the bookmark where the checkpoint says, and return Lightning's first loop."""
+    progress = fit.epoch_loop.batch_progress
+    is_over = progress.is_last_batch and progress.current.ready == progress.current.processed
+    # From the end of an epoch, Lightning keeps the loaders' states to itself.
+    stateful = [each for each in fit._combined_loader.flattened if hasattr(each, "state_dict")]
+    unloaded = dict(zip(map(id, stateful), fit._combined_loader_states_to_load, strict=False))
+    if "position" in (state := unloaded.get(id(loader), {})):
+        bookmark.load(state["epoch"], state["position"])
+    elif not bookmark.was_loaded:
+        bookmark.load(fit.epoch_progress.current.processed, None)
+        if fit.restarting and not is_over and progress.current.processed:
+            _warn("has no state of this Loader, so its epoch starts again", "an epoch's end")
+    if not fit.restarting and not is_over and bookmark.position is not None:
+        _warn(
+            "ends an epoch that was stopped early, so Lightning leaves out the rest of that",
+            "a step, with ModelCheckpoint(every_n_train_steps=n)",
+        )
+    if is_over or not fit.restarting:
+        bookmark.end_epoch(repeat=fit.trainer.overfit_batches > 0)
+    if not (is_over and fit.restarting):
+        return batches
+    if progress.total.ready == progress.total.processed == progress.total.completed + 1:
+        return _next_epoch(fit.epoch_progress, batches)  # It was saved within the last step.
+    return iter(())  # Lightning enters the finished epoch once more, and would take a batch.
+
+
+def _next_epoch(progress: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    """Lightning moves on to this epoch without counting it as begun, so count it here.
+
+    Otherwise it would take each later checkpoint from an epoch's middle for one from its end.
+    """
+    if progress.total.processed < progress.total.started:  # It is only taking a batch ahead.
+        yield from islice(batches, 1)
+    if progress.total.processed == progress.total.started:
+        progress.increment_ready()
+        progress.increment_started()
+    yield from batches
+
+
+def _warn(problem: str, way_out: str) -> None:
+    warnings.warn(
+        f"This checkpoint {problem}. To go on with exactly the batches of an unbroken run, resume "
+        f"from one that was saved at {way_out}.",
+        stacklevel=1,
+    )

@@ -1,13 +1,15 @@
 """Where a loop stands in its data, and the state that says so."""
 
 import warnings
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 VERSION = 1
 # So many passes over the same batches are no accident.
 _MAX_LOOPS_LEFT_EARLY, _MAX_PEEKS = 2, 5
+_MAX_UNUSED = 2  # The batch that a trainer is working on, and the one that it has taken ahead.
 
 
 class Pass(NamedTuple):
@@ -32,6 +34,8 @@ class Loop:
     position: Any
     rival: "Loop | None"
     """The loop that spoke for the Loader when this one began."""
+    is_followed: bool
+    """Whether a trainer counts which of its batches have been used."""
     batches: int = 0
     is_open: bool = True
 
@@ -50,7 +54,10 @@ class Bookmark:
 
     def __init__(self) -> None:
         self._go_to(0, None)
-        self._has_warned = False
+        self._has_warned = self._is_named = self.was_loaded = False
+        self._count_used: Callable[[], int] | None = None
+        self._handed_out = 0
+        self._before: deque[tuple[int, Any]] = deque(maxlen=_MAX_UNUSED)  # The latest batches.
 
     def _go_to(self, epoch: int, position: Any) -> None:
         self.epoch, self._start = epoch, position  # Each loop begins here.
@@ -66,18 +73,45 @@ class Bookmark:
     def position(self) -> Any:
         return leader.position if (leader := self._leader()) else self._start
 
+    @property
+    def is_followed(self) -> bool:
+        return self._count_used is not None
+
+    def follow(self, count_used: Callable[[], int]) -> None:
+        """Have a trainer say how many of the batches that it takes from now on it has used."""
+        self._count_used, self._handed_out, self.was_loaded = count_used, 0, False
+        self._before.clear()
+
+    def place(self) -> tuple[int, Any]:
+        """Return the epoch and the position after the last batch that was used."""
+        unused = self._handed_out - self._count_used() if self._count_used else 0
+        if unused > 0 and self._before:
+            return self._before[-min(unused, len(self._before))]
+        return self.epoch, self.position
+
+    def end_epoch(self, repeat: bool) -> None:
+        """Leave out the rest of an epoch that is partly used. One that was just named stays."""
+        epoch, position = self.place()
+        moves_on = position is not None and not (repeat or self._is_named)
+        self._go_to(epoch + 1 if moves_on else epoch, None)
+        self._before.clear()
+
     def set_epoch(self, epoch: int) -> None:
         self._left_early = self._peeks = 0
+        self._is_named = True
         # Who saved on an epoch's last batch, and now names that epoch, wants the rest of it.
         self._is_on_spent = epoch == self._spent
         if epoch not in (self.epoch, self._spent):
             self._go_to(epoch, None)
+            self._before.clear()
 
     def load(self, epoch: int, position: Any) -> None:
         self._go_to(epoch, position)
         self._spent = epoch - 1 if position is None else None
+        self._is_named, self.was_loaded = False, True
+        self._before.clear()
 
-    def begin(self) -> Loop | None:
+    def begin(self, is_followed: bool = False) -> Loop | None:
         """Start a loop, unless its epoch has nothing left."""
         if self._is_on_spent:
             self._spent, self._is_on_spent = None, False
@@ -94,10 +128,16 @@ class Bookmark:
             )
         if rival := self._leader():
             rival.rival = None
-        return Loop(self.epoch, self._start, rival)
+        return Loop(self.epoch, self._start, rival, is_followed)
 
     def advance(self, loop: Loop, position: Any) -> None:
         """Note that a loop has received a batch."""
+        if loop.is_followed:
+            self._before.append((loop.epoch, loop.position))
+            self._handed_out += 1
+            self._is_named = False
+        elif loop.batches:  # More than a peek, so it is this loop that counts.
+            self._before.clear()
         loop.position = position
         loop.batches += 1
         if loop.epoch == self.epoch:
@@ -141,8 +181,15 @@ def check_version(state: Mapping[str, Any]) -> None:
 def check_layout(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if saved.get("data") != now["data"]:
         raise ValueError("This state was saved from other data, so it cannot be resumed here.")
+    saved, now = _on_any_rank(saved), _on_any_rank(now)
     if changes := [f"{k}={saved.get(k)}, not {v}" for k, v in now.items() if saved.get(k) != v]:
-        advice = "Resume with the same settings."
-        if "rank" in now:
-            advice += " In the middle of a stream, each rank saves and loads its own state."
-        raise ValueError(f"This state was saved with {'; '.join(changes)}. {advice}")
+        raise ValueError(
+            f"This state was saved with {'; '.join(changes)}. Resume with the same settings."
+        )
+
+
+def _on_any_rank(layout: Mapping[str, Any]) -> dict[str, Any]:
+    shared = {name: value for name, value in layout.items() if name != "rank"}
+    if "streams" in shared:
+        shared["streams"] = list(map(_on_any_rank, shared["streams"]))
+    return shared

@@ -1,0 +1,216 @@
+"""On one rank, where a stream may have no length, so that Lightning takes a batch ahead."""
+
+import logging
+import warnings
+from functools import partial
+
+import pytest
+import torch
+
+import torchrec_io as tio
+from tests.support import ID, example, floats, id_batches, ints, numbered, write
+
+lightning = pytest.importorskip("lightning", reason="needs the interop extra")
+
+from tests.interop.fits import (  # noqa: E402
+    ENDLESS,
+    LOADERS,
+    Module,
+    fit,
+    resumes_exactly,
+    savers,
+    stream,
+    trainer,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:This (Loader|checkpoint)")
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.WARNING, "lightning.pytorch")
+    warnings.filterwarnings("ignore", module="lightning")
+
+
+@pytest.fixture
+def files(tmp_path):
+    return numbered(tmp_path / "data", [7, 4])
+
+
+def epochs(loader, count, limit=None):
+    """The batches of a loop that no trainer has a hand in."""
+    batches = []
+    for epoch in range(count):
+        loader.set_epoch(epoch)
+        batches += id_batches(batch for _, batch in zip(range(limit or 99), loader, strict=False))
+    return batches
+
+
+class Validating(Module):
+    def val_dataloader(self):
+        return LOADERS["dataset"](self.files)
+
+    def validation_step(self, batch):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream", "indexed stream", "steps", "mixture"])
+@pytest.mark.parametrize("end", [{"max_epochs": 3}, {"max_steps": 8}], ids=str)
+def test_each_checkpoint_goes_on_exactly(files, tmp_path, kind, end):
+    if kind == "indexed stream":
+        tio.build_index(files)
+    make = partial(LOADERS[kind.split()[-1]], files)
+    whole = resumes_exactly(partial(Module, make), tmp_path, **end)
+    assert whole == (epochs(make(), 3) if "max_epochs" in end else epochs(make(), 8)[:8])
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream", *ENDLESS])
+def test_a_limited_epoch_has_a_new_order_and_resumes(files, tmp_path, kind):
+    make = partial(LOADERS[kind], files)
+    whole = resumes_exactly(partial(Module, make), tmp_path, max_epochs=4, limit_train_batches=2)
+    assert whole == epochs(make(), 4, limit=2)
+    assert whole[:2] != whole[2:4]
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+@pytest.mark.parametrize("interval", [1.0, 1])
+def test_checkpoints_from_validation_go_on_exactly(files, tmp_path, kind, interval):
+    def module():
+        made = Validating(partial(LOADERS[kind], files))
+        made.files = files
+        return made
+
+    options = {"val_check_interval": interval, "limit_val_batches": 2, "max_epochs": 2}
+    assert resumes_exactly(module, tmp_path, **options) == epochs(LOADERS[kind](files), 2)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_loaders_that_are_made_for_each_epoch_follow_lightnings(files, tmp_path, kind):
+    make, options = partial(LOADERS[kind], files), {"reload_dataloaders_every_n_epochs": 1}
+    whole = resumes_exactly(partial(Module, make), tmp_path, max_epochs=3, **options)
+    assert whole == epochs(make(), 3)
+
+
+def test_the_shorter_of_two_loaders_goes_round_and_resumes(files, tmp_path):
+    def make():
+        return [LOADERS["dataset"](files), tio.Loader(tio.TFRecordDataset(files, ID), 2)]
+
+    whole = resumes_exactly(partial(Module, make), tmp_path, max_epochs=2)
+    assert [batch[:3] for batch in whole] == [b[:3] for b in epochs(make()[0], 4)]
+
+
+@pytest.mark.parametrize("options", [{}, {"limit_train_batches": 2}], ids=str)
+def test_the_recipe_of_version_0_1_is_right_too(files, tmp_path, options):
+    class Recipe(Module):
+        def train_dataloader(self):
+            data = stream(files)
+            data.set_epoch(self.current_epoch)
+            self.loader = tio.Loader(data, 4)
+            return self.loader
+
+        def on_train_epoch_start(self):
+            self.loader.set_epoch(self.current_epoch)
+
+    whole = resumes_exactly(partial(Recipe, None), tmp_path, max_epochs=3, **options)
+    assert whole == epochs(LOADERS["stream"](files), 3, *options.values())
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+@pytest.mark.parametrize("saver", ["callback", "user"])
+def test_a_run_in_stages_of_max_steps_is_the_unbroken_one(files, tmp_path, kind, saver):
+    make, seen, checkpoint = partial(LOADERS[kind], files), [], None
+    for steps in (2, 3, 4, 9, 11):
+        stage = trainer(savers(tmp_path)[1], max_steps=steps)
+        stage.fit(module := Module(make), ckpt_path=checkpoint)
+        seen += module.seen
+        checkpoint = tmp_path / f"epoch-step={steps}.ckpt"
+        if saver == "user":
+            stage.save_checkpoint(checkpoint)
+    assert seen == epochs(make(), 4)[:11]
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_a_run_that_is_resumed_after_every_step_is_the_unbroken_one(files, tmp_path, kind):
+    make, seen, checkpoint = partial(LOADERS[kind], files), [], None
+    for step in range(1, 10):
+        folder = tmp_path / str(step)
+        seen += fit(Module(make), savers(folder)[0], checkpoint=checkpoint, max_epochs=3)[:1]
+        checkpoint = folder / f"step-step={step}.ckpt"
+    assert seen == epochs(make(), 3)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "stream"])
+def test_a_step_that_failed_is_taken_again(files, tmp_path, kind):
+    class Failing(Module):
+        def training_step(self, batch):
+            if self.global_step == self.fails_at:
+                raise MemoryError
+            return super().training_step(batch)
+
+    make, seen, checkpoint = partial(LOADERS[kind], files), [], None
+    for step in (1, 2, 3, 7):
+        module = Failing(make)
+        module.fails_at = step
+        saver = lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path, f"failed-{step}")
+        with pytest.raises(MemoryError):
+            trainer(saver, max_epochs=3).fit(module, ckpt_path=checkpoint)
+        seen, checkpoint = seen + module.seen, saver.ckpt_path
+    assert seen + fit(Module(make), checkpoint=checkpoint, max_epochs=3) == epochs(make(), 3)
+
+
+def test_an_epoch_that_lightning_abandons_is_warned_of(files, tmp_path):
+    make = partial(LOADERS["stream"], files)
+    fit(Module(make), savers(tmp_path)[1], max_steps=1)
+    with pytest.warns(UserWarning, match="stopped early.*every_n_train_steps"):
+        rest = fit(Module(make), checkpoint=tmp_path / "epoch-step=1.ckpt", max_epochs=2)
+    assert rest == epochs(make(), 2)[3:]
+
+
+def test_a_checkpoint_from_another_kind_of_loader_is_warned_of(files, tmp_path):
+    stock = partial(torch.utils.data.DataLoader, tio.TFRecordDataset(files, ID), 4)
+    fit(Module(stock), savers(tmp_path)[0], max_epochs=2)
+    make = partial(LOADERS["dataset"], files)
+    with pytest.warns(UserWarning, match="no state of this Loader"):
+        rest = fit(Module(make), checkpoint=tmp_path / "step-step=4.ckpt", max_epochs=2)
+    assert rest == epochs(make(), 2)[3:5]
+
+
+def test_overfitting_keeps_its_batches(files):
+    make = partial(LOADERS["dataset"], files)
+    assert fit(Module(make), max_epochs=3, overfit_batches=2) == 3 * epochs(make(), 1, limit=2)
+
+
+@pytest.fixture
+def ragged(tmp_path):
+    """Two batches, with means of 0 and 1. The very first row is far the longest."""
+    rows = [example(x=floats(*[0.5] * (1 if n else 9)), id=ints(n // 4)) for n in range(8)]
+    features = {"x": tio.VarLen("float32"), **ID}
+    return tio.Loader(tio.TFRecordDataset(write(tmp_path / "ragged", rows), features), 4)
+
+
+class Logging(lightning.LightningModule):
+    def validation_step(self, batch):
+        self.dtypes = batch["x"].values.dtype, batch["x"].offsets.dtype
+        self.log("mean", batch["id"].float().mean())
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("bf16-true", torch.bfloat16), ("64-true", torch.float64)]
+)
+def test_a_ragged_is_cast_and_counts_as_its_rows(ragged, precision, dtype):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Trying to infer")
+        (logged,) = trainer(precision=precision).validate(
+            module := Logging(), ragged, verbose=False
+        )
+    assert (logged, module.dtypes) == ({"mean": 0.5}, (dtype, torch.int64))
+
+
+def test_fabric_casts_and_moves_a_ragged(ragged):
+    class Model(torch.nn.Module):
+        def forward(self, batch):
+            return str(batch["x"].values.dtype)
+
+    batch, fabric = next(iter(ragged)), lightning.Fabric(accelerator="cpu", precision="bf16-mixed")
+    assert fabric.setup_module(Model())(batch) == "torch.bfloat16"
+    assert lightning.fabric.utilities.move_data_to_device(batch, "meta")["x"].offsets.is_meta
