@@ -4,12 +4,18 @@ import pickle
 import shutil
 import signal
 import struct
+import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import torchrec_io as tio
+from tests.codec.test_engines import mutated
+from tests.codec.test_engines import payloads as odd_payloads
 from tests.data.steps.episodes import (
     FEATURES,
     SMALL,
@@ -242,6 +248,28 @@ def test_rare_encodings_give_what_protobuf_says(tmp_path, engine):
         [0.5, 2] * 9,
         [b"x", b"y" * 999] * 9,
     ]
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(odd_payloads | mutated(), min_size=1, max_size=3),
+    st.sampled_from([("i", "int64"), ("f", "float32"), ("b", bytes)]),
+    st.booleans(),
+)
+def test_any_encoding_gives_the_steps_of_the_whole_record(records, key, is_list):
+    name, spec = key[0], tio.VarLen(key[1])
+    # With a feature list among the specs, the dataset reads the same sections as the index.
+    features = {name: tio.FeatureList(spec) if is_list else spec}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        path = write(Path(folder, "part"), records)
+        try:
+            whole = tio.TFRecordDataset(path, features | {"none": tio.FeatureList(spec)})[:]
+        except tio.FeatureError:
+            with pytest.raises(tio.FeatureError):
+                tio.Steps(tio.TFRecordDataset(path, features), group=None)
+        else:
+            found = tio.Steps(tio.TFRecordDataset(path, features), group=None).column(name)
+            assert repr(plain(found)) == repr([s for steps in plain(whole[name]) for s in steps])
 
 
 def test_many_shards_need_few_descriptors(tmp_path, few_files):

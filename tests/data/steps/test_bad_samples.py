@@ -48,11 +48,25 @@ def test_an_undecodable_frame_names_its_step_or_is_replaced(tmp_path):
     assert found[:4] == [(0, 0), (0, 1), (0, 2), (1, 0)] and found[4] in found[:4]
 
 
-def test_an_episode_that_is_damaged_when_indexed_is_an_error_or_left_out(data):
+@pytest.mark.parametrize("shift", [-10, 900], ids=["header", "frame"])
+def test_an_episode_that_is_damaged_when_indexed_is_an_error_or_left_out(data, shift):
     path = data / "part-000"
-    flip(path, path.read_bytes().index(png(pixels(2, 1))) + 100)
+    flip(path, path.read_bytes().index(payload(2, 3)) + shift)
     with pytest.warns(UserWarning, match="record 2 .* gives no steps"):
         assert read(path, on_error="replace") == EXPECTED[:4] + EXPECTED[7:]
     for attempt in (lambda: steps_of(path), lambda: tio.build_index(path, steps=True)):
         with pytest.raises(tio.CorruptRecordError, match=r"record 2 .* fails its checksum"):
             attempt()
+
+
+def test_an_episode_that_keep_cannot_be_shown_is_left_out(tmp_path):
+    tensors = [b"\xff", b"\x08\x01\x12\x00\x22\x04\0\0\x80?"]  # No TensorProto, and the float 1.
+    payloads = [payload(e, 1, **{"steps/x": strings(tensors[e % 2])}) for e in range(6)]
+    features = {
+        "id": tio.Fixed("int64"),
+        "steps/x": tio.VarLen(tio.SerializedTensor("float32", ())),
+    }
+    episodes = tio.TFRecordDataset(write(tmp_path / "part", payloads), features, on_error="replace")
+    with pytest.warns(UserWarning, match="left out"):
+        steps = tio.Steps(episodes, prepare=dict, keep=lambda episode: episode["steps/x"] == 1)
+    assert places([steps[:]]) == [(1, 0), (3, 0), (5, 0)]

@@ -113,6 +113,12 @@ def test_steps_of_any_size_batch_as_their_spec_says(tmp_path):
     assert plain(batch["cloud"]) == [[[0, 0, 0], [0, 0, 9]], [[0, 0, 9], [0, 0, 9]]]
 
 
+def test_hashed_strings_have_windows(tmp_path):
+    episodes = dataset(tmp_path, [5, 2], {"steps": {"text": tio.VarLen(tio.Hash(10**9), pad=0)}})
+    windows = {"steps/text": [-2, 0]}
+    check(tio.Steps(episodes, windows, edge="zero"), cut(plain(list(episodes)), windows, "zero"))
+
+
 def test_other_features_are_passed_on_and_names_stay_flat(tmp_path):
     more = {"tags": ints(4, 5), "steps/rate": floats(15), "map": strings(png(pixels(9, 9)))}
     features = {
