@@ -10,7 +10,7 @@ from ..codec import memory
 from ..codec.interface import FRAMING, HEADER, NO_DATA, Array
 from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
-from ..storage import compression
+from ..storage import compression, kinds
 from ..storage.files import Source
 from . import resync
 from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, WAY_OUT, Records, too_large
@@ -246,7 +246,7 @@ class Scanner:
         )
 
     def _refuse_other_formats(self) -> None:
-        if seems := compression.recognise(self._buffer[:512].tobytes()):
+        if seems := kinds.recognise(self._buffer[:512].tobytes(), self.source.location.basename):
             inside = f"inside its {self.compression} compression, " if self.compression else ""
             raise CorruptRecordError(
                 f"{self._place()}: this is no TFRecord file; {inside}it seems to be {seems}."

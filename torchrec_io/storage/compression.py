@@ -17,22 +17,6 @@ _ZlibError: type[Exception] = _fast_zlib.error  # type: ignore[assignment]
 WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 _INPUT, _OUTPUT = 1 << 17, 1 << 19
 
-_SIGNATURES = [
-    (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the data with `git lfs pull`"),
-    (0, b"PK\x03\x04", "a ZIP archive. Unpack it first"),
-    (0, b"PK\x05\x06", "a ZIP archive. Unpack it first"),
-    (257, b"ustar", "a tar archive. Unpack it first"),
-    (0, b"PAR1", "a Parquet file. Read it with pyarrow"),
-    (0, b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f", "an ArrayRecord file. Read it with array_record"),
-    (0, b"\x89HDF\r\n", "an HDF5 file. Read it with h5py"),
-    (0, b"\x93NUMPY", "a NumPy array. Read it with numpy.load"),
-    (0, b"\x89PNG\r\n", "a PNG image"),
-    (0, b"\xff\xd8\xff\xe0", "a JPEG image"),
-    (0, b"\x28\xb5\x2f\xfd", "compressed with Zstandard. Decompress it first"),
-    (0, b"\xfd7zXZ\0", "compressed with xz. Decompress it first"),
-    (4, b"1AY&SY", "compressed with bzip2. Decompress it first"),
-]
-
 
 class InflateError(Exception):
     """Compressed data is damaged or cut short."""
@@ -49,20 +33,6 @@ def detect(head: bytes) -> str | None:
     if len(head) > 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
         # Two bytes are weak evidence: a small length with a damaged CRC is the likelier story.
         return "ZLIB" if any(head[3:8]) or head[2] == 3 else None
-    return None
-
-
-def recognise(head: bytes) -> str | None:
-    """Say what a file that is no TFRecord file seems to be, and what to do with it."""
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<?xml")):
-        kind = "an XML document" if text.startswith(b"<?") else "an HTML page"
-        return f"{kind}, perhaps from a download that failed. Download it again"
-    for at, signature, description in _SIGNATURES:
-        if head.startswith(signature, at):
-            return description
-    if head and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head[:256]):
-        return "text" if len(head) > 1 else None
     return None
 
 
