@@ -1,9 +1,11 @@
 import gc
 import gzip
+import io
 import os
 import zlib
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from hypothesis import given
@@ -130,3 +132,90 @@ def test_large_integers_and_empty_arrays_come_back_exactly(tmp_path):
         writer.write({"big": [2**63 + 1, 1], "none": np.zeros((0, 4))})
     sample = tio.TFRecordDataset(tmp_path / "out", features)[0]
     assert (sample["big"].tolist(), len(sample["none"])) == ([2**63 + 1, 1], 0)
+
+
+@pytest.mark.parametrize(
+    ("spec", "value", "message"),
+    [
+        (tio.Fixed("float32"), 2**24 + 1, "would round the integer 16777217"),
+        (tio.Raw("float64"), np.array([2**63 - 1]), "would round the integer"),
+        (tio.SerializedTensor("bfloat16"), [257], "would round the integer 257"),
+        (tio.VarLen("int64"), [2**53 + 1, 1.0], "among floats"),
+        (tio.Fixed("float32"), 1e39, "does not fit"),
+        (tio.VarLen("int64"), np.ma.array([1, 2], mask=[0, 1]), "mask"),
+        (tio.Raw("float32", default=9.0), np.zeros(0), "read as the default"),
+        (tio.VarLen(tio.Raw("uint8", default=1)), [[1], []], "read as the default"),
+        (tio.Fixed(str), b"\xff", "utf-8"),
+        (tio.SerializedTensor(str), b"\xff", "utf-8"),
+        (tio.Image("I;16"), PIL.Image.new("I", (2, 2), 70000), "does not fit uint16"),
+        (tio.Image("L"), PIL.Image.new("F", (2, 2), 0.5), "does not fit"),
+    ],
+)
+def test_a_value_that_would_come_back_changed_is_refused(tmp_path, engine, spec, value, message):
+    with (
+        tio.TFRecordWriter(tmp_path / "out", {"x": spec}) as writer,
+        pytest.raises(tio.FeatureError, match=message),
+    ):
+        writer.write({"x": value})
+
+
+def test_features_that_contradict_each_other_are_refused(tmp_path):
+    features = {"x": tio.Raw("uint8", ("n",)), "n": tio.Fixed("uint8")}
+    with tio.TFRecordWriter(tmp_path / "a", features) as a, tio.TFRecordWriter(tmp_path / "b") as b:
+        with pytest.raises(tio.FeatureError, match="300 does not fit uint8"):
+            a.write({"x": [0] * 300})
+        with pytest.raises(tio.FeatureError, match="both nested and flat"):
+            b.write({"a/b": 1, "a": {"b": 2}})
+
+
+def test_integers_of_mixed_types_are_not_rounded(tmp_path):
+    with tio.TFRecordWriter(tmp_path / "out") as writer:
+        writer.write({"i": [np.uint64(2**53 + 1), -1]})
+    assert (tmp_path / "out").read_bytes() == framed(example(i=ints(2**53 + 1, -1)))
+
+
+def test_of_an_encoded_image_only_the_header_is_checked(tmp_path):
+    content = io.BytesIO()
+    PIL.Image.effect_noise((64, 64), 50).save(content, "JPEG")
+    with tio.TFRecordWriter(tmp_path / "out", {"x": tio.Image()}) as writer:
+        writer.write({"x": content.getvalue()[:-500]})
+        with pytest.raises(tio.FeatureError):
+            writer.write({"x": content.getvalue()[:30]})
+    assert (tmp_path / "out").read_bytes() == framed(example(x=strings(content.getvalue()[:-500])))
+
+
+EDGES = [0, 1, -1, 127, 128, 256, 2**24, 2**24 + 1, 2**31, 2**63 - 1, 2**63, -(2**63), True, 1.0]
+EDGES += [0.1, 1e39, -np.inf, b"", b"\xff" * 200, "é", "\ud800", None, np.int32(-3), np.float32(2)]
+VALUES = [
+    *EDGES,
+    *([a, b] for a in EDGES[::2] for b in EDGES[1::4]),
+    *(np.arange(-1, 3).astype(t) for t in ("i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", ">i8")),
+    *([], (), (1, 2), range(2), {"a": 1}, np.zeros(0), np.eye(2), np.arange(4)[::2], np.array(7)),
+    *(torch.tensor(5), torch.ones(2), torch.ones(2, requires_grad=True), np.bytes_(b"ab")),
+    *(list(range(20_000)), memoryview(np.arange(2)), bytearray(b"ab"), np.datetime64(1, "s")),
+]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        None,
+        *(tio.Fixed(t) for t in ("int64", "uint8", "uint64", "bool", "float32", "float16", str)),
+        *(tio.VarLen(t) for t in ("int64", "int32", "float32", bytes)),
+        *(tio.Fixed("int64", 2), tio.VarLen("float32", 2), tio.Raw("int64"), tio.Hash(5)),
+    ],
+    ids=repr,
+)
+def test_both_engines_write_and_refuse_the_same(tmp_path, monkeypatch, spec):
+    pytest.importorskip("torchrec_io.codec._native")
+    outcomes = []
+    for engine in ("native", "python"):
+        monkeypatch.setenv("TORCHREC_IO_ENGINE", engine)
+        with tio.TFRecordWriter(tmp_path / engine, spec and {"x": spec}) as writer:
+            for value in VALUES:
+                try:
+                    writer.write({"x": value})
+                except tio.FeatureError as error:
+                    writer.write(str(error).partition("cannot")[2].encode(errors="replace"))
+        outcomes.append(list(tio.TFRecordStream(tmp_path / engine, bytes)))
+    assert outcomes[0] == outcomes[1]

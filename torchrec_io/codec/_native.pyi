@@ -1,5 +1,6 @@
 """The C extension. Arrays are contiguous, and int64 unless they hold bytes or are described."""
 
+from collections.abc import Callable
 from typing import Any
 
 from .interface import Array
@@ -66,3 +67,15 @@ def parse(
     Returns how many bytes each output needed, whether each key's counts differ, and whether the
     records hold other keys. Unless every output had room, their contents mean nothing.
     """
+
+def encode(
+    keys: tuple[str, ...],
+    values: tuple[Any, ...],
+    rules: bytes,
+    array_types: frozenset[type],
+    other: Callable[[int, Any], bytes],
+    /,
+) -> bytes:
+    """As `Engine.try_encode`. It reads the buffers of only these exact types."""
+
+def framed(payload: bytes, /) -> bytes: ...

@@ -51,6 +51,20 @@ class Key(NamedTuple):
     """Unless 0, an engine may give what `hash_buckets` would, instead of the bytes values."""
 
 
+class Rule(NamedTuple):
+    """The plain values that an engine may encode by itself for one feature. By default, none."""
+
+    kind: int = 0
+    low: int = 0
+    high: int = 0
+    """The bounds of an integer."""
+    size: int = 0
+    is_fixed: bool = False
+    """Whether there are exactly `size` values, and not any multiple of it."""
+    is_text: bool = False
+    """Whether strings must be `str`."""
+
+
 class Query:
     """The keys to read from each record. No two may share both name and `is_list`."""
 
@@ -183,6 +197,22 @@ class Engine(Protocol):
         self, buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array
     ) -> None:
         """Like `gather`, where span i lies in `buffers[owners[i]]`."""
+
+    def framed(self, payload: bytes) -> bytes:
+        """Return a payload as a record."""
+
+    def try_encode(
+        self,
+        keys: tuple[str, ...],
+        values: tuple[Any, ...],
+        rules: bytes,
+        other: Callable[[int, Any], bytes],
+    ) -> bytes | None:
+        """Return a Features message, or None to leave it all to the caller.
+
+        `rules` is a `Rule` for each key, as int64s, or is empty to go by the values' types. For a
+        value that is unusual or breaks its rule, `other(position, value)` gives the Feature.
+        """
 
     def try_parse(
         self, records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate

@@ -1,5 +1,6 @@
 """The native engine: allocates outputs for the C extension, and hands it whole batches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from .interface import (
 
 NAME = "native"
 
+_ARRAY_TYPES = frozenset({np.ndarray, np.int32, np.int64, np.float32, np.float64})
 _INT64 = np.dtype(np.int64)
 _DTYPES: dict[Kind, np.dtype[Any]] = {
     Kind.BYTES: np.dtype(np.uint8),
@@ -80,6 +82,15 @@ def split(items: list[Any], offsets: Array) -> list[list[Any]]:
 
 def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array) -> None:
     _native.collect(buffers, owners, starts, ends, out)
+
+
+framed = _native.framed
+
+
+def try_encode(
+    keys: tuple[str, ...], values: tuple[Any, ...], rules: bytes, other: Callable[[int, Any], bytes]
+) -> bytes | None:
+    return _native.encode(keys, values, rules, _ARRAY_TYPES, other)
 
 
 def try_parse(

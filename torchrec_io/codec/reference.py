@@ -3,6 +3,7 @@
 import errno
 import os
 import struct
+from collections.abc import Callable
 from itertools import groupby, pairwise
 from typing import Any, BinaryIO
 
@@ -49,6 +50,10 @@ def frame(payload: bytes) -> tuple[bytes, bytes]:
     length = struct.pack("<Q", len(payload))
     header = length + struct.pack("<I", mask(crc32c(length)))
     return header, struct.pack("<I", mask(crc32c(payload)))
+
+
+def framed(payload: bytes) -> bytes:
+    return payload.join(frame(payload))
 
 
 def payload_length(data: Array | bytes, at: int = 0) -> int | None:
@@ -189,6 +194,12 @@ def contents(feature: Any) -> tuple[Kind | None, Any]:
     """Return a Feature message's kind and values."""
     field = feature.WhichOneof("kind")
     return (None, ()) if field is None else (_KINDS[field], getattr(feature, field).value)
+
+
+def try_encode(
+    keys: tuple[str, ...], values: tuple[Any, ...], rules: bytes, other: Callable[[int, Any], bytes]
+) -> bytes | None:
+    return None  # This engine leaves every value to its spec.
 
 
 def try_parse(

@@ -65,6 +65,10 @@ class Blob(Spec):
     @abstractmethod
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes: ...
 
+    def _one_of_many(self, size: int) -> "Blob":
+        """Return the spec to suggest for each of several values, of which one has `size` bytes."""
+        return self
+
     def _no_items(self) -> Array:
         shape = [dim or 0 for dim in self._shape or ()]
         return np.empty((0, *shape), dtypes.DTYPES[self._dtype or "float32"])
@@ -102,7 +106,9 @@ class Blob(Spec):
         if column.width != 1:
             bad = counts != 1 if self.default is None else counts > 1
             if counts[row := int(bad.argmax())] > 1:
-                raise Misfit(row, f"holds {counts[row]} values, not one. Use VarLen({self!r}).")
+                start, end = spans[counts[:row].sum()]
+                item = self._one_of_many(int(end - start))
+                raise Misfit(row, f"holds {counts[row]:,} values, not one. Use VarLen({item!r}).")
             if bad[row]:
                 raise Misfit(row, "has no value.", missing=True)
         if self.default is None:

@@ -48,18 +48,29 @@ def as_array(value: Any) -> Array:
         if str(value.dtype) == "torch.bfloat16":
             return (value.float().numpy().view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)  # type: ignore[no-any-return]
         value = value.numpy()
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("its mask would be lost. Give value.filled(...)")
     array = np.asarray(value)
-    if array.dtype == np.float64 and not isinstance(value, np.ndarray) and (array >= 2**63).any():
-        # NumPy makes floats of integers that do not all fit int64, and so rounds them.
-        items = np.array(value, object)
-        if all(isinstance(item, int | np.integer) for item in items.flat):
-            if array.min() < 0:
-                raise ValueError("no one dtype holds these integers")
-            array = items.astype(np.uint64)
+    if array.dtype == np.float64 and isinstance(value, list | tuple | range):
+        array = _with_exact_integers(value, array)
     if array.dtype.name == "bfloat16":  # ml_dtypes, as JAX and TensorFlow use.
         return array.view(BFLOAT16)
     if array.dtype.kind not in "biufc" and array.dtype != BFLOAT16:
         raise ValueError(f"expected numbers, but found {type(value).__name__} {value!r:.60}")
+    return array
+
+
+def _with_exact_integers(value: Any, array: Array) -> Array:
+    """NumPy rounds integers to floats if they share no type, or lie among floats."""
+    if not (np.abs(array) >= 2**53).any():
+        return array
+    items = [i.item() if hasattr(i, "item") else i for i in np.array(value, object).flat]
+    if all(isinstance(item, int) for item in items):
+        if min(items) < 0 and max(items) >= 2**63:
+            raise ValueError("no one dtype holds these integers")
+        return np.array(items, np.uint64 if max(items) >= 2**63 else np.int64).reshape(array.shape)
+    if rounded := [item for item in items if isinstance(item, int) and float(item) != item]:
+        raise ValueError(f"{rounded[0]} would be rounded, as it lies among floats")
     return array
 
 
@@ -102,6 +113,22 @@ def exactly(value: Any, dtype: np.dtype[Any]) -> Array:
     result, bad = convert(array, dtype)
     if bad is not None:
         raise ValueError(f"{numbers(array).flat[bad]} does not fit {name_of(dtype)}")
+    return result
+
+
+def for_writing(value: Any, dtype: np.dtype[Any]) -> Array:
+    """Like `exactly`, but only floats may be rounded: an integer may be an id."""
+    array = as_array(value)
+    result = exactly(array, dtype)
+    if array.dtype.kind in "iu" and dtype.kind in "fVc":
+        with np.errstate(invalid="ignore"):
+            floats = numbers(result).real.astype(np.float64)
+            bad = (floats.astype(array.dtype) != array) | (floats >= np.iinfo(array.dtype).max + 1)
+        if bad.any():
+            raise ValueError(
+                f"{name_of(dtype)} would round the integer {array.flat[bad.argmax()]}. Give it an "
+                "integer spec, or pass it as a float"
+            )
     return result
 
 

@@ -135,6 +135,8 @@ class Image(Blob):
             value = PIL.Image.fromarray(
                 pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
             )
+        if value.mode in ("I", "F"):  # Pillow would clip the one, and fail on the other.
+            value = PIL.Image.fromarray(dtypes.exactly(np.asarray(value), np.dtype(np.uint16)))
         out = io.BytesIO()
         (value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value).save(out, "PNG")
         return out.getvalue()

@@ -75,7 +75,7 @@ def write(value: Any, dtype: str) -> tuple[Stored, tuple[int, ...]]:
         for string in strings if dtype == "str" else ():
             string.decode()
         return strings, shape
-    array = dtypes.exactly(value, dtypes.DTYPES[dtype])
+    array = dtypes.for_writing(value, dtypes.DTYPES[dtype])
     stored = dtypes.exactly(array, np.dtype(np.float32 if kind is Kind.FLOAT else np.int64))
     if dtype == "float64" and not np.array_equal(stored, array, equal_nan=True):
         raise ValueError("a float_list holds float32, which would round it. Use Raw('float64')")

@@ -67,6 +67,15 @@ class Raw(Blob):
         dims = [self.shape] if isinstance(self.shape, str) else self.shape
         return tuple(dim for dim in dims if isinstance(dim, str))
 
+    def _one_of_many(self, size: int) -> "Raw":
+        itemsize = dtypes.DTYPES[self.dtype].itemsize
+        whole = math.prod(dim or 1 for dim in self._shape or ()) * itemsize
+        if size >= whole and size != itemsize:
+            return self
+        # Some writers store each pixel, or each row, as a value of its own.
+        shape = () if size == itemsize else (-1,)
+        return Raw(self.dtype, shape, byteorder=self.byteorder, key=self.key)
+
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         sizes, shapes = spans[:, 1] - spans[:, 0], self._stored_shapes(len(spans), context)
         if len(shapes) == 1 and (size := common_count(sizes)) is not None:
@@ -124,7 +133,9 @@ class Raw(Blob):
         return array.byteswap(inplace=True) if self.byteorder == "big" else array
 
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
-        array = dtypes.exactly(value, dtypes.DTYPES[self.dtype])
+        array = dtypes.for_writing(value, dtypes.DTYPES[self.dtype])
+        if not array.size and self.default is not None and self._default().size:
+            raise ValueError("it is empty, so it would be read as the default. Leave out default=")
         if self.shape != (-1,):
             self._check_shape(array.shape)
         if isinstance(self.shape, str):

@@ -185,11 +185,13 @@ class SerializedTensor(Blob):
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
         if self.dtype in ("bytes", "str") or (self.dtype is None and lists.is_text(value)):
             strings, shape = lists.flat_strings(value)
+            for string in strings if self.dtype == "str" else ():
+                string.decode()
             dtype, body = "bytes", b"".join(wire.field(8, string) for string in strings)
         else:
             array = dtypes.as_array(value)
             dtype = self.dtype or dtypes.name_of(array.dtype.newbyteorder("="))
-            array, shape = dtypes.exactly(array, dtypes.DTYPES[dtype]), array.shape
+            array, shape = dtypes.for_writing(array, dtypes.DTYPES[dtype]), array.shape
             body = wire.field(4, array.tobytes()) if array.size else b""
         self._check_shape(shape)
         return _header(dtype, shape) + body

@@ -1,6 +1,7 @@
 """Writing protobuf's wire format. Building messages instead would touch each float in Python."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,7 +20,12 @@ def varint(number: int) -> bytes:
 
 def field(number: int, body: bytes) -> bytes:
     """Encode a string, a message or a packed list."""
-    return b"".join([varint(number << 3 | 2), varint(len(body)), body])
+    return _heading(number, len(body)) + body
+
+
+@lru_cache(maxsize=4096)
+def _heading(number: int, size: int) -> bytes:
+    return varint(number << 3 | 2) + varint(size)
 
 
 def _varints(values: Array) -> bytes:

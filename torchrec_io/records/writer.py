@@ -1,102 +1,176 @@
 """Writing payloads into shards that appear only when all are complete."""
 
+import mmap
 import os
+import threading
 import warnings
 import weakref
 import zlib
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NoReturn
 
-from ..codec.reference import frame
+from .. import codec
 from ..storage.cache import partial_path
 from ..storage.compression import WINDOW_BITS
 from ..storage.files import LocalPath, StrPath
 from ..storage.locate import locate
 from ..storage.patterns import shard_name
+from . import publish
+
+_BUFFER = 1 << 18
 
 
 class ShardWriter:
+    """Any thread may use it, but only in the process that made it.
+
+    A forked copy never takes the lock, which it may have inherited held, and never touches the
+    files. They are unbuffered for the same reason: a copy of a buffer would be flushed at exit.
+
+    Attributes:
+        count: The records written so far.
+        paths: The files, once they have their names.
+    """
+
     def __init__(self, path: StrPath, compression: str | None, shard_size: int | None) -> None:
         if compression and str(compression).upper() not in WINDOW_BITS:
             raise ValueError(f'compression must be None, "GZIP" or "ZLIB", not {compression!r}.')
-        if shard_size is not None and shard_size < 1:
-            raise ValueError(f"shard_size must be at least 1, not {shard_size}.")
+        if shard_size is not None and (shard_size < 1 or shard_size % 1):
+            raise ValueError(f"shard_size must be a whole number, at least 1, not {shard_size}.")
         location = locate(path)
         if not isinstance(location, LocalPath):
             raise ValueError(f"Cannot write to {location.name}: write locally, then upload.")
-        if not location.basename or (shard_size is None and os.path.isdir(location.path)):
+        if not location.basename:
             raise IsADirectoryError(f"{location.name} is a folder. Give the name of a file.")
+        self.count = 0
+        self.paths: list[Path] = []
         self._path = Path(location.path)
+        self._folder = (self._path if shard_size else publish.target_of(self._path)).parent
         self._window_bits = WINDOW_BITS[compression.upper()] if compression else None
         self._shard_size = shard_size
-        self._count = 0
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._has_refused = mmap.mmap(-1, 1)  # Forked copies share this byte with their parent.
+        self._failure: BaseException | None = None
         self._partials: list[Path] = []
+        self._framed, self._buffer = codec.active().framed, bytearray()
         self._compressor: Any = None
-        self._unclosed = weakref.finalize(self, _warn_unclosed, self._path, self._partials)
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file: BinaryIO | None = None
+        self._unclosed = weakref.finalize(
+            self, _warn_unclosed, self._path, self._partials, self._pid
+        )
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._file: FileIO | None = None
         self._begin_shard()
 
     def write(self, payload: bytes) -> None:
-        if self._file is None:
-            raise ValueError("The writer is closed.")
-        try:
-            if self._count == self._shard_size:
-                self._end_shard(self._file)
-                self._begin_shard()
-            header, footer = frame(payload)
-            for part in (header, payload, footer):
-                self._file.write(self._compressor.compress(part) if self._compressor else part)
-        except BaseException:
-            self.discard()  # Half a record may be out, so nothing can follow it.
-            raise
-        self._count += 1
+        if os.getpid() != self._pid:
+            self._refuse_other_process()
+        record = self._framed(payload)
+        with self._lock:
+            if self._file is None:
+                self._raise_any_failure()
+                raise ValueError("The writer is closed.")
+            try:
+                if self._shard_size and self.count == self._shard_size * len(self._partials):
+                    self._end_shard()
+                    self._begin_shard()
+                self._buffer += record
+                self.count += 1
+                if len(self._buffer) >= _BUFFER:
+                    self._flush()
+            except BaseException as error:
+                self._fail(error)  # Half a record may be out, so nothing can follow it.
+                raise
 
-    def close(self) -> list[Path]:
-        """Give the shards their names, and return them."""
-        if self._file is None:
-            return []
-        count = len(self._partials)
-        paths = [self._path]
-        if self._shard_size is not None:
-            paths = [Path(shard_name(str(self._path), i, count)) for i in range(count)]
-        try:
-            self._end_shard(self._file)
-            for partial, path in zip(self._partials, paths, strict=True):
-                os.replace(partial, path)
-        finally:
+    def close(self) -> None:
+        """Give the shards their names."""
+        if os.getpid() != self._pid:
+            self._refuse_other_process()
+        with self._lock:
+            self._raise_any_failure()
+            if self._file is None:
+                return
+            count, paths = len(self._partials), [self._path]
+            if self._shard_size is not None:
+                paths = [Path(shard_name(str(self._path), i, count)) for i in range(count)]
+            try:
+                self._end_shard()
+                publish.replace_all(self._partials, paths)
+            except BaseException as error:
+                self._fail(error)
+                raise
             self.discard()
-        return paths
+            self.paths += paths
+        publish.warn_of_leftovers(self._path, paths)
+        if self._has_refused[0]:
+            warnings.warn(f"Another process's records were left out. {self._rule}", stacklevel=3)
 
     def discard(self) -> None:
         """Remove whatever has not been given its name."""
-        self._unclosed.detach()
-        if self._file is not None:
-            with suppress(OSError):  # On a full disk, closing fails too.
-                self._file.close()
-            self._file = None
-        while self._partials:
-            self._partials.pop().unlink(missing_ok=True)
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            self._unclosed.detach()
+            if self._file is not None:
+                with suppress(OSError):  # On a full disk, closing fails too.
+                    self._file.close()
+                self._file = None
+            while self._partials:
+                self._partials.pop().unlink(missing_ok=True)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(self._rule)
+
+    @property
+    def _rule(self) -> str:
+        return (
+            f"The writer for {self._path} works only in the process that made it. Return the "
+            "samples to that process, or give each process a writer with a path of its own."
+        )
+
+    def _refuse_other_process(self) -> NoReturn:
+        self._has_refused[0] = 1  # A pool may swallow the error.
+        raise RuntimeError(self._rule)
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = error
+        self.discard()
+
+    def _raise_any_failure(self) -> None:
+        if self._failure is not None:
+            raise OSError(
+                f"{self._path} was not written, because of an earlier failure: "
+                f"{self._failure!r}. Start again with a new writer."
+            ) from self._failure
 
     def _begin_shard(self) -> None:
-        partial = partial_path(self._path.parent)
-        self._file = open(partial, "xb")  # noqa: SIM115
+        partial = partial_path(self._folder)
+        self._file = FileIO(partial, "xb")
         self._partials.append(partial)
-        self._count = 0
         if self._window_bits:
             self._compressor = zlib.compressobj(wbits=self._window_bits)
 
-    def _end_shard(self, file: BinaryIO) -> None:
+    def _flush(self) -> None:
+        data, self._buffer = self._buffer, bytearray()
+        self._write_all(self._compressor.compress(data) if self._compressor else data)
+
+    def _write_all(self, data: bytes | bytearray) -> None:
+        assert self._file is not None
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+    def _end_shard(self) -> None:
+        assert self._file is not None
+        self._flush()
         if self._compressor:
-            file.write(self._compressor.flush())
-        file.flush()
-        os.fsync(file.fileno())
-        file.close()
+            self._write_all(self._compressor.flush())
+        os.fsync(self._file.fileno())
+        self._file.close()
 
 
-def _warn_unclosed(path: Path, partials: list[Path]) -> None:
-    if partials:
+def _warn_unclosed(path: Path, partials: list[Path], pid: int) -> None:
+    if partials and os.getpid() == pid:
         warnings.warn(
             f"The writer for {path} was never closed, so the file was not created. Its unfinished "
             f"data is in {', '.join(map(str, partials))}. Use `with`, or call close().",

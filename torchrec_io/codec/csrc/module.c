@@ -332,13 +332,15 @@ static PyObject *py_parse(PyObject *self, PyObject *args) {
     return finish(result, b, 9);
 }
 
+PyObject *py_encode(PyObject *, PyObject *), *py_framed(PyObject *, PyObject *); /* encode.c */
+
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef methods[] = {
     METHOD(crc32c),    METHOD(use_hardware_crc), METHOD(scan),    METHOD(check),
     METHOD(read),      METHOD(gather),           METHOD(parse),   METHOD(hash_buckets),
     METHOD(checksums), METHOD(split_fields),     METHOD(strings), METHOD(split),
-    METHOD(collect),   {NULL},
+    METHOD(collect),   METHOD(encode),           METHOD(framed),  {NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
