@@ -87,6 +87,15 @@ def thousands(value: float) -> str:
     return f"{value / 1000:,.0f}" if value >= 99_500 else f"{value / 1000:.3g}"
 
 
+def writing() -> str:
+    found = json.loads((RESULTS / "writing.json").read_text())["workloads"]
+    rows = []
+    for workload, runs in found.items():
+        ours, *peers = rates = [median(each) for each in runs.values()]
+        rows.append([workload, *map(thousands, rates), f"{ours / max(peers):.2f}"])
+    return table(["", *next(iter(found.values())), "Over the faster"], rows)
+
+
 def tables() -> dict[str, str]:
     scale = json.loads((RESULTS / "scale.json").read_text())
     busy = [name for name in SPEED if "busy_runs" in SPEED[name]["tf.data"]]
@@ -121,6 +130,7 @@ def tables() -> dict[str, str]:
         "epochs": table(["MB after epoch", "1", "2", "10", "20"], epochs),
         "cold": table(["", "Records a second"], [[k, f"{v:,}"] for k, v in scale["cold"].items()]),
         "mixing": table(["", "Classes in a batch of 256"], scale["mixing"].items()),
+        "writing": writing(),
         "other": table(["", "Measured"], other),
         **{name: table(*parts) for name, parts in robots_report.tables().items()},
     }
