@@ -120,7 +120,8 @@ def test_single_samples_before_a_bad_one_are_delivered(paths):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
-def test_a_fork_inherits_no_lock_that_a_job_holds(paths):
+@pytest.mark.parametrize("device", [None, "meta"])
+def test_a_fork_inherits_no_lock_that_a_job_holds(paths, device):
     lock = threading.Lock()
 
     def locking(sample):
@@ -128,7 +129,9 @@ def test_a_fork_inherits_no_lock_that_a_job_holds(paths):
             time.sleep(0.005)
         return sample
 
-    loader = tio.Loader(tio.TFRecordDataset(paths, ID, transform=locking), 2, threads=2)
+    loader = tio.Loader(
+        tio.TFRecordDataset(paths, ID, transform=locking), 2, threads=2, device=device
+    )
     batches = iter(loader)
     for _ in islice(batches, 10):
         if (child := os.fork()) == 0:
@@ -136,12 +139,23 @@ def test_a_fork_inherits_no_lock_that_a_job_holds(paths):
                 assert not lock.locked()
                 with pytest.raises(RuntimeError, match="A fork has no copy"):
                     list(batches)
-                assert len(ids(islice(loader, 1))) == 2
+                assert len(next(iter(loader))["id"]) == 2
                 os._exit(0)
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
-    assert len(ids(batches)) == 60
+    assert len(list(batches)) == 30
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_fork_that_drops_a_loop_leaves_its_parents_workers_running(paths):
+    batches = iter(tio.Loader(tio.TFRecordDataset(paths, ID), 2, num_workers=1))
+    next(batches)
+    if (child := os.fork()) == 0:
+        del batches
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert ids(batches) == list(range(2, 80))
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ class Pool:
         self.helpers = Helpers(self._submit, threads, self._lend_a_hand)
 
     def map(self, jobs: Iterator[Callable[[], _T]], depth: int, bursts: bool) -> Iterator[_T]:
-        """Yield each job's result, with up to `depth` under way. A pool does this only once.
+        """Start the threads, once, and give each job's result, with up to `depth` under way.
 
         Waking the loop costs a fifth of a quick job. With `bursts`, more of those are under way,
         and a loop that has to wait sleeps until several are done.
@@ -48,6 +48,9 @@ class Pool:
         for _ in range(depth):
             self._request()
         self._tasks.put(partial(self._take_turn, jobs))
+        return self._results(depth, bursts)
+
+    def _results(self, depth: int, bursts: bool) -> Iterator[Any]:
         while not self._is_closed:
             if os.getpid() != self._pid:
                 raise RuntimeError("A fork has no copy of a running loop's threads. Start another.")
@@ -169,10 +172,14 @@ def _pause() -> None:
     if threading.get_ident() in _busy:  # A job that forks may be what the others wait for.
         return
     deadline = time.monotonic() + _PAUSE_SECONDS
-    # A thread that sends batches on waits for threads that are older, so it is paused first.
-    for lock in reversed(_busy.copy().values()):
-        if lock.acquire(timeout=max(0, deadline - time.monotonic())):
-            held.append(lock)
+    locks = deque(_busy.copy().values())
+    while len(held) < len(locks) and (left := deadline - time.monotonic()) > 0:
+        if locks[len(held)].acquire(timeout=min(left, 0.05) if held else left):
+            held.append(locks[len(held)])
+        else:  # That thread may be waiting for one that is paused. Begin again with it.
+            locks.rotate(-len(held))
+            while held:
+                held.pop().release()
 
 
 def _resume() -> None:

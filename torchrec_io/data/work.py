@@ -1,5 +1,6 @@
 """A Loader's jobs, and the threads or worker processes that run them."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ from .feed import Feed, Job
 from .pool import Pool, interrupts_held
 from .transfer import handoff, torch_compat
 from .transfer.device import Transfer
+
+
+_inherited: list[Any] = []  # A fork must not even finalise its parent's workers.
 
 
 class Item(NamedTuple):
@@ -73,10 +77,13 @@ class Work(IterableDataset[Any]):
             prefetch_factor=prefetch,
             generator=torch.Generator(),  # It would draw from the global one.
         )
-        batches = [iter(loader)]
+        batches, pid = [iter(loader)], os.getpid()
 
         @stack.callback
         def stop() -> None:  # A traceback can keep the iterator alive, and the workers with it.
+            if os.getpid() != pid:
+                _inherited.append(batches)
+                return
             with interrupts_held():
                 torch_compat.stop_workers(batches.pop())
 
