@@ -16,7 +16,7 @@ from ..codec.interface import Array
 from ..errors import CorruptRecordError
 from ..records.batch import Records, Scattered, join
 from ..records.cursor import Cursor, Piece, Shards
-from ..storage.threads import Helpers
+from ..storage.threads import FOR_REQUESTS, Helpers
 from . import order
 
 BLOCK_RECORDS, BLOCK_BYTES = 1024, 1 << 21
@@ -102,7 +102,10 @@ class _Filler:
             )
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
-            self._read_ahead(self._helpers.width)
+            if (
+                self._helpers is FOR_REQUESTS
+            ):  # A local read is best parsed by the core that made it.
+                self._read_ahead(self._helpers.width)
             self._turns.append(parts)
             for part in parts:
                 self._count += len(part)
