@@ -28,7 +28,8 @@ def read(files: str, crop: tio.Crop, args: argparse.Namespace) -> tio.TFRecordDa
         "image": tio.Image(size=args.size, crop=crop, channels_last=True, key=args.image),
         "label": tio.Fixed(torch.int64, key=args.label),
     }
-    return tio.TFRecordDataset(files, features)
+    # A broken image gets a warning and a stand-in, and does not end the run.
+    return tio.TFRecordDataset(files, features, on_error="replace")
 
 
 class Normalise(nn.Module):

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import runpy
@@ -8,7 +9,7 @@ import PIL.Image
 import pytest
 import torch
 
-from tests.support import FIXTURES, ROOT, example, floats, python, torchrun, write
+from tests.support import FIXTURES, ROOT, example, floats, ints, python, strings, torchrun, write
 
 EXAMPLES = ROOT / "examples"
 OUTPUTS = {
@@ -69,6 +70,15 @@ def test_imagenet_learns_and_resumes_exactly(run, tmp_path):
     first = run(*script, *files, "--stop-after", 17)
     assert len(first.splitlines()) == 1
     assert first + run(*script, *files) == unbroken
+
+
+def test_imagenet_takes_other_keys_and_outlasts_a_broken_image(run, tmp_path):
+    PIL.Image.new("RGB", (40, 30)).save(out := io.BytesIO(), "JPEG")
+    images = [out.getvalue()] * 7 + [out.getvalue()[:-20]]
+    write(tmp_path / "own", [example(x=strings(image), y=ints(1)) for image in images])
+    options = ["--image", "x", "--label", "y", "--size", 32, "--batch-size", 4, "--epochs", 1]
+    with pytest.warns(UserWarning, match="own, record 7"):
+        assert run("imagenet.py", "own", "own", *options).startswith("epoch 0: loss")
 
 
 def test_training_learns_its_own_data():

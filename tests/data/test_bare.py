@@ -131,6 +131,23 @@ def test_errors_name_the_record_and_a_way_out(arrays, tmp_path):
         list(tio.TFRecordStream(arrays, tio.Raw("int16")))
 
 
+@pytest.mark.filterwarnings("ignore:.*record 1")
+@pytest.mark.parametrize("transform", [None, torch.clone])
+def test_on_error_and_filter_apply(tmp_path, transform):
+    images = [png(np.full((1, n), n, np.uint8)) for n in (1, 9, 2, 3)]
+    path, spec = (
+        write(tmp_path / "data", [images[0], b"<html>", *images[2:]]),
+        tio.Image("L", pad=0),
+    )
+    stream = tio.TFRecordStream(
+        path, spec, transform=transform, on_error="skip", filter=lambda image: image.max() < 3
+    )
+    for loader in (DataLoader(stream, 4), tio.Loader(stream, 4)):
+        assert [batch[:, 0, 0].tolist() for batch in loader] == [[[1, 0], [2, 2]]]
+    dataset = tio.TFRecordDataset(path, spec, transform=transform, on_error="replace")
+    assert next(iter(DataLoader(dataset, 4))).shape == (4, 1, 1, 3)
+
+
 @pytest.mark.parametrize(
     "spec", [tio.Fixed("int64"), tio.VarLen(tio.Image()), tio.Image(key="a"), tio.Raw("int8", "n")]
 )
