@@ -16,7 +16,8 @@ import numpy as np
 
 from ..codec.interface import Array
 from ..errors import printable
-from . import cache, http
+from . import cache
+from .stores import http
 from .files import LocalFile, LocalPath, Location, Source, StorageOptions
 from .threads import in_threads
 
