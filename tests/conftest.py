@@ -26,7 +26,9 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     NO_GCE_CHECK="true",
+    GCSFS_NO_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
     TF_CPP_MIN_LOG_LEVEL="3",
 )
 

@@ -1,5 +1,6 @@
 """A badly behaved HTTP server, on loopback."""
 
+import json
 import re
 import threading
 import time
@@ -16,6 +17,8 @@ class Server(ThreadingHTTPServer):
     ignores_range = False
     missing_status = 404
     token = ""
+    refusals = ()  # A status and headers for each of the next requests.
+    sent = 0  # Bytes of files.
 
     def handle_error(self, request, client_address):
         pass  # Clients hang up once they have what they want.
@@ -26,31 +29,51 @@ class Handler(SimpleHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        server, path = self.server, Path(self.translate_path(self.path))
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        server = self.server
+        self.wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        name = Path(self.translate_path(self.path)).name
         with server.lock:
-            server.requests.append((path.name, wanted and int(wanted[1])))
+            server.requests.append((name, self.wanted and int(self.wanted[1])))
             fails = server.fail_every and len(server.requests) % server.fail_every == 0
+            refusal, server.refusals = server.refusals[:1], server.refusals[1:]
         time.sleep(server.latency)
+        if refusal:
+            return self.reply(*refusal[0])
         if fails or server.token not in self.path:
             return self.send_error(503 if fails else 403)
-        if not path.is_file():
-            return super().do_GET() if path.exists() else self.send_error(server.missing_status)
-        start, stop = 0, (size := path.stat().st_size)
+        return self.answer()
+
+    def answer(self):
+        if (path := Path(self.translate_path(self.path))).is_file():
+            return self.send_file(path, {"ETag": f'"{path.stat().st_mtime_ns}"'})
+        return super().do_GET() if path.exists() else self.send_error(self.server.missing_status)
+
+    def reply(self, status, headers=(), content=None):
+        body = b"" if content is None else json.dumps(content).encode()
+        self.begin(status, {"Content-Length": len(body), **dict(headers)})
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    def begin(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def send_file(self, path, headers, total=None):
+        server, wanted = self.server, self.wanted
+        status, start, stop = 200, 0, (size := path.stat().st_size)
         if wanted and not server.ignores_range:
-            start, stop = int(wanted[1]), min(int(wanted[2]) + 1, size)
+            status, start, stop = 206, int(wanted[1]), min(int(wanted[2]) + 1, size)
             if start >= size:
                 return self.send_error(416)
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
-        else:
-            self.send_response(200)
-        self.send_header("Content-Length", stop - start)
-        self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
-        self.end_headers()
+            headers = {"Content-Range": f"bytes {start}-{stop - 1}/{total or size}", **headers}
+        self.begin(status, {"Content-Length": stop - start, **headers})
         with path.open("rb") as file, suppress(ConnectionError):
             file.seek(start)
-            self.wfile.write(body := file.read(stop - start)[: server.drop_after])
+            body = file.read(stop - start)[: server.drop_after]
+            with server.lock:
+                server.sent += len(body)
+            self.wfile.write(body)
             self.close_connection = len(body) < stop - start
         return None
 
@@ -59,8 +82,8 @@ class Handler(SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def serve(folder):
-    server = Server(("127.0.0.1", 0), lambda *a: Handler(*a, directory=str(folder)))
+def serve(folder, handler=Handler):
+    server = Server(("127.0.0.1", 0), lambda *a: handler(*a, directory=str(folder)))
     server.lock, server.requests = threading.Lock(), []
     server.url = f"http://127.0.0.1:{server.server_port}"
     thread = threading.Thread(target=server.serve_forever, args=(0.01,))

@@ -2,7 +2,12 @@ import json
 import os
 import shutil
 import sys
+import time
 import traceback
+from datetime import UTC, datetime
+from email.utils import formatdate
+from itertools import count
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -10,18 +15,14 @@ from fsspec.implementations.memory import MemoryFileSystem
 from torch.utils.data import DataLoader
 
 import torchrec_io as tio
-from tests.storage.servers import serve
+from tests.storage.servers import Handler, serve
 from tests.support import FIXTURES, ID, ids, numbered, write
 from torchrec_io.records.scanner import Scanner
-from torchrec_io.storage import remote
+from torchrec_io.storage import threads
+from torchrec_io.storage.stores import base
 
 pytest.importorskip("aiohttp")
 SIZES, ALL = [150, 0, 90], list(range(240))
-
-
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_WAIT", 0.001)
 
 
 @pytest.fixture
@@ -29,16 +30,6 @@ def server(tmp_path):
     numbered(tmp_path / "data", SIZES)
     with serve(tmp_path) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def s3_options():
-    pytest.importorskip("s3fs")
-    moto = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    endpoint = "http://{}:{}".format(*moto.get_host_and_port())
-    yield {"endpoint_url": endpoint, "key": "dummy-key", "secret": "dummy-secret"}
-    moto.stop()
 
 
 @pytest.fixture
@@ -110,11 +101,105 @@ def test_a_dropped_connection_goes_on_from_its_last_byte(server, tmp_path):
     assert starts == list(range(2000, size, 2000))
 
 
-def test_retries_are_bounded(server):
+def test_an_outage_is_waited_out_for_ten_minutes_with_a_warning(server, waits):
+    dataset = tio.TFRecordDataset(f"{server.url}/data/part-00000", ID)
+    server.refusals = [(503,)] * 20
+    with pytest.warns(UserWarning, match="answers 503.*10 minutes"):
+        assert ids([dataset[[7]]]) == [7]
+    assert 120 < sum(waits) < 600
+    waits.clear()
     server.fail_every = 1
-    with pytest.raises(ConnectionError, match=r"Gave up.*503"):
-        tio.TFRecordStream(f"{server.url}/data/part-00000")
-    assert len(server.requests) == remote.ATTEMPTS
+    with pytest.raises(ConnectionError, match=r"Gave up.*600 seconds.*503"), pytest.warns():
+        dataset[7]
+    assert sum(waits) == pytest.approx(600, abs=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*Trying again")
+def test_a_rate_limit_is_obeyed_however_it_is_stated(server, waits):
+    dataset = tio.TFRecordDataset(f"{server.url}/data/part-00000", ID)
+    date = formatdate(time.time() + 200, usegmt=True)
+    for headers in {"Retry-After": date}, {"Retry-After": 200}, {"RateLimit": '"a";r=0;t=200'}:
+        server.refusals = [(429, headers)]
+        assert ids([dataset[[7]]]) == [7]
+        assert 190 < waits.pop() < 201 and not waits
+    server.refusals = [(429, {"Retry-After": 7200})]
+    with pytest.raises(ConnectionError, match="asks for 7,200 more"):
+        dataset[7]
+    assert not waits
+
+
+def test_a_server_that_never_answered_is_given_up_on_soon(tmp_path, waits):
+    with serve(tmp_path) as gone:
+        pass
+    with pytest.raises(ConnectionError, match="Gave up"):
+        tio.TFRecordStream(f"{gone.url}/file")
+    assert sum(waits) < 4
+
+
+def test_a_failure_ends_the_waits_of_the_other_threads():
+    def work(number):
+        return threads.in_threads(threads.pause, [600, 600], 2) if number else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        threads.in_threads(work, [0, 1], 2)
+
+
+def test_a_signed_url_goes_out_as_it_was_given(tmp_path):
+    signed = "/my%20data/a%7Eb?type=text%2Fplain&who=a%40b&sig=x%2By"
+
+    class Signed(Handler):
+        def answer(self):
+            if self.path == "/link":
+                return self.reply(302, {"Location": signed})
+            return super().answer() if self.path == signed else self.reply(403)
+
+    write(tmp_path / "my data/a~b", [b"record"])
+    with serve(tmp_path, Signed) as server:
+        for path in signed, signed.replace("%20", " "), "/link":
+            assert tio.TFRecordDataset(server.url + path, bytes)[0] == b"record"
+
+
+def test_other_tags_for_the_same_content_are_no_change(tmp_path):
+    turn = count()
+
+    class Mirrored(Handler):
+        def answer(self):
+            if self.path == "/moving":
+                return self.reply(302, {"Location": f"/site{next(turn) % 3}{self.server.release}"})
+            tag = "W/" * (next(turn) % 2) + '"a"' if self.path == "/weak" else f'"{self.path}"'
+            if "." in self.path:
+                return self.reply(404)
+            path = Path(self.directory, "new" if "new" in self.path else "old")
+            return self.send_file(path, {"ETag": tag}, "*" if self.path == "/unsized" else None)
+
+    for name in "old", "new":
+        write(tmp_path / name, [name.encode() * 500] * 3)
+    with serve(tmp_path, Mirrored) as server:
+        server.release = "old"
+        for path in "/weak", "/unsized", "/moving":
+            dataset = tio.TFRecordDataset(server.url + path, bytes)
+            assert [dataset[n] for n in range(3)] == [b"old" * 500] * 3
+        server.release = "new"
+        with pytest.raises(tio.CorruptRecordError, match="has changed"):
+            dataset[0]
+
+
+def test_a_time_is_the_same_in_any_type():
+    store, entry = base.Store("memory://", None), {"type": "file", "size": 1}
+    listed = store.described(entry | {"mtime": 86400})
+    looked = store.described(entry | {"etag": "x", "mtime": datetime(1970, 1, 2, tzinfo=UTC)})
+    assert looked.has_content_of(listed)
+    assert not store.described(entry | {"mtime": 86401}).has_content_of(listed)
+
+
+def test_a_shuffled_stream_shows_its_first_buffer_filling(server, tmp_path, monkeypatch, capsys):
+    def order(files):
+        return ids(tio.TFRecordStream(files, ID, shuffle=True, buffer_size=50))
+
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True, raising=False)
+    server.latency = 0.2
+    assert order(f"{server.url}/data/part-00000") == order(tmp_path / "data/part-00000")
+    assert "Filling the shuffle buffer" in capsys.readouterr().err
 
 
 def test_neighbours_share_a_request_and_a_prebuilt_index_saves_the_scan(
@@ -136,10 +221,12 @@ def test_a_file_replaced_on_the_server_is_an_error(server, tmp_path):
         dataset[0]
 
 
+@pytest.mark.filterwarnings("ignore:.*Trying again")
 def test_credentials_reach_no_message_cache_name_or_state(server, cache):
     server.token = "sig=hunter2"
     url = server.url.replace("//", "//user:swordfish@") + "/data/part-00000?sig=hunter2"
     dataset, stream = tio.TFRecordDataset(url, ID), tio.TFRecordStream(url, ID)
+    tio.TFRecordDataset(url, ID, cache=True)[0]
     seen = [json.dumps(tio.Loader(each, 4).state_dict()) for each in (dataset, stream)]
     seen += [f"{file} {file.read_bytes()}" for file in cache.glob("*/*")]
     for fault in ({"token": "expired"}, {"fail_every": 1}):
@@ -172,7 +259,6 @@ def test_a_missing_backend_names_its_package(monkeypatch):
 
 
 def test_a_replaced_object_is_noticed_on_other_stores(tmp_path, upload, s3_options, monkeypatch):
-    monkeypatch.setattr(remote, "_RECHECK_SECONDS", 0)
     url = upload(write(tmp_path / "data", [b"old"]).parent)
     dataset = tio.TFRecordDataset(url, bytes, storage_options=s3_options)
     assert dataset[0] == b"old"
@@ -200,3 +286,11 @@ def test_a_password_that_breaks_its_url_is_not_repeated(server):
     with pytest.raises(ValueError, match="Percent-encode") as caught:
         tio.TFRecordStream(server.url.replace("//", "//user:hunter/2@"))
     assert "hunter" not in str(caught.value)
+
+
+def test_an_empty_object_does_not_hide_the_folder_of_its_name(tmp_path, upload, s3_options):
+    numbered(tmp_path, SIZES)
+    url = upload(tmp_path)
+    fsspec.filesystem("s3", **s3_options).pipe(url, b"")
+    for files in url, url.replace("my data", "my*/part-*"):
+        assert ids(tio.TFRecordStream(files, ID, storage_options=s3_options)) == ALL

@@ -11,6 +11,7 @@ from ..records.index.find import Indexer, IndexOption
 from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.files import StorageOptions, StrPath
+from ..storage.locate import keep_in_cache
 from ..storage.patterns import Files, Selection
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.rows import Transform
@@ -33,6 +34,7 @@ class TFRecordDataset(Indexed):
         index: A folder that `build_index` wrote, or a DALI text index for each file.
         verify: False skips the payloads' checksums. Headers are always checked.
         max_record_bytes: A larger record is an error.
+        cache: Keeps the remote bytes that are read on local disk, for all workers and ranks.
         storage_options: Passed to fsspec.
 
     Attributes:
@@ -56,6 +58,7 @@ class TFRecordDataset(Indexed):
         index: IndexOption = None,
         verify: bool = True,
         max_record_bytes: int = MAX_RECORD_BYTES,
+        cache: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         if on_error not in ("raise", "replace"):
@@ -65,6 +68,7 @@ class TFRecordDataset(Indexed):
             )
         self._replaces = on_error == "replace"
         selection = Selection.of(files, storage_options)
+        keep_in_cache(selection.shards, cache)
         self.transform = transform
         self.class_names: dict[str, list[str]] = {}
         self._maker = SampleMaker(features, selection.shards)

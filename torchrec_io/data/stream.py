@@ -11,6 +11,7 @@ from ..plan.streams import Router
 from ..records.index.find import Indexer, IndexOption
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.files import StorageOptions, StrPath
+from ..storage.locate import keep_in_cache
 from ..storage.patterns import Files, Selection
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.rows import Transform
@@ -47,6 +48,7 @@ class TFRecordStream(Stream):
         index: A folder that `build_index` wrote, or a DALI text index for each file.
         verify: False skips the payloads' checksums. Headers are always checked.
         max_record_bytes: A larger record is an error.
+        cache: Keeps the remote bytes that are read on local disk, for all workers and ranks.
         storage_options: Passed to fsspec.
 
     Attributes:
@@ -80,6 +82,7 @@ class TFRecordStream(Stream):
         index: IndexOption = None,
         verify: bool = True,
         max_record_bytes: int = MAX_RECORD_BYTES,
+        cache: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__()
@@ -99,6 +102,7 @@ class TFRecordStream(Stream):
         self.class_names: dict[str, list[str]] = {}
         self._ranks, self._balance, skips = Ranks(rank, world_size), balance, on_error == "skip"
         selection = Selection.of(files, storage_options)
+        keep_in_cache(selection.shards, cache)
         self._maker = SampleMaker(features, selection.shards)
         indexer = Indexer(
             selection.shards, index, max_record_bytes, storage_options, allow_damage=skips

@@ -26,7 +26,6 @@ from .pool import Pool, interrupts_held
 from .transfer import handoff, torch_compat
 from .transfer.device import Transfer
 
-
 _inherited: list[Any] = []  # A fork must not even finalise its parent's workers.
 
 

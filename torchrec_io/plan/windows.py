@@ -16,6 +16,7 @@ from ..codec.interface import Array
 from ..errors import CorruptRecordError
 from ..records.batch import Records, Scattered, join
 from ..records.cursor import Cursor, Piece, Shards
+from ..storage.progress import Progress
 from ..storage.threads import FOR_REQUESTS, Helpers
 from . import order
 
@@ -145,6 +146,16 @@ class _Filler:
         self._opened = own
         return self._open_cursors()
 
+    def fill_visibly(self) -> None:
+        """No batch comes before a whole window has, which from a bucket can take a minute."""
+        route = self._route
+        with Progress("Filling the shuffle buffer", route.window_bytes) as bar:
+            for percent in range(1, 101):
+                self.fill(percent / 100)
+                expected = self._bytes * route.window_records // max(self._count, 1)
+                bar.total = total = min(route.window_bytes, expected)
+                bar.update(min(self._bytes, total) - bar.n)
+
     def next(self) -> Window | None:
         self.fill()
         parts = [part for turn in self._turns for part in turn]
@@ -177,6 +188,7 @@ class Windows:
         start = Position(Mark(*position[0]), position[1]) if position else Position()
         self._filler = _Filler(shards, route, start, helpers)
         self._fills_early = route.shuffle_key is not None
+        self._is_remote = any(shard.location.is_remote for shard in shards.selection.shards)
         self._window: Window | None = None
         self._size = 0  # Of the window.
         self._first = self._handed_out = start.handed_out  # The stretch of it that is not yet cut.
@@ -225,6 +237,8 @@ class Windows:
 
     def _next_window(self) -> bool:
         self._set_aside()
+        if self._window is None and self._fills_early and self._is_remote:
+            self._filler.fill_visibly()
         while self._handed_out >= self._size:
             if (window := self._filler.next()) is None:
                 return False

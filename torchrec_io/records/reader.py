@@ -1,48 +1,23 @@
 """Reading any records of a set of shards, by number."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from .. import codec
 from ..codec import memory
-from ..codec.interface import (
-    FRAMING,
-    NO_DATA,
-    READ_DAMAGED,
-    READ_OK,
-    Array,
-    Check,
-    FileTable,
-    InFiles,
-    InMemory,
-)
+from ..codec.interface import FRAMING, NO_DATA, Array, Check, InFiles, InMemory
 from ..errors import CorruptRecordError
-from ..storage import compression, inflated
-from ..storage.files import LocalFile, Source
 from ..storage.patterns import Selection
-from ..storage.progress import with_progress
-from ..storage.threads import each_file, in_threads
+from ..storage.threads import each_file
 from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, Records, room_for, too_large
 from .index.find import Indexer
-from .index.offsets import CacheGone, Offsets
+from .index.offsets import Offsets, healing
+from .sources import Copying, Sources
 
 _T = TypeVar("_T")
 
 _SCRATCH = 1 << 18
-_CONCURRENT_REQUESTS = 64
-_GAP = 1 << 16  # Reading this much that is not wanted beats making another request.
-
-
-class _Files(NamedTuple):
-    """What is really read: each shard, or its inflated copy."""
-
-    sources: list[Source]
-    table: FileTable | None
-    """If all are local."""
-    copies: set[int]
 
 
 class Reader:
@@ -56,7 +31,7 @@ class Reader:
         self.indexer, self._limit = indexer, max_record_bytes
         # Headers are always checked, since they are what shows that the index is right.
         self._level = Check.PAYLOADS if verify else Check.HEADERS
-        self.counts = self._open()
+        self.counts = healing(lambda: self._open("required"), lambda is_last: None)
         for shard, declared in enumerate(selection.counts or ()):
             if declared != self.counts[shard]:
                 raise selection.miscount(shard, self.counts[shard])
@@ -73,32 +48,13 @@ class Reader:
         """Whether `locate` reads nothing."""
         return self._offsets.resident is not None
 
-    def _open(self) -> list[int]:
+    def _open(self, copying: Copying) -> list[int]:
         shards, remote = self.shards, any(shard.location.is_remote for shard in self.shards)
         found = list(zip(shards, self.indexer.ensure(), strict=True))
         indexes = each_file(lambda pair: self.indexer.localise(*pair), found, remote)
         sizes = [index.header.content_size for index in indexes]
-        files: list[Source | None] = [
-            inflated.find(shard, size) if compression.detect(shard.head) else shard
-            for shard, size in zip(shards, sizes, strict=True)
-        ]
-        if missing := [number for number, file in enumerate(files) if file is None]:
-            inflated.check_room(shards[missing[0]], sum(sizes[number] for number in missing))
-            copies = with_progress(
-                "Inflating",
-                [shards[number] for number in missing],
-                lambda i, report: inflated.create(shards[missing[i]], sizes[missing[i]], report),
-            )
-            for number, copy in zip(missing, copies, strict=True):
-                files[number] = copy
+        self.sources = Sources(shards, sizes, copying)
         self._offsets = Offsets(indexes)
-        stamps = [(f.location.path, f.size, f.version) for f in files if isinstance(f, LocalFile)]
-        # Replaced at once, so that another thread or a fork never sees half of a change.
-        self.files = _Files(
-            [file for file in files if file],
-            FileTable(stamps) if len(stamps) == len(files) else None,
-            {number for number, file in enumerate(files) if file is not shards[number]},
-        )
         return [index.header.records for index in indexes]
 
     def locate(self, indices: Array) -> "Located":
@@ -122,15 +78,12 @@ class Reader:
         self._healing(lambda: self._fetch(parts, Check.NOTHING))
 
     def _healing(self, read: Callable[[], _T]) -> _T:
-        """Caches get cleared during long jobs. If that is why `read` fails, fill them again."""
-        with suppress(CacheGone):
-            return read()
-        if self._open() != self.counts:
+        return healing(read, self._refill)
+
+    def _refill(self, is_last: bool) -> None:
+        # Copies that vanish as fast as they are made are done without.
+        if self._open("never" if is_last else "if possible") != self.counts:
             raise CorruptRecordError("The files have changed. Create the dataset again.")
-        try:
-            return read()
-        except CacheGone as gone:
-            raise CorruptRecordError(*gone.args) from None
 
     def _admit(self, records: Records, largest: int) -> None:
         """Raise if these records should not be read."""
@@ -138,41 +91,23 @@ class Reader:
             lengths = records.sizes - FRAMING
             if lengths[i := int(lengths.argmax())] > self._limit:
                 raise too_large(records.place(i), int(lengths[i]), self._limit)
-        if self.files.copies:
-            for number in self.files.copies.intersection(records.files.tolist()):
-                self.shards[number].check_unchanged()
+        self.sources.admit(records.files)
 
     def _fetch(self, records: Records, level: Check) -> None:
         """Fill `records.data`, and check it."""
-        engine, (sources, table, copies) = codec.active(), self.files
-        files, offsets, sizes = records.files, records.offsets, records.sizes
-        bad: int | None = None
-        if table is None:
-            _fetch_concurrently(sources, records)
-            bad = engine.check(records.data, records.starts, records.ends, level)
-        else:
-            status, at = engine.read(table, files, offsets, sizes, level, records.data)
-            if status == READ_DAMAGED:
-                bad = at
-            elif status != READ_OK:
-                file = sources[files[at]]
-                assert isinstance(file, LocalFile)
-                if files[at] in copies:
-                    raise CacheGone(f"The inflated copy {file.name} is unreadable.")
-                raise file.failure(status)
-        if bad is not None:
-            error = records.damage(bad)
-            if files[bad] in copies:
-                copy = sources[files[bad]].name
-                raise CorruptRecordError(f"{error} If it finds none, delete the copy {copy}.")
-            raise error
+        sources = self.sources
+        if (bad := sources.fill(records, level)) is not None:
+            sources.vet(int(records.files[bad]), int(records.offsets[bad]), int(records.sizes[bad]))
+            raise records.damage(bad)
 
 
 class Located(Records):
     """Records that are still in their files. Until `load`, each one's end is its size."""
 
     def __init__(self, reader: Reader, table: Array, largest: int) -> None:
-        super().__init__(NO_DATA, table, reader.names, reader._level)
+        # Only a payload's checksum shows that a mirror has all of it.
+        level = Check.PAYLOADS if reader.sources.has_mirrors else reader._level
+        super().__init__(NO_DATA, table, reader.names, level)
         self._reader, self._largest = reader, largest
 
     def __getitem__(self, which: slice | Array) -> Records:
@@ -182,8 +117,9 @@ class Located(Records):
         return Located(self._reader, table, int(table[END].max(initial=0)))
 
     def _source(self) -> InMemory | InFiles:
-        table = self._reader.files.table
-        if not self.pending or table is None:
+        sources = self._reader.sources
+        is_unsafe = sources.has_mirrors and self.pending < Check.PAYLOADS
+        if not self.pending or sources.table is None or is_unsafe:
             self.load()
             return super()._source()
         self._reader._admit(self, self._largest)
@@ -192,34 +128,13 @@ class Located(Records):
             min(self._largest, self._reader._limit + FRAMING),
             min(_SCRATCH, self._largest * len(sizes)),
         )
-        return InFiles(table, self.files, self.offsets, sizes, memory.empty_bytes(size))
+        offsets = sources.local_offsets(self)
+        return InFiles(sources.table, self.files, offsets, sizes, memory.empty_bytes(size))
 
     def load(self) -> None:
         if not self.pending:
             return
         self._reader._admit(self, self._largest)
         loaded = room_for(self)
-        self._reader._healing(lambda: self._reader._fetch(loaded, self.pending))
+        self._reader._healing(lambda: self._reader._fetch(loaded, self._reader._level))
         self.data, self.table, self.pending = loaded.data, loaded.table, Check.NOTHING
-
-
-def _fetch_concurrently(sources: list[Source], records: Records) -> None:
-    """Fill `records.data`, with one request for each group of neighbouring records."""
-    starts, ends = records.starts.tolist(), records.ends.tolist()
-    files, offsets = records.files.tolist(), records.offsets.tolist()
-    groups: list[list[int]] = []
-    file, reach = -1, 0
-    for i in sorted(range(len(records)), key=lambda i: (files[i], offsets[i])):
-        if files[i] != file or offsets[i] > reach + _GAP:
-            groups.append([])
-        groups[-1].append(i)
-        file, reach = files[i], offsets[i] + ends[i] - starts[i]
-
-    def fetch(group: list[int]) -> None:
-        base, last = offsets[group[0]], group[-1]
-        span = np.empty(offsets[last] + ends[last] - starts[last] - base, np.uint8)
-        sources[files[last]].read_into(span, base)
-        for i in group:
-            records.data[starts[i] : ends[i]] = span[offsets[i] - base :][: ends[i] - starts[i]]
-
-    in_threads(fetch, groups, _CONCURRENT_REQUESTS)

@@ -7,12 +7,17 @@ import stat
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
-from filelock import FileLock
+from . import locks
+from .threads import pause
+
+_R = TypeVar("_R")
+
+_ATTEMPTS = 12
 
 
 def root() -> Path:
@@ -57,13 +62,21 @@ def entries(identity: str) -> Iterator[Path]:
 def writable_entry(identity: str) -> Path:
     """Return a folder to cache things about a file in, under the temporary folder if need be."""
     folder = root() / _entry_name(identity)
-    try:
+
+    def probe() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        return folder
+
+    try:
+        despite_clearing(probe, wait=0)  # The same errors may mean that it cannot be made.
     except OSError as error:
-        problem = f"The cache {root()} is not writable ({error.strerror})"
-    spare = _spare_root()
+        return spare_entry(folder, error)
+    return folder
+
+
+def spare_entry(folder: Path, error: OSError) -> Path:
+    """Return what stands in for an entry that cannot be written, as `error` shows."""
+    problem, spare = f"The cache {root()} is not writable ({error.strerror})", _spare_root()
     spare.mkdir(mode=0o700, exist_ok=True)
     if not _is_private(spare):
         raise PermissionError(f"{problem}. Set TORCHREC_IO_CACHE to a writable folder.")
@@ -72,17 +85,32 @@ def writable_entry(identity: str) -> Path:
     return spare / folder.name
 
 
+def despite_clearing(work: Callable[[], _R], wait: float = 0.0005) -> _R:
+    """Do work in the cache, again if its files vanish under it, as they do during an `rm -r`."""
+    for attempt in range(_ATTEMPTS):
+        # `mkdir` raises the second if a folder that it found is gone when it looks again.
+        with suppress(FileNotFoundError, FileExistsError):
+            return work()
+        pause(wait * 2**attempt)
+    return work()
+
+
+def touch(folder: str | Path) -> None:
+    """Note that an entry is in use. Its files' own times stand for their versions."""
+    with suppress(OSError):
+        os.utime(folder)
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other builders out of a cache entry. The lock dies with its holder.
 
     It only saves work: `replacing` is safe on a file system that has no locks.
     """
-    with ExitStack() as stack:
-        with suppress(NotImplementedError):
-            stack.enter_context(FileLock(folder / "lock"))
-            # What a killed builder left half-written may be large.
-            for leftover in folder.glob(f".{_host()}-*.partial"):
+    with locks.holding(folder / "lock") as is_held:
+        # What a killed builder left half-written may be large.
+        with suppress(OSError):
+            for leftover in folder.glob(f".{_host()}-*.partial") if is_held else ():
                 leftover.unlink(missing_ok=True)
         yield
 

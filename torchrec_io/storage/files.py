@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from .. import codec
 from ..codec.interface import READ_CHANGED, READ_OK, Array, Check, FileTable
 from ..errors import CorruptRecordError, printable
 from . import cache
+from .mirror import Mirror
 
 StrPath: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -58,6 +59,8 @@ class Source(ABC):
 
     piece: int
     """How many bytes are worth reading at a time."""
+    mirror: Mirror | None = None
+    """Where a remote file keeps what has been read of it."""
     _head: bytes | None = None
     _fingerprint: int | None = None
 
@@ -95,9 +98,14 @@ class Source(ABC):
     def fingerprint(self) -> int:
         """A checksum of both ends, which survives a copy."""
         if self._fingerprint is None:
-            tail = self.read(max(_SAMPLE, self.size - _SAMPLE))
-            self._fingerprint = crc32c(tail, crc32c(self.head))
+            self._fingerprint = self.checksum_of_ends(
+                lambda offset, size: self.read(offset, size) if offset else self.head
+            )
         return self._fingerprint
+
+    def checksum_of_ends(self, read: Callable[[int, int], bytes]) -> int:
+        tail = read(max(_SAMPLE, self.size - _SAMPLE), _SAMPLE)
+        return crc32c(tail, crc32c(read(0, _SAMPLE)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: v for name, v in vars(self).items() if name not in ("_head", "_table")}
@@ -175,11 +183,14 @@ class LocalFile(Source):
             raise self.changed()
 
     def read_into(self, out: Array, offset: int) -> None:
+        if (status := self.try_read_into(out, offset)) != READ_OK:
+            raise self.failure(status)
+
+    def try_read_into(self, out: Array, offset: int) -> int:
+        """Return the engine's status, which is 0 for success."""
         self._table = self._table or FileTable([(self.location.path, self.size, self.version)])
         files, offsets, sizes = np.array([[0], [offset], [len(out)]], np.int64)
-        status, _ = codec.active().read(self._table, files, offsets, sizes, Check.NOTHING, out)
-        if status != READ_OK:
-            raise self.failure(status)
+        return codec.active().read(self._table, files, offsets, sizes, Check.NOTHING, out)[0]
 
     def failure(self, status: int) -> Exception:
         """Word what an engine's `read` returned for this file."""

@@ -3,12 +3,21 @@
 import errno
 import os
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
+from ..codec.interface import Array
 from ..errors import CorruptRecordError
-from . import cache, compression
+from . import cache, compression, room
 from .files import LocalFile, LocalPath, Source
 from .progress import Report
+
+
+class _OverBound(Exception):
+    pass
 
 
 def find(shard: Source, size: int) -> LocalFile | None:
@@ -20,41 +29,85 @@ def find(shard: Source, size: int) -> LocalFile | None:
     return None
 
 
-def check_room(shard: Source, size: int) -> None:
+def check_room(shard: Source, size: int, tenant: room.Tenant) -> None:
+    """Raise if the disk could not hold as much as the cache's bound allows of `size` bytes."""
     folder = cache.writable_entry(shard.identity)
-    if (free := shutil.disk_usage(folder).free) < size:
-        raise _no_room(folder, f"They take {size:,} bytes, and {free:,} are free")
+    bound = room.bound()
+    needed = size if bound is None else min(size, bound)
+    with suppress(FileNotFoundError):
+        free = shutil.disk_usage(folder).free
+        if free < needed and free + room.evictable(folder.parent, tenant) < needed:
+            raise _no_room(folder, f"They take {size:,} bytes, and {free:,} are free")
 
 
-def create(shard: Source, size: int, report: Report) -> LocalFile:
+def create(shard: Source, size: int, report: Report, tenant: room.Tenant) -> LocalFile | None:
+    """Return a copy, or None if the cache's bound leaves no room for one."""
+    with suppress(_OverBound):
+        return cache.despite_clearing(lambda: _create(shard, size, report, tenant))
+    return None
+
+
+def _create(shard: Source, size: int, report: Report, tenant: room.Tenant) -> LocalFile:
     folder = cache.writable_entry(shard.identity)
+    path = folder / _name(shard)
     with cache.locked(folder):
         if copy := find(shard, size):
             return copy
         for outdated in folder.glob("inflated-*"):
             outdated.unlink(missing_ok=True)
         try:
-            with cache.replacing(folder / _name(shard)) as file:
-                for piece in compression.inflate(shard, compression.detect(shard.head) or ""):
+            with cache.replacing(path) as file:
+                if room.grow(file, folder, size, room.Kind.INFLATED, tenant) < size:
+                    raise _OverBound
+                for piece in _pieces(shard):
+                    if file.tell() + len(piece) > size:
+                        raise _misfit(shard, size)
                     file.write(piece)
                     report(len(piece) * shard.size // max(size, 1))
+                if file.tell() < size:
+                    raise _misfit(shard, size)
                 file.flush()
                 os.fsync(file.fileno())
-        except compression.InflateError as error:
-            raise CorruptRecordError(f"{shard.name}: {error}. Restore the file.") from None
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise _no_room(folder, f"{shard.name} failed: {error.strerror}") from None
             raise
-        if copy := find(shard, size):
-            return copy
-    raise CorruptRecordError(
-        f"{shard.name} does not inflate to the {size:,} bytes in its index. Run build_index again."
-    )
+        return LocalFile(LocalPath(str(path)), size, path.stat().st_mtime_ns)
+
+
+def read_without_copy(shard: Source, ranges: Sequence[tuple[Array, int]]) -> None:
+    """Fill each array from its offset, in one pass from the start. They come in order."""
+    waiting, at = [pair for pair in reversed(ranges) if len(pair[0])], 0
+    for piece in _pieces(shard) if waiting else ():
+        data = np.frombuffer(piece, np.uint8)
+        while waiting and waiting[-1][1] < at + len(data):
+            out, offset = waiting.pop()
+            part = data[offset - at :][: len(out)]
+            out[: len(part)] = part
+            if len(part) < len(out):
+                waiting.append((out[len(part) :], offset + len(part)))
+        if not waiting:
+            return
+        at += len(data)
+    if waiting:
+        raise _misfit(shard, waiting[0][1] + len(waiting[0][0]))
+
+
+def _pieces(shard: Source) -> Iterator[bytes]:
+    try:
+        yield from compression.inflate(shard, compression.detect(shard.head) or "")
+    except compression.InflateError as error:
+        raise CorruptRecordError(f"{shard.name}: {error}. Restore the file.") from None
 
 
 def _name(shard: Source) -> str:
     return f"inflated-{shard.version:x}-{shard.fingerprint:08x}"
+
+
+def _misfit(shard: Source, size: int) -> CorruptRecordError:
+    return CorruptRecordError(
+        f"{shard.name} does not inflate to the {size:,} bytes in its index. Run build_index again."
+    )
 
 
 def _no_room(folder: Path, detail: str) -> OSError:

@@ -3,7 +3,7 @@
 import os
 import re
 
-from .files import LocalPath, Location, StorageOptions, StrPath
+from .files import LocalPath, Location, Source, StorageOptions, StrPath
 
 
 def locate(path: StrPath, storage_options: StorageOptions = None) -> Location:
@@ -15,3 +15,15 @@ def locate(path: StrPath, storage_options: StorageOptions = None) -> Location:
 
         return RemotePath.parse(text, storage_options)
     return LocalPath(text)
+
+
+def keep_in_cache(shards: list[Source], cache: bool) -> None:
+    """Act on a dataset's `cache=`."""
+    if cache not in (True, False, None):
+        raise ValueError(
+            f"cache must be True or False, not {cache!r}. TORCHREC_IO_CACHE chooses the folder."
+        )
+    if cache and any(shard.location.is_remote for shard in shards):
+        from .remote import add_mirrors
+
+        add_mirrors(shards)

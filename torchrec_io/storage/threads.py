@@ -2,12 +2,15 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+
+_this_thread = threading.local()
 
 
 def in_threads(
@@ -19,12 +22,25 @@ def in_threads(
     """Map `function` over `items`, leaving no thread behind. `stop` hurries any still running."""
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
-    pool = ThreadPoolExecutor(threads)
+    over = threading.Event()
+    callers = [*getattr(_this_thread, "callers", ()), over]
+    pool = ThreadPoolExecutor(threads, "", setattr, (_this_thread, "callers", callers))
     try:
         return list(pool.map(function, items))
     finally:
+        over.set()
         stop()
         pool.shutdown(cancel_futures=True)
+
+
+def pause(seconds: float) -> None:
+    """Sleep, unless nobody waits for this thread's result any more, as after a Ctrl-C."""
+    while seconds > 0:
+        is_exiting = getattr(threading, "_SHUTTING_DOWN", False)
+        if is_exiting or any(over.is_set() for over in getattr(_this_thread, "callers", ())):
+            raise InterruptedError
+        time.sleep(min(seconds, 0.1))
+        seconds -= 0.1
 
 
 def each_file(function: Callable[[_T], _R], items: Sequence[_T], remote: bool) -> list[_R]:

@@ -1,7 +1,10 @@
 """A TFDS folder: its version, its splits, and the records that a split names."""
 
+import gzip
+import io
 import json
 import re
+import zlib
 from itertools import accumulate
 from typing import Any
 
@@ -11,6 +14,7 @@ from ...storage.files import Location
 from ...storage.patterns import Selection, Span, open_all
 
 _INFO = "dataset_info.json"
+_MAX_INFLATED_TEXT = 1 << 28
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
 _SLICE = re.compile(rf"([\w-]+)(?:\[\s*{_BOUND}\s*(:)?\s*{_BOUND}\s*\])?")
@@ -41,8 +45,22 @@ class Folder:
             )
 
     def text(self, name: str) -> str | None:
-        file = (self.location / name).open()
-        return decode_text(file.read()) if file else None
+        try:
+            file = (self.location / name).open()
+        except PermissionError:
+            # A bucket that may not be listed says that of a file that it lacks.
+            if name == _INFO or not self.location.is_remote:
+                raise
+            return None
+        if file is None:
+            return None
+        content = file.read()
+        try:
+            if content.startswith(b"\x1f\x8b"):  # As `gsutil cp -z json` stores it.
+                content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(_MAX_INFLATED_TEXT)
+        except (OSError, EOFError, zlib.error) as error:
+            raise self.broken(name, error) from None
+        return decode_text(content)
 
     def lines(self, name: str) -> list[str]:
         return [line.strip() for line in (self.text(name) or "").split("\n") if line.strip()]

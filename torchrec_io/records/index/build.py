@@ -1,5 +1,6 @@
 """Scanning shards for their offsets."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Literal
 
@@ -14,7 +15,7 @@ from ...storage.patterns import Files, resolve
 from ...storage.progress import Report, with_progress
 from ..scanner import MAX_RECORD_BYTES, Scanner
 from . import format as index_format
-from .checks import FOLDER, beside, first_crc, in_folder, is_current, open_index, stem
+from .checks import FOLDER, beside, first_crc, in_folder, is_current, open_cached, open_index, stem
 from .format import Index
 from .steps import build as step_index
 from .steps.format import StepIndex
@@ -63,9 +64,15 @@ def build_index(
         shard, location = shards[number], target(shards[number], kind)
         with cache.locked(cache.writable_entry(shard.identity)):
             if format == "dali":
-                content = index_format.to_text(scan(shard, max_record_bytes, False, report)[0])
+                if cached := _from_cache(shard, kind):
+                    offsets = np.frombuffer(cached, "<i8", offset=index_format.BODY)
+                else:
+                    offsets = scan(shard, max_record_bytes, False, report)[0]
+                content = index_format.to_text(offsets)
             elif (old := open_index(location, kind)) and is_current(old, shard) and old.is_intact():
                 return location.name
+            elif cached := _from_cache(shard, kind):
+                content = cached
             elif kind is StepIndex:
                 content = step_index.build(shard, max_record_bytes, False, report)
             else:
@@ -90,6 +97,17 @@ def build_index(
     if steps:
         return with_progress("Indexing steps", shards, partial(build, kind=StepIndex))
     return paths
+
+
+def _from_cache(shard: Source, kind: type[Index]) -> bytes | None:
+    """Return the index that a dataset has built already, unless it had to pass over damage."""
+    for folder in cache.entries(shard.identity):
+        index = open_cached(folder / kind.suffix, kind)
+        if index and is_current(index, shard) and not index.header.damaged:
+            with suppress(OSError, CorruptRecordError):
+                if index.is_intact(content := index.file.read()):
+                    return content
+    return None
 
 
 def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> tuple[Array, int]:

@@ -3,12 +3,13 @@
 import hashlib
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from ...codec.interface import FOOTER, FRAMING, HEADER, Array
 from ...codec.reference import payload_length
 from ...errors import CorruptRecordError, place
 from ...storage import compression
-from ...storage.files import Location, Source
+from ...storage.files import LocalPath, Location, Source
 from .format import Index
 
 FOLDER = ".torchrec_io"
@@ -20,6 +21,13 @@ def open_index(location: Location, kind: type[Index] = Index) -> Index | None:
         file = location.open()
         return kind.open(file) if file else None
     except OSError:  # A server may answer in any way for a file that it does not have.
+        return None
+
+
+def open_cached(path: Path, kind: type[Index]) -> Index | None:
+    try:
+        return open_index(LocalPath(str(path)), kind)
+    except CorruptRecordError:  # Another process replaced it while it was read.
         return None
 
 

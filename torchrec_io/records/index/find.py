@@ -1,14 +1,16 @@
 """Getting an index that holds for each of a dataset's shards."""
 
+import errno
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
 from ...errors import CorruptRecordError
-from ...storage import cache, compression
-from ...storage.files import LocalPath, Location, Source, StorageOptions, StrPath
+from ...storage import cache, compression, room
+from ...storage.files import Location, Source, StorageOptions, StrPath
 from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
 from ...storage.threads import each_file
@@ -22,6 +24,7 @@ from .checks import (
     headers_match,
     in_folder,
     is_current,
+    open_cached,
     open_index,
     refuse_if_cut,
     stem,
@@ -62,7 +65,14 @@ class Indexer:
             return
         single = isinstance(index, str | PathLike)
         given = [locate(path, storage_options) for path in ([index] if single else index)]  # type: ignore[union-attr, arg-type]
-        files = each_file(lambda location: location.open(), given, self._remote)
+        try:
+            files = each_file(lambda location: location.open(), given, self._remote)
+        except PermissionError:
+            # A bucket that may not be listed says that of a folder.
+            if not (single and given[0].is_remote and open_index(in_folder(given[0], shards[0]))):
+                raise
+            self._folder = given[0]
+            return
         if single and files[0] is None and given[0].children() is not None:
             self._folder = given[0]
             return
@@ -133,12 +143,16 @@ class Indexer:
     def _cached(self, shard: Source) -> Index | None:
         for folder in cache.entries(shard.identity):
             if index := self._current(folder / self.kind.suffix, shard):
+                cache.touch(folder)
                 return index
         return None
 
     def _current(self, path: Path, shard: Source) -> Index | None:
-        index = open_index(LocalPath(str(path)), self.kind)
-        return index if index and is_current(index, shard) and self._is_usable(index) else None
+        index = open_cached(path, self.kind)
+        if index and is_current(index, shard):
+            with suppress(OSError, CorruptRecordError):  # It was deleted or replaced just now.
+                return index if self._is_usable(index) else None
+        return None
 
     def _build(self, shard: Source, report: Report) -> Index:
         return self._into_cache(shard, lambda: self._scan(shard, report))
@@ -200,16 +214,22 @@ class Indexer:
 
 
 def _store(path: Path, content: bytes, kind: type[Index] = Index) -> Index:
-    location = LocalPath(str(path))
+    def write(folder: Path) -> Index:
+        folder.mkdir(parents=True, exist_ok=True)
+        with cache.replacing(folder / path.name) as file:
+            room.grow(file, folder, len(content), room.Kind.INDEX, room.Tenant())
+            file.write(content)
+        if index := open_cached(folder / path.name, kind):
+            return index
+        raise FileNotFoundError(errno.ENOENT, "it was removed or damaged as soon as it was written")
+
     try:
-        location.write(content)
+        return cache.despite_clearing(lambda: write(path.parent))
     except OSError as error:
+        with suppress(OSError):  # The temporary folder may be on a disk that is not full.
+            return write(cache.spare_entry(path.parent, error))
         raise OSError(
             error.errno,
             f"Cannot write an index into {path.parent}: {error.strerror}. Make room, or set "
             "TORCHREC_IO_CACHE to another folder.",
         ) from None
-    index = open_index(location, kind)
-    if index is None:
-        raise OSError(f"The index {path} was removed or damaged as soon as it was written.")
-    return index

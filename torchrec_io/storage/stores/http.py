@@ -1,99 +1,142 @@
-"""Range requests on fsspec's HTTP session.
+"""http:// and https://, and range requests for the stores that are HTTP underneath.
 
 fsspec's own reads lose what arrived before a connection dropped, and return the wrong bytes from a
 server that ignores Range. These use its session, and so its `storage_options`, but not its reads.
 """
 
 import re
+import string
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
+from urllib.parse import quote, unquote
+from urllib.request import getproxies
 
 from fsspec.asyn import sync
 
-
-class RangeIgnored(Exception):
-    """The server answered a request for a part with the whole file."""
-
-
-class Changed(Exception):
-    """The file is not the one that was opened."""
+from .base import Info, Store
+from .ranges import Changed, Range, RangeIgnored, Stamp
 
 
-def info(fs: Any, url: str) -> dict[str, Any]:
-    """Describe a file as fsspec does. A signed URL allows no HEAD, so this asks for one byte."""
+class Web(Store):
+    extra, packages = "http", "aiohttp"
 
-    async def run() -> dict[str, Any]:
-        async with _request(fs, url, 0, 1) as response:
-            if response.history and response.url.path.endswith("/"):
-                return {"type": "directory"}
-            size = 0 if response.status == 416 else _extent(response)[1]
+    def connect(self, options: dict[str, Any]) -> Any:
+        # aiohttp would quote URLs anew, which breaks a signature.
+        session = {"requote_redirect_url": False, **proxies(), **options.get("client_kwargs", {})}
+        return super().connect({**options, "encoded": True, "client_kwargs": session})
+
+    def info(self, url: str) -> Info:
+        async def run() -> Info:
+            # A signed URL allows no HEAD, so this asks for one byte.
+            async with self.get(url, range_header(0, 1)) as response:
+                if response.history and response.url.path.endswith("/"):
+                    return Info(True)
+                size = 0 if response.status == 416 else _extent(response)[1]
+                tag, place = stamp_of(response)
             if size is None:
-                size = sum([len(piece) async for piece in response.content.iter_any()])
-            return {"type": "file", "size": size, "ETag": _tag(response)}
+                async with self.get(url, {}) as response:
+                    if (size := response.content_length) is None:
+                        size = sum([len(piece) async for piece in response.content.iter_any()])
+            return Info(False, size, ((place, tag),) if tag else ())
 
-    return sync(fs.loop, run)  # type: ignore[no-any-return]
+        return sync(self.fs.loop, run)  # type: ignore[no-any-return]
+
+    def listing(self, url: str) -> list[tuple[str, Info]]:
+        path, mark, query = url.partition("?")
+        own, found = unquote(path).rstrip("/"), []
+        for entry in self.fs.ls(_sendable(f"{path.removesuffix('/')}/{mark}{query}"), detail=True):
+            parent, _, name = entry["name"].partition("?")[0].rstrip("/").rpartition("/")
+            if unquote(parent) == own:
+                found.append((unquote(name), Info(entry["type"] == "directory")))
+        return found
+
+    def read(self, url: str, wanted: Range) -> None:
+        read(self.fs, lambda headers: self.get(url, headers), wanted, stamp_of)
+
+    def write(self, url: str, content: bytes) -> None:
+        raise PermissionError("HTTP is read-only")
+
+    @asynccontextmanager
+    async def get(self, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+        options = dict(self.fs.kwargs)
+        options["headers"] = options.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
+        session = await self.fs.set_session()
+        async with request(session, self.fs.encode_url(_sendable(url)), options) as response:
+            yield response
 
 
-def get(
+def proxies() -> dict[str, bool]:
+    """Return the options with which an aiohttp session honours the proxy variables."""
+    # Only if there are any, since it then looks for them, and for .netrc, on every request.
+    return {"trust_env": True} if getproxies().keys() - {"no"} else {}
+
+
+def range_header(start: int, stop: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{stop - 1}"}
+
+
+@asynccontextmanager
+async def request(session: Any, url: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
+    from aiohttp import ClientTimeout
+
+    options = {"timeout": ClientTimeout(sock_connect=30, sock_read=60), **options}
+    # A store may label a .gz file as gzip-encoded; its bytes are wanted as they are.
+    async with session.get(url, **{"auto_decompress": False, **options}) as response:
+        if response.status != 416:
+            response.raise_for_status()
+        yield response
+
+
+def read(
     fs: Any,
-    url: str,
-    start: int,
-    stop: int,
-    size: int,
-    tag: str,
-    receive: Callable[[bytes], object],
-    accept_whole: bool = False,
+    get: Callable[[dict[str, str]], AbstractAsyncContextManager[Any]],
+    wanted: Range,
+    stamp: Callable[[Any], Stamp],
 ) -> None:
-    """Pass the bytes from `start` to `stop` to `receive` as they arrive.
-
-    `size` and `tag` are what `info` found.
-    """
+    """Deliver a range from the response that `get(headers)` gives on the client's event loop."""
 
     async def run() -> None:
-        async with _request(fs, url, start, stop) as response:
-            at, total = _extent(response)
-            if response.status == 416 or total not in (None, size) or _tag(response) != tag:
+        async with get(range_header(wanted.at, wanted.stop)) as response:
+            if response.status == 416:
                 raise Changed
+            at, size = _extent(response)
+            wanted.admit(size, stamp(response))
             # The beginning of a whole file is as good as a range.
-            if at > start or (at < start and not accept_whole):
+            if at > wanted.at or (at < wanted.at and not wanted.may_skip):
                 raise RangeIgnored
             async for piece in response.content.iter_any():
-                receive(piece[max(0, start - at) : stop - at])
-                at += len(piece)
-                if at >= stop:
+                if at + len(piece) > wanted.at:
+                    wanted.receive(piece[wanted.at - at :])
+                if (at := at + len(piece)) >= wanted.stop:
                     return
             raise ConnectionError(f"the response ended at byte {at:,}")
 
     sync(fs.loop, run)
 
 
-@asynccontextmanager
-async def _request(fs: Any, url: str, start: int, stop: int) -> AsyncIterator[Any]:
-    from aiohttp import ClientTimeout
+def stamp_of(response: Any) -> Stamp:
+    for redirect in response.history:  # The Hub says here which content it redirects to.
+        if tag := redirect.headers.get("X-Linked-ETag"):
+            return Stamp(tag)
+    tag = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+    place = str(response.url.with_query(None).with_user(None)) if response.history else ""
+    return Stamp(tag.removeprefix("W/"), place)  # Proxies weaken tags as they please.
 
-    options = {"timeout": ClientTimeout(sock_connect=30, sock_read=60), **fs.kwargs}
-    options["headers"] = options.get("headers", {}) | {
-        "Range": f"bytes={start}-{stop - 1}",
-        "Accept-Encoding": "identity",
-    }
-    session = await fs.set_session()
-    # A store may label a .gz file as gzip-encoded; its bytes are wanted as they are.
-    async with session.get(fs.encode_url(url), auto_decompress=False, **options) as response:
-        if response.status != 416:
-            response.raise_for_status()
-        yield response
+
+def _sendable(url: str) -> str:
+    """Quote what a request cannot hold, such as a space, and leave all else as it was given."""
+    scheme, _, rest = url.partition("://")
+    host, slash, path = rest.partition("/")
+    path = quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", path), string.punctuation)
+    return f"{scheme}://{host if host.isascii() else host.encode('idna').decode()}{slash}{path}"
 
 
 def _extent(response: Any) -> tuple[int, int | None]:
-    """Return where the body starts in the file, and the file's size."""
+    """Return where the body starts in the file, and the file's size if the server gives it."""
     if response.status != 206:
         return 0, response.content_length
-    match = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+    match = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
     if match is None:
         raise OSError("the server sent a part without a usable Content-Range")
-    return int(match[1]), int(match[2])
-
-
-def _tag(response: Any) -> str:
-    return str(response.headers.get("ETag") or response.headers.get("Last-Modified", ""))
+    return int(match[1]), None if match[2] == "*" else int(match[2])

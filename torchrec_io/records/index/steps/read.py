@@ -1,7 +1,6 @@
 """Reading any values of any episodes through the step index, in a few native calls."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -26,7 +25,7 @@ from ....storage.files import LocalFile
 from ....storage.threads import each_file
 from ...batch import Records
 from ...reader import Reader
-from ..offsets import CacheGone
+from ..offsets import CacheGone, healing
 from .find import StepIndexer
 from .format import ENTRY, PIECE, StepIndex, key_id
 from .spans import gathered, ramp
@@ -129,14 +128,7 @@ class StepReader:
         ]
 
     def _healing(self, read: Callable[[], _T]) -> _T:
-        """Caches get cleared during long jobs. If that is why `read` fails, fill them again."""
-        with suppress(CacheGone):
-            return read()
-        self._open()
-        try:
-            return read()
-        except CacheGone as gone:
-            raise CorruptRecordError(*gone.args) from None
+        return healing(read, lambda is_last: self._open())
 
     def _fetch(self, places: Array, shards: Array | None = None) -> tuple[Array, _Pieces]:
         """Read and check the pieces listed at these places, and that `shards` are unchanged."""
@@ -170,6 +162,7 @@ class StepReader:
 
         bad = np.flatnonzero(codec.active().checksums(data, ends - sizes, ends) != listed["crc"])
         if len(bad) and shards is not None and in_shard[bad[0]]:
+            self._reader.sources.vet(int(files[bad[0]]), int(offsets[bad[0]]), int(sizes[bad[0]]))
             raise _Damaged(int(order[bad[0]]))
         if len(bad):
             raise self._gone(files[bad[0]])

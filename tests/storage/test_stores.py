@@ -1,0 +1,148 @@
+"""The real gcsfs, HfFileSystem, s3fs and aiohttp, against imitations on loopback."""
+
+import gzip
+import os
+import pickle
+import shutil
+
+import pytest
+from torch.utils.data import DataLoader
+
+import torchrec_io as tio
+from tests.storage import imitations
+from tests.storage.servers import Handler, serve
+from tests.support import FIXTURES, ID, ids, numbered, plain, write
+from torchrec_io.storage.locate import locate
+
+pytest.importorskip("aiohttp")
+ALL = list(range(100))
+STORES = {
+    "gs": ("gcsfs", imitations.Gcs),
+    "hf": ("huggingface_hub", imitations.Hub),
+    "s3": ("s3fs", imitations.S3),
+    "http": ("aiohttp", Handler),
+}
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("store", kinds, indirect=True)
+
+
+@pytest.fixture(params=STORES)
+def store(request, tmp_path, monkeypatch):
+    """A server of `tmp_path`, with the `root` URL and the `options` that lead there."""
+    client, handler = STORES[request.param]
+    pytest.importorskip(client)
+    if request.param == "hf":
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    numbered(tmp_path / "data", [60, 0, 40])
+    with serve(tmp_path, handler) as server:
+        server.root, options = {
+            "gs": ("gs://bucket", {"token": "anon", "endpoint_url": server.url}),
+            "hf": ("hf://datasets/owner/repo", {"token": "hf_dummy", "endpoint": server.url}),
+            "s3": ("s3://bucket", {"key": "dummy", "secret": "dummy", "endpoint_url": server.url}),
+            "http": (server.url, {}),
+        }[request.param]
+        server.options, server.handler = {"storage_options": options}, handler
+        yield server
+
+
+@on("gs", "hf")
+def test_it_works_in_forked_workers_and_after_pickling(store):
+    dataset = tio.TFRecordDataset(f"{store.root}/data/part-*", ID, **store.options)
+    stream = tio.TFRecordStream(f"{store.root}/data", ID, shuffle=True, **store.options)
+    for each in dataset, stream:
+        loader = DataLoader(each, 32, num_workers=2, multiprocessing_context="fork", timeout=60)
+        assert sorted(ids(loader)) == sorted(ids(pickle.loads(pickle.dumps(each)))) == ALL
+
+
+@on("gs")
+def test_gcs_is_read_without_grpc(store):
+    # Only an https endpoint makes the default class open its channel.
+    fs = locate(store.root, store.options["storage_options"]).store.fs
+    assert type(fs).__module__ == "gcsfs.core"
+
+
+def test_a_range_costs_its_own_bytes_and_goes_on_after_faults(store, tmp_path, waits):
+    payloads = [bytes([n]) * 100_000 for n in range(20)]
+    write(tmp_path / "large", payloads)
+    dataset = tio.TFRecordDataset(f"{store.root}/large", bytes, **store.options)
+    store.sent = 0
+    assert dataset[[3, 11]] == [payloads[3], payloads[11]]
+    assert store.sent == 2 * 100_016
+    store.refusals, store.drop_after = [(503, {"Retry-After": 2})], 30_000
+    assert dataset[5] == payloads[5]
+    assert 2 <= waits[0] < 3
+
+
+@on("gs", "hf", "s3")
+def test_only_other_content_is_a_change(store, tmp_path):
+    path = write(tmp_path / "one/file", [b"old"])
+    dataset = tio.TFRecordDataset(f"{store.root}/one", bytes, **store.options)
+    os.utime(path, (1, 1))
+    assert dataset[0] == b"old"
+    write(path, [b"new"])
+    with pytest.raises(tio.CorruptRecordError, match="has changed"):
+        dataset[0]
+    assert tio.TFRecordDataset(f"{store.root}/one", bytes, **store.options)[0] == b"new"
+
+
+@pytest.mark.parametrize("status", [404, 403])
+def test_shards_are_found_by_name_without_a_listing(store, tmp_path, status):
+    shutil.copytree(FIXTURES / "tfds/label/1.0.0", tmp_path / "set")
+    (tmp_path / "set/label.labels.txt").unlink()
+    expected = plain(tio.TFRecordDataset.from_tfds(tmp_path / "set", "train")[:])
+    store.missing_status = status
+    folder = f"{store.root}/set"
+    assert plain(tio.TFRecordDataset.from_tfds(folder, "train", **store.options)[:]) == expected
+    counted = tio.TFRecordDataset(f"{folder}/label-train.tfrecord@1", bytes, **store.options)
+    assert counted[:] == tio.TFRecordDataset(tmp_path / "set", bytes)[:]
+
+
+@on("gs", "s3", "http")
+def test_a_refusal_says_what_it_may_mean(store):
+    store.missing_status = 403
+    with pytest.raises(PermissionError, match="a file that it lacks"):
+        tio.TFRecordStream(f"{store.root}/data/nothing", **store.options)
+    if not store.root.startswith("http"):
+        with pytest.raises(PermissionError, match="use name@N"):
+            tio.TFRecordStream(f"{store.root}/data/*", **store.options)
+
+
+@on("gs", "hf")
+def test_the_root_is_a_folder(store, tmp_path):
+    write(tmp_path / "file", [b"record"])
+    assert list(tio.TFRecordStream(store.root, bytes, **store.options)) == [b"record"]
+
+
+@on("gs")
+def test_gzip_encoded_objects_are_read(store, tmp_path):
+    shutil.copytree(FIXTURES / "tfds/label/1.0.0", tmp_path / "set")
+    expected = tio.TFRecordDataset.from_tfds(FIXTURES / "tfds/label", "train")
+    for path in (tmp_path / "set").iterdir():
+        path.write_bytes(gzip.compress(path.read_bytes()))
+    found = tio.TFRecordDataset.from_tfds(f"{store.root}/set", "train", **store.options)
+    assert (plain(found[:]), found.class_names) == (plain(expected[:]), expected.class_names)
+
+
+@on("hf")
+def test_the_hub_is_asked_again_only_when_its_link_expires(store):
+    dataset = tio.TFRecordDataset(f"{store.root}/data/part-00000", ID, **store.options)
+    store.requests.clear()
+    for store.signature in 0, 0, 1, 1:
+        assert ids([dataset[[9]]]) == [9]
+    assert store.requests.count(("resolve", None)) == 1
+
+
+@on("gs", "s3", "http")
+def test_proxy_variables_are_honoured(store, tmp_path, monkeypatch):
+    # The imitations answer a proxy's requests too, so this leaves the origin with nothing to do.
+    class Proxy(store.handler):
+        def translate_path(self, path):
+            return super().translate_path(path.removeprefix(store.url))
+
+    with serve(tmp_path, Proxy) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        stream = tio.TFRecordStream(f"{store.root}/data/part-00000", ID, **store.options)
+        assert ids(stream) == ALL[:60]
+    assert proxy.requests and not store.requests

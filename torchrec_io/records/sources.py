@@ -1,0 +1,222 @@
+"""Where a dataset's records are really read: in each shard, its inflated copy, or its mirror."""
+
+import os
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from .. import codec
+from ..codec import memory
+from ..codec.interface import READ_DAMAGED, READ_OK, Array, Check, FileTable
+from ..storage import cache, compression, inflated, room
+from ..storage.files import LocalFile, Source
+from ..storage.progress import Report, with_progress
+from ..storage.threads import in_threads
+from .batch import Records
+from .index.offsets import CacheGone
+
+_CONCURRENT_REQUESTS = 64
+_GAP = 1 << 16  # Reading this much that is not wanted beats making another request.
+_RETRY_SECONDS = 60
+
+Copying = Literal["required", "if possible", "never"]
+
+
+class _Group(NamedTuple):
+    """Records so close together that they are read as one span."""
+
+    file: int
+    offset: int
+    span: Array
+    members: list[int]
+
+
+class Sources:
+    """It is replaced as a whole, so that another thread or a fork never sees half of a change.
+
+    Attributes:
+        table: If every shard has a local file, those. A mirror may lack any record, which then
+            fails its checksum.
+        compressed: The numbers of the shards that are.
+    """
+
+    def __init__(self, shards: list[Source], sizes: list[int], copying: Copying) -> None:
+        self._shards = shards
+        self.compressed = {n for n, shard in enumerate(shards) if compression.detect(shard.head)}
+        copies = _copies(shards, {n: sizes[n] for n in sorted(self.compressed)}, copying)
+        self._files = [copies.get(number, shard) for number, shard in enumerate(shards)]
+        self._retry_at = time.time() + _RETRY_SECONDS if None in self._files else None
+        self._faithful: set[tuple[int, int]] = set()
+
+        stamps, shifts, self._entries = [], [], []
+        for number, file in enumerate(self._files):
+            if isinstance(file, LocalFile):
+                stamps.append((file.location.path, file.size, file.version))
+            elif file and file.mirror:
+                stamps.append((str(file.mirror.path), -1, -1))
+            else:
+                continue
+            shifts.append(file.mirror.shift if file.mirror else 0)
+            if file.mirror or number in self.compressed:
+                self._entries.append(os.path.dirname(stamps[-1][0]))
+        self.table = FileTable(stamps) if len(stamps) == len(shards) else None
+        self._shifts, self.has_mirrors = np.array(shifts, np.int64), any(shifts)
+        self._touch_at = 0.0
+        self.admit(np.zeros(0, np.int64))
+
+    def admit(self, files: Array) -> None:
+        """Precedes any read of these shards."""
+        if self.compressed:
+            for number in self.compressed.intersection(files.tolist()):
+                self._shards[number].check_unchanged()
+        if self._entries and (now := time.monotonic()) >= self._touch_at:
+            self._touch_at = now + len(self._entries) / 500  # So that it takes a 500th of the time.
+            for entry in self._entries:
+                cache.touch(entry)
+
+    def local_offsets(self, records: Records) -> Array:
+        if not self.has_mirrors:
+            return records.offsets  # type: ignore[no-any-return]
+        return records.offsets + self._shifts[records.files]  # type: ignore[no-any-return]
+
+    def fill(self, records: Records, level: Check) -> int | None:
+        """Fill `records.data`. Returns the first record that fails the check, if any does."""
+        engine = codec.active()
+        if self.table is not None and not self.has_mirrors:
+            ranges = records.files, records.offsets, records.sizes
+            status, at = engine.read(self.table, *ranges, level, records.data)
+            if status not in (READ_OK, READ_DAMAGED):
+                raise self._failure(records.files[at], status)
+            return None if status == READ_OK else at
+        if self._retry_at is not None and time.time() > self._retry_at:
+            raise CacheGone("There may be room for the inflated copies by now.")
+        # Parts of records have no checksum by which to tell a hole.
+        rest = self._lacking(records) if self.table and level else np.arange(len(records))
+        wanted = records[rest]
+        self._fetch(wanted)
+        bad = engine.check(wanted.data, wanted.starts, wanted.ends, level)
+        return None if bad is None else int(rest[bad])
+
+    def _lacking(self, records: Records) -> Array:
+        """Read the records that the local files have, and return the positions of the others."""
+        assert self.table is not None
+        read, lacking, first = codec.active().read, [], 0
+        files, offsets, sizes = records.files, self.local_offsets(records), records.sizes
+        while first < len(records):
+            ranges = files[first:], offsets[first:], sizes[first:]
+            out = records.data[records.starts[first] :]
+            status, at = read(self.table, *ranges, Check.PAYLOADS, out)
+            if status == READ_OK:
+                break
+            if status != READ_DAMAGED and isinstance(self._files[files[first + at]], LocalFile):
+                raise self._failure(files[first + at], status)
+            lacking.append(first + at)
+            first += at + 1
+        return np.array(lacking, np.int64)
+
+    def _failure(self, number: int, status: int) -> Exception:
+        file = self._files[number]
+        assert isinstance(file, LocalFile)
+        if number in self.compressed:
+            return CacheGone(f"The inflated copy {file.name} is unreadable.")
+        return file.failure(status)
+
+    def _fetch(self, records: Records) -> None:
+        groups = _grouped(records)
+        tasks: list[Callable[[], None]] = []
+        uncopied: dict[int, list[tuple[Array, int]]] = {}
+        for number, offset, span, _ in groups:
+            file = self._files[number]
+            if file is None:
+                uncopied.setdefault(number, []).append((span, offset))
+            elif isinstance(file, LocalFile):
+                if status := file.try_read_into(span, offset):
+                    raise self._failure(number, status)
+            elif not len(span):
+                tasks += [] if file.mirror else [file.check_unchanged]
+            elif not (file.mirror and file.mirror.recall(span, offset)):
+                tasks.append(partial(file.read_into, span, offset))
+        for number, ranges in uncopied.items():
+            tasks.append(partial(inflated.read_without_copy, self._shards[number], ranges))
+        in_threads(lambda task: task(), tasks, _CONCURRENT_REQUESTS)
+        starts, ends, offsets = records.starts, records.ends, records.offsets
+        for _, offset, span, members in groups:
+            for i in members if len(members) > 1 else ():
+                part = span[offsets[i] - offset :]
+                records.data[starts[i] : ends[i]] = part[: ends[i] - starts[i]]
+
+    def vet(self, number: int, offset: int, size: int) -> None:
+        """Given a range that fails its checksum, raise `CacheGone` if only the copy is to blame."""
+        copy = self._files[number]
+        if number not in self.compressed or (number, offset) in self._faithful:
+            return
+        if isinstance(copy, LocalFile):
+            found, original = np.empty((2, size), np.uint8)
+            if status := copy.try_read_into(found, offset):
+                raise self._failure(number, status)
+            inflated.read_without_copy(self._shards[number], [(original, offset)])
+            if not np.array_equal(found, original):
+                with suppress(OSError):
+                    os.unlink(copy.location.path)
+                raise CacheGone(f"The inflated copy {copy.name} is damaged.")
+            self._faithful.add((number, offset))
+
+
+def _grouped(records: Records) -> list[_Group]:
+    starts, ends = records.starts.tolist(), records.ends.tolist()
+    files, offsets = records.files.tolist(), records.offsets.tolist()
+    runs: list[list[int]] = []
+    reaches: list[int] = []
+    for i in sorted(range(len(records)), key=lambda i: (files[i], offsets[i])):
+        if not runs or files[i] != files[runs[-1][0]] or offsets[i] > reaches[-1] + _GAP:
+            runs.append([])
+            reaches.append(0)
+        runs[-1].append(i)
+        reaches[-1] = max(reaches[-1], offsets[i] + ends[i] - starts[i])
+    groups = []
+    for run, reach in zip(runs, reaches, strict=True):
+        first = run[0]
+        in_place = records.data[starts[first] : ends[first]]
+        span = in_place if len(run) == 1 else memory.empty_bytes(reach - offsets[first])
+        groups.append(_Group(files[first], offsets[first], span, run))
+    return groups
+
+
+def _copies(
+    shards: list[Source], sizes: dict[int, int], copying: Copying
+) -> dict[int, Source | None]:
+    """Return, for each of these shards, its inflated copy if it can have one."""
+    copies: dict[int, Source | None] = dict.fromkeys(sizes)
+    if copying != "never":
+        copies = {number: inflated.find(shards[number], size) for number, size in sizes.items()}
+    missing = [number for number, copy in copies.items() if copy is None]
+    if missing and copying != "never":
+        tenant = room.Tenant(next(cache.entries(shard.identity)) for shard in shards)
+        if copying == "required":
+            inflated.check_room(shards[missing[0]], sum(sizes[n] for n in missing), tenant)
+        else:
+            tenant.was_evicted()
+
+        def create(i: int, report: Report) -> LocalFile | None:
+            try:
+                return inflated.create(shards[missing[i]], sizes[missing[i]], report, tenant)
+            except OSError:
+                if copying == "required":
+                    raise
+                return None
+
+        made = with_progress("Inflating", [shards[number] for number in missing], create)
+        copies.update(zip(missing, made, strict=True))
+    if None in copies.values():
+        warnings.warn(
+            f"The cache has no room for all the inflated shards, {sum(sizes.values()):,} bytes. "
+            "Those left out are inflated again for each batch, which is very slow. Raise "
+            "TORCHREC_IO_CACHE_BYTES, free some disk, or use TFRecordStream, which needs no copy.",
+            stacklevel=1,
+        )
+    return copies

@@ -1,0 +1,79 @@
+"""Locks between processes that only save work. So where one cannot be had, the work goes ahead.
+
+They are the kernel's, and die with their holder: a lock that is a file's existence would not.
+"""
+
+import errno
+import math
+import os
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .threads import pause
+
+try:
+    import fcntl
+except ImportError:
+    fcntl = None  # type: ignore[assignment]
+
+_descriptors: set[int] = set()
+
+
+def _disown() -> None:
+    """A child that kept its parent's descriptors would keep their locks, even past its death."""
+    while _descriptors:
+        with suppress(OSError):
+            os.close(_descriptors.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
+@contextmanager
+def holding(
+    path: Path, patience: float = math.inf, span: tuple[int, int] | None = None
+) -> Iterator[bool]:
+    """Lock a file, or a span of one that exists, against threads too. Yields whether it worked."""
+    descriptor = None
+    if fcntl is not None and (span is None or sys.platform == "linux"):
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDWR | (0 if span else os.O_CREAT), 0o666)
+    if descriptor is None:
+        yield False
+        return
+    try:
+        _descriptors.add(descriptor)
+        yield _wait_for(lambda: _set(descriptor, span, True), patience)
+    finally:
+        with suppress(OSError):  # Closing is not enough if a fork came before `add`.
+            _set(descriptor, span, False)
+        _descriptors.discard(descriptor)
+        os.close(descriptor)
+
+
+def _set(descriptor: int, span: tuple[int, int] | None, is_locked: bool) -> None:
+    if span is None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if is_locked else fcntl.LOCK_UN)
+    elif sys.platform == "linux":
+        # Unlike `lockf`'s, this lock is not lost when another thread closes the same file.
+        kind, (start, stop) = fcntl.F_WRLCK if is_locked else fcntl.F_UNLCK, span
+        request = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, stop - start, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+
+
+def _wait_for(lock: Callable[[], None], patience: float) -> bool:
+    wait = 0.0005
+    while patience > 0:  # Its holder may be stopped, or in a debugger.
+        try:
+            lock()
+            return True
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.EACCES):
+                return False  # Cluster file systems have many ways to say that they have no locks.
+        pause(wait)
+        patience, wait = patience - wait, min(2 * wait, 0.02)
+    return False

@@ -1,0 +1,67 @@
+"""gs://, through gcsfs: its credentials, session and listings."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fsspec.asyn import sync
+
+from . import failures, http
+from .base import Info, Store
+from .ranges import Range, Stamp
+
+
+class Gcs(Store):
+    extra, packages = "gs", "gcsfs"
+    # `etag` changes with the metadata too, and `generation` when the same bytes are put again.
+    mark_fields = ("md5Hash", "crc32c", "generation")
+
+    def connect(self, options: dict[str, Any]) -> Any:
+        import gcsfs
+
+        # The default class opens a gRPC channel, which crashes a forked worker.
+        plain = gcsfs.core.GCSFileSystem
+        session = http.proxies() | (options.get("session_kwargs") or {})
+        return plain(
+            **plain._get_kwargs_from_urls(self._url) | options | {"session_kwargs": session}
+        )
+
+    def classify(self, error: Exception) -> failures.Failure:
+        if str(error).startswith("Forbidden"):  # All that gcsfs keeps of a 403.
+            return failures.Failure(PermissionError, 403)
+        return super().classify(error)
+
+    def info(self, url: str) -> Info:
+        """gcsfs would also list the bucket, or ask about it, which readers often may not."""
+        if not self.fs.split_path(url)[1]:
+            return Info(True)
+        address = self.fs.url(url).replace("/download/storage/", "/storage/", 1)
+
+        async def run() -> Info:
+            async with self._get(address.replace("alt=media", "alt=json"), {}, True) as response:
+                return self.described({**await response.json(content_type=None), "type": "file"})
+
+        return sync(self.fs.loop, run)  # type: ignore[no-any-return]
+
+    def read(self, url: str, wanted: Range) -> None:
+        """gcsfs's reads inflate each range of a gzip-encoded object, and ignore Retry-After."""
+        http.read(
+            self.fs,
+            lambda headers: self._get(self.fs.url(url), headers, False),
+            wanted,
+            lambda response: Stamp(response.headers.get("X-Goog-Generation", "")),
+        )
+
+    def write(self, url: str, content: bytes) -> None:
+        self.fs.pipe_file(url, content)
+
+    @asynccontextmanager
+    async def _get(self, url: str, headers: dict[str, str], inflate: bool) -> AsyncIterator[Any]:
+        options = {
+            # Unless gzip is accepted, a gzip-encoded object comes inflated and whole.
+            "headers": self.fs._get_headers({"Accept-Encoding": "gzip", **headers}),
+            "params": self.fs._get_params({}),
+            "auto_decompress": inflate,
+        }
+        async with http.request(await self.fs._set_session(), url, options) as response:
+            yield response

@@ -1,0 +1,70 @@
+"""s3://, through s3fs."""
+
+from typing import Any
+
+from fsspec.asyn import sync
+
+from . import failures
+from .base import Info, Store
+from .ranges import Changed, Range, RangeIgnored, Stamp
+
+_CHUNK = 1 << 20
+
+
+class S3(Store):
+    extra, packages = "s3", "s3fs"
+    mark_fields = ("ETag", "LastModified")
+
+    def connect(self, options: dict[str, Any]) -> Any:
+        # botocore and s3fs would each try again inside our attempts, and ignore Retry-After.
+        config = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}}
+        fs = super().connect(options | {"config_kwargs": config | options.get("config_kwargs", {})})
+        fs.retries = 1
+        return fs
+
+    def described(self, entry: dict[str, Any]) -> Info:
+        return super().described(entry | {"ETag": _quoted(entry.get("ETag"))})
+
+    def classify(self, error: Exception) -> failures.Failure:
+        # s3fs raises some of its translations without naming botocore's error as their cause.
+        hidden = error.__context__
+        return failures.classify(hidden if hidden and hasattr(hidden, "response") else error)
+
+    def read(self, url: str, wanted: Range) -> None:
+        """Unlike `cat_file`, this sees the ETag, and keeps what came before a connection broke."""
+        bucket, key, version = self.fs.split_path(url)
+        options = {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
+        options |= {"Range": f"bytes={wanted.at}-{wanted.stop - 1}", **self.fs.req_kw}
+
+        async def run() -> None:
+            try:
+                response = await self.fs._call_s3("get_object", self.fs.kwargs, **options)
+            except OSError as error:
+                if self.classify(error).status == 416:
+                    raise Changed from None
+                raise
+            try:
+                size = response.get("ContentRange", "").rpartition("/")[2]
+                if not size and wanted.at and not wanted.may_skip:
+                    raise RangeIgnored
+                stamp = Stamp(_quoted(response.get("ETag")))
+                wanted.admit(int(size) if size.isdecimal() else None, stamp)
+                unwanted = 0 if size else wanted.at
+                while wanted.at < wanted.stop:
+                    if not (piece := await response["Body"].read(_CHUNK)):
+                        raise ConnectionError(f"the response ended at byte {wanted.at:,}")
+                    wanted.receive(piece[unwanted:])
+                    unwanted = max(0, unwanted - len(piece))
+            finally:
+                response["Body"].close()
+
+        sync(self.fs.loop, run)
+
+    def write(self, url: str, content: bytes) -> None:
+        self.fs.pipe_file(url, content)  # `makedirs` would list the bucket, or create it.
+
+
+def _quoted(tag: str | None) -> str:
+    """Some implementations of S3 leave out the quotes in listings."""
+    bare = (tag or "").removeprefix("W/").strip('"')
+    return bare and f'"{bare}"'
