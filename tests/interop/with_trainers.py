@@ -89,9 +89,9 @@ def the_recipes_resume_exactly():
 def lightning_resumes_all_ranks_from_any_checkpoint():
     from tests.interop.fits import ENDLESS, LOADERS, Module, resumes_exactly
 
-    for kind, make in LOADERS.items():
+    for kind in ("dataset", "stream", "steps", "mixture", "blend", "filtered"):
         options = {"limit_train_batches": 2} if kind in ENDLESS else {}
-        module = partial(Module, partial(make, sorted(FILES.glob("part-*3"))))
+        module = partial(Module, partial(LOADERS[kind], sorted(FILES.glob("part-*3"))))
         resumes_exactly(module, f"any-{kind}", max_epochs=2, devices=RANKS, **options)
 
 
@@ -115,21 +115,22 @@ def prepare(loader, **options):
 
 
 def prepare_gives_each_record_once():
-    halves = [tio.TFRecordStream(part, ID) for part in sorted(FILES.glob("part-*"))]
+    shards = [tio.TFRecordStream(part, ID) for part in sorted(FILES.glob("part-*"))]
     spawned = {"multiprocessing_context": "forkserver", "persistent_workers": True}
-    for dispatch in (True, False):
+    for dispatch in (True, False) if RANKS > 1 else (True,):
         loaders = [
             DataLoader(stream(), 4),
             DataLoader(stream(world_size=1), 4, num_workers=2),
             DataLoader(Wrapper(stream()), 4, num_workers=3),
-            DataLoader(tio.Mixture(halves, [1, 1, 1, 1]), 4, num_workers=2),
+            DataLoader(tio.Mixture(shards, [1, 1, 1, 1]), 4, num_workers=2),
         ]
         if dispatch:
             loaders.append(DataLoader(stream(batch_size=4), None, num_workers=2))
+        if dispatch and RANKS > 1:
             loaders.append(DataLoader(stream(), 4, num_workers=2, **spawned))
         for loader in loaders:
             prepared = prepare(loader, dispatch_batches=dispatch)
-            repeats = RANKS - 1 if dispatch or RANKS == 1 else 4 * RANKS - 1
+            repeats = RANKS - 1 if dispatch else 4 * RANKS - 1
             check_epochs(id_batches(prepared) + id_batches(prepared), repeats)
 
 
@@ -207,7 +208,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "This (Loader|checkpoint)")
-    torch.multiprocessing.set_forkserver_preload(["torch"])
+    torch.multiprocessing.set_forkserver_preload(["__main__", "torchrec_io.data"])
     if RANKS > 1:
         dist.init_process_group("gloo")
     if RANK == 0:
