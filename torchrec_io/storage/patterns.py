@@ -1,27 +1,25 @@
 """From what the user wrote as `files` to a list of shards."""
 
+import os
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from os import PathLike
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ..errors import CorruptRecordError
-from .files import Location, Source, StorageOptions, StrPath
+from . import kinds, leftovers
+from .files import LocalPath, Location, Source, StorageOptions, StrPath
 from .locate import locate
 from .threads import each_file
 
 Files: TypeAlias = StrPath | Iterable[StrPath]
 
-# Only the name decides, never the content, so a damaged shard is not mistaken for a sidecar.
-_SIDECAR = re.compile(
-    r"\..*|_(SUCCESS|started_.*|committed_.*)|.*_\$folder\$|README|LICEN[CS]E|NOTICE|Thumbs\.db"
-    r"|.*\.(jsonl?|idx|index|tfindex|spec|txt|md|pbtxt|[ct]sv|ya?ml|log|py|lock|crc|md5|sha256)",
-    re.IGNORECASE | re.DOTALL,
-)
 _WILDCARD = re.compile(r"[*?[]")
+_MAX_FOLDERS = 20  # So many are looked into, for the sake of a warning.
 _SHARD_COUNT = re.compile(r"(.*)@(\d+)(\..*)?")
 _SHARD_NAME = re.compile(r"(.*)-(\d{5,})-of-(\d{5,})([^/\\]*)")
 
@@ -107,17 +105,53 @@ def _expand(location: Location) -> list[Source]:
             return open_all([location.parent / name for name in names], location.name)
     if matches is None:
         by_name = {match.name: match for match in _glob(location)}
-        matches = [by_name[name] for name in sorted(by_name)]
-    wanted = [match for match in matches if not _SIDECAR.fullmatch(match.basename)]
-    sources = [source for source in _open(wanted) if source]
+        return _shards_among([by_name[name] for name in sorted(by_name)], location)
+    if seems := kinds.recognise_folder([match.basename for match in matches]):
+        raise FileNotFoundError(f"{location.name} holds no TFRecord files; it seems to be {seems}.")
+    return _shards_among(matches, location, is_folder=True)
+
+
+def _shards_among(
+    matches: list[Location], given: Location, is_folder: bool = False
+) -> list[Source]:
+    wanted = leftovers.without_copies(matches)
+    opened = _open(wanted)
+    sources = [source for source in opened if source]
+    folders = [at for at, source in zip(wanted, opened, strict=True) if not source]
+    folders = [folder for folder in folders if not leftovers.is_tool_folder(folder)]
+    partitions = [folder for folder in folders if leftovers.is_partition(folder.basename)]
+    if is_folder and partitions and not sources:
+        inside = [found for each in partitions for found in _tree(each, [])]
+        sources = [source for source in _open(leftovers.without_copies(inside)) if source]
+        folders = [folder for folder in folders if folder not in partitions]
+    everything = f'"{(given / "**").name}"'
     if not sources:
-        others = _some([match.name for match in matches])
-        raise FileNotFoundError(
-            f"No TFRecord file matches {location.name}."
-            + (f" It has only folders, hidden files and sidecars: {others}." if others else "")
+        problem = f"No TFRecord file matches {given.name}."
+        if matches:
+            others = _some([match.name for match in matches])
+            problem += f" It has only folders, hidden files and sidecars: {others}."
+        if folders:
+            problem += f" To read what is in folders, use {everything}; or, for TFDS, from_tfds."
+        raise FileNotFoundError(problem)
+    if is_folder and (unread := next(filter(_has_shards, folders[:_MAX_FOLDERS]), None)):
+        warnings.warn(
+            f"{unread.name} is a folder, so its shards are not read. Use {everything} to read "
+            f'them too, or "{(given / "*").name}" to leave them out.',
+            stacklevel=1,
         )
+    sources = leftovers.without_aliases(sources)
+    leftovers.warn_of_copies(sources)
     _warn_of_gaps(sources)
     return sources
+
+
+def _has_shards(folder: Location) -> bool:
+    if leftovers.is_partition(folder.basename):
+        return True
+    try:
+        return any(leftovers.resembles_shard(child.basename) for child in folder.children() or ())
+    except OSError:
+        return False
 
 
 def _glob(pattern: Location) -> Iterator[Location]:
@@ -135,22 +169,46 @@ def _glob(pattern: Location) -> Iterator[Location]:
             continue
         if name == "**":
             yield folder
-            yield from _descendants(children)
+            yield from _descendants(folder, children, [])
         elif not name:
             yield from children
         else:
             for child in children:
-                visible = name.startswith(".") or not child.basename.startswith(".")
-                if visible and (child.basename == name or fnmatchcase(child.basename, name)):
+                if child.basename == name or (
+                    fnmatchcase(child.basename, name) and (name[0] in "._" or _is_visible(child))
+                ):
                     yield child
 
 
-def _descendants(children: list[Location]) -> Iterator[Location]:
-    for child in children:
-        # A link to a folder could lead in a circle, or to the same files again.
-        if not child.basename.startswith(".") and not child.is_linked_folder():
-            yield child
-            yield from _descendants(child.children() or [])
+def _is_visible(location: Location) -> bool:
+    return not location.basename.startswith(".") and not leftovers.is_tool_folder(location)
+
+
+def _tree(location: Location, entered: list[str]) -> Iterator[Location]:
+    if (children := location.children()) is None:
+        yield location
+    elif not _leads_back(location, entered):
+        yield location
+        yield from _descendants(location, children, entered)
+
+
+def _descendants(
+    folder: Location, children: list[Location], entered: list[str]
+) -> Iterator[Location]:
+    """Yield all below a folder, through links too. `entered` is the real folders on the way."""
+    if isinstance(folder, LocalPath):
+        entered = [*entered, os.path.realpath(folder.path)]
+    for child in filter(_is_visible, children):
+        yield from _tree(child, entered)
+
+
+def _leads_back(folder: Location, entered: list[str]) -> bool:
+    """Whether it is a link to a folder that the walk is inside of, which would be a circle."""
+    if not isinstance(folder, LocalPath) or not os.path.islink(folder.path):
+        return False
+    target = os.path.realpath(folder.path)
+    inside = [*entered, os.path.realpath(folder.parent.path)]
+    return any(Path(each).is_relative_to(target) for each in inside)
 
 
 def _warn_of_gaps(sources: list[Source]) -> None:
@@ -158,7 +216,14 @@ def _warn_of_gaps(sources: list[Source]) -> None:
     for source in sources:
         if match := _SHARD_NAME.fullmatch(source.name):
             sets[match[1], match[4]][int(match[3])].add(int(match[2]))
+    names = {source.name for source in sources}
     for (prefix, suffix), by_count in sets.items():
+        if prefix + suffix in names:
+            warnings.warn(
+                f"{prefix}{suffix} lies beside the shards {prefix}-*. If either is left over from "
+                "an earlier run, its records are read too.",
+                stacklevel=1,
+            )
         if len(by_count) > 1:
             warnings.warn(
                 f"{prefix}-* holds sets of {' and of '.join(map(str, by_count))} shards. If one "

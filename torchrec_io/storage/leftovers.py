@@ -1,0 +1,140 @@
+"""What tools leave beside shards, and what of it would be read twice.
+
+Only names and links decide, never the content, so a damaged shard is not mistaken for any of it.
+"""
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+from .files import LocalPath, Location, Source
+
+_SIDECAR = re.compile(
+    r"\..*|_(SUCCESS|DONE|started_.*|committed_.*|(common_)?metadata)|.*_\$folder\$"
+    r"|README|LICEN[CS]E|NOTICE|METADATA|MANIFEST|(MD5|SHA\d+)SUMS|Thumbs\.db|nohup\.out"
+    r"|.*:Zone\.Identifier|(.*[._-])?(schema|stats|statistics)\.pb"
+    r"|.*\.(idx|index|tfindex|tfidx|tfrecords?_(idx|index)|crc|md5|sha\d+|lock|aria2|dvc"
+    r"|jsonl?|spec|txt|md|rst|pbtxt|[ct]sv|ya?ml|toml|ini|cfg|cff|xml|html|pdf|log|metadata"
+    r"|labels|names|vocab|py|sh|ipynb|np[yz]|png|jpe?g)",
+    re.IGNORECASE | re.DOTALL,
+)
+_BOOKKEEPING = re.compile(
+    r"_spark_metadata|_delta_log|_logs|__MACOSX|__pycache__|lost\+found|@eaDir|\$RECYCLE\.BIN"
+)
+# Of Hadoop and Spark, Beam, and TFDS.
+_WORK_FOLDER = re.compile(
+    r"_temporary|_tmp\..*|__magic.*|beam-temp-.*|\d+\.\d+\.\d+\.incomplete.*|incomplete\..*"
+)
+_UNFINISHED = re.compile(
+    r"(.+?)(_?\.gstmp|\._COPYING_|(\.[0-9a-f]{8})?\.partial|\.tempstate\d+"
+    r"|\.(te?mp|part|filepart|crdownload|download|incomplete|inprogress))",
+    re.IGNORECASE,
+)
+_BACKUP = re.compile(r"(.+?)(~|\.(bak|backup|orig|old))", re.IGNORECASE)
+# What browsers, file managers, wget, the AWS client and compressors add to a name.
+_COPY = re.compile(r" ?\(\d+\)| - Copy| copy( \d+)?|\.[0-9a-fA-F]{8}$|\.\d$|\.(gz|gzip|zlib|zz)$")
+_NUMBERED = re.compile(r"-\d{5,}-of-\d{5,}")
+
+
+def is_sidecar(name: str) -> bool:
+    return bool(_SIDECAR.fullmatch(name))
+
+
+def is_partition(name: str) -> bool:
+    """Whether a folder is named as Hive and Spark name a partition: `day=2`."""
+    return "=" in name[1:]
+
+
+def resembles_shard(name: str) -> bool:
+    return not is_sidecar(name) and bool(".tfrec" in name or _NUMBERED.search(name))
+
+
+def is_tool_folder(location: Location) -> bool:
+    """Whether wildcards should keep out of it. Warns if a job left data there."""
+    if _BOOKKEEPING.fullmatch(location.basename):
+        return True
+    if not _WORK_FOLDER.fullmatch(location.basename) or location.children() is None:
+        return False
+    if file := _first_file(location, depth=8):
+        _warn(
+            f"{file.name} is passed over, with all else in {location.basename}: it is from a job "
+            "that is running or did not finish, so the shards beside it may not be complete."
+        )
+    return True
+
+
+def _first_file(location: Location, depth: int) -> Location | None:
+    if (children := location.children()) is None:
+        return None if is_sidecar(location.basename) else location
+    return (
+        next(filter(None, (_first_file(c, depth - 1) for c in children)), None) if depth else None
+    )
+
+
+def without_copies(matches: list[Location]) -> list[Location]:
+    """Leave out sidecars, and each temporary copy or backup of another match."""
+    matches = [match for match in matches if not is_sidecar(match.basename)]
+    names, kept = {match.name for match in matches}, []
+    for match in matches:
+        unfinished = _UNFINISHED.fullmatch(match.name)
+        copy = unfinished or _BACKUP.fullmatch(match.name)
+        if copy and copy[1] in names:
+            kind = "a temporary copy" if unfinished else "a backup"
+            _warn(
+                f"{match.name} is passed over, as {kind} of {copy[1]}. Delete it, or give it by "
+                "name to read it."
+            )
+            continue
+        if unfinished and match.children() is None:
+            _warn(
+                f"{match.name} is named as an unfinished download or copy, so it may lack records. "
+                "It is read all the same. Rename it if it is complete."
+            )
+        kept.append(match)
+    return kept
+
+
+def without_aliases(sources: list[Source]) -> list[Source]:
+    """Keep one name for each file that links give several: the one that takes the fewest links."""
+    real_folder, by_file = cache(os.path.realpath), defaultdict(list)
+    for source in sources:
+        if isinstance(source.location, LocalPath):
+            folder, name = os.path.split(path := source.location.path)
+            is_link = os.path.islink(path)
+            real = os.path.realpath(path) if is_link else os.path.join(real_folder(folder), name)
+            by_file[real].append((Path(path), source))
+    aliases = set()
+    for names in (names for names in by_file.values() if len(names) > 1):
+        names.sort(key=lambda each: sum(map(Path.is_symlink, (each[0], *each[0].parents))))
+        (first, _), *others = names
+        aliases.update(source for path, source in others if not _are_two_of_a_set(first, path))
+    return [source for source in sources if source not in aliases]
+
+
+def _are_two_of_a_set(a: Path, b: Path) -> bool:
+    """Stores that name files by their content link equal shards to one file."""
+    return a.parent == b.parent and _NUMBERED.sub("/", a.name) == _NUMBERED.sub("/", b.name)
+
+
+def warn_of_copies(sources: list[Source]) -> None:
+    """Name the files that may be copies. Their names do not prove it, so they are read."""
+    by_name = {source.name: source for source in sources}
+    for source in sources:
+        name = source.location.basename
+        if not (mark := _COPY.search(name)):
+            continue
+        twin = source.name.removesuffix(name) + name[: mark.start()] + name[mark.end() :]
+        if other := by_name.get(twin):
+            begins_alike = source.size and other.head.startswith(source.head)
+            if begins_alike or mark[2]:
+                _warn(
+                    f"{source.name} seems to be a copy of {twin}. Both are read, so its records "
+                    "may come twice. Delete one, or use a pattern that matches only one."
+                )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
