@@ -196,3 +196,24 @@ def test_inflating_and_nesting_are_limited(copy):
     (folder / "features.json").write_text(json.dumps(tensor))
     with pytest.raises(tio.TFRecordError, match="nest more than 64"):
         tio.TFRecordDataset.from_tfds(folder, "train")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_class_names_may_end_their_lines_in_any_way(tmp_path, newline):
+    folder = shutil.copytree(FIXTURES / "tfds/label/1.0.0", tmp_path / "d")
+    (folder / "label.labels.txt").write_bytes(newline.join(["a", "b\x85c", "d"]).encode())
+    assert tio.TFRecordDataset.from_tfds(folder, "train").class_names["label"] == [
+        "a",
+        "b\x85c",
+        "d",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"name\na\nb\nc", "4 names for 3"), (b"a\nb\ncaf\xe9", "not UTF-8")]
+)
+def test_doubtful_class_names_are_a_warning(tmp_path, content, message):
+    folder = shutil.copytree(FIXTURES / "tfds/label/1.0.0", tmp_path / "d")
+    (folder / "label.labels.txt").write_bytes(content)
+    with pytest.warns(UserWarning, match=message):
+        tio.TFRecordDataset.from_tfds(folder, "train")

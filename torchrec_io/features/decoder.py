@@ -8,10 +8,11 @@ from typing import Any, Protocol
 from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
 from ..records.batch import Records
 from . import explain
-from .fields import Field, flatten
+from .fields import Field, flatten, is_optional
 from .keys import Keys
 from .origin import Origin, places
 from .spec import Context, Features
+from .spelling import Watch
 from .values import Misfit, Values
 
 
@@ -35,7 +36,8 @@ class Decoder(Protocol):
 class SpecDecoder:
     """Decodes by the specs that it is given."""
 
-    def __init__(self, features: Features, *, sequence: bool = False) -> None:
+    def __init__(self, features: Features, *, as_stored: bool = False) -> None:
+        """`as_stored` says that the names come from records, which may be SequenceExamples."""
         self.fields = flatten(features)
         self.features = features
         self._stored = [field for field in self.fields if not isinstance(field.spec, Origin)]
@@ -47,12 +49,15 @@ class SpecDecoder:
                 raise ValueError(
                     f'Feature "{key.name}" is read both as {other.kind!s} and as {key.kind!s}.'
                 )
-        self._query = Query(keys.values(), sequence=sequence)
+        self._query = Query(keys.values(), sequence=as_stored)
         self._positions = {name: position for position, name in enumerate(keys)}
         # Each field's column, and whether another field has it too.
         positions = [self._position(field) for field in self.fields]
         uses = Counter(positions)
         self._sources = [(position, uses[position] > 1) for position in positions]
+        pairs = zip(positions, self.fields, strict=True)
+        optional = {at: field for at, field in pairs if at is not None and is_optional(field)}
+        self._watch = Watch(optional, keys) if optional and not as_stored else None
 
     def _position(self, field: Field) -> int | None:
         if isinstance(field.spec, Origin):
@@ -70,6 +75,10 @@ class SpecDecoder:
             parsed = self.parse(records, allocate)
         except ParseError as error:
             raise explain.parse_error(records, error) from None
+        if watch := self._watch:
+            watch.look(records, parsed.columns)
+            if watch.is_over:
+                self._watch = None
         return self.shape(records, parsed.columns, allocate, keys)
 
     def parse(self, records: Records, allocate: Allocate) -> Parsed:

@@ -9,10 +9,10 @@ import numpy as np
 from .. import codec
 from ..codec.interface import Rule
 from . import dtypes, lists, wire
-from .fields import Field, flatten
+from .fields import Field, flatten, is_optional
 from .fixed import Fixed
 from .origin import Origin
-from .sequences import FeatureList, VarLen
+from .sequences import VarLen
 from .spec import Features, Spec, Stored
 
 
@@ -99,7 +99,7 @@ class Encoder:
                 if name not in self._fields and name not in needed:
                     raise ValueError(f"it is not among the features: {', '.join(self._fields)}")
             for name, field in self._fields.items():  # noqa: B007
-                if field.key not in features and field.key not in steps and _is_required(field):
+                if field.key not in features and field.key not in steps and not is_optional(field):
                     raise ValueError("the sample lacks it, and its spec has no default")
             return wire.example(features, steps)
         except (ValueError, OverflowError) as error:
@@ -146,8 +146,3 @@ def _put(features: dict[str, Any], key: str, stored: Any) -> None:
 def _sibling_key(field: Field, dim: str, sample: dict[str, Any]) -> str:
     keys = field.siblings[dim]
     return next((key for key in keys if key in sample), keys[-1] if "/" in dim else keys[0])
-
-
-def _is_required(field: Field) -> bool:
-    spec = field.spec
-    return not isinstance(spec, VarLen | FeatureList) and getattr(spec, "default", None) is None

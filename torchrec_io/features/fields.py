@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .blob import Blob
 from .origin import Origin
+from .sequences import FeatureList, VarLen
 from .spec import Features, Spec
 
 Path: TypeAlias = tuple[str, ...]
@@ -18,6 +19,12 @@ class Field(NamedTuple):
     spec: Spec
     siblings: Mapping[str, tuple[str, ...]] = {}
     """For each name in its shape, the keys that may be meant, the nearest first."""
+
+
+def is_optional(field: Field) -> bool:
+    """Whether a record may lack it."""
+    spec = field.spec
+    return isinstance(spec, VarLen | FeatureList) or getattr(spec, "default", None) is not None
 
 
 def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:

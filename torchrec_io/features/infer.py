@@ -16,11 +16,15 @@ from ..storage.files import Source, StorageOptions
 from ..storage.patterns import Files, resolve
 from ..storage.progress import Progress
 from .contents import Contents, Range, describe_bad
+from .decoder import SpecDecoder
 from .fixed import Fixed
 from .lists import STORED_DTYPES
 from .sequences import FeatureList, VarLen
 from .spec import Spec
-from .stored import Kinds, as_stored, name_in_sample, survey
+from .stored import Kinds, as_stored, merge, name_in_sample, survey
+
+_FEW_KEYS = 64  # So many may be looked for in every record, whether or not they occur.
+_MAX_COUNTS = 1 << 23  # Parsing makes a count for each key and record.
 
 
 def infer_features(
@@ -86,12 +90,15 @@ class Summary:
     kind: Kind | None = None
     present: int = 0
     """The number of records in which it has a value or a step."""
+    asked: int = 0
+    """The number of records in which it was looked for. The others lack it."""
     counts: Range = field(default_factory=Range)
     """Values a record or, for a feature list, a step."""
     steps: Range = field(default_factory=Range)
     contents: Contents = field(default_factory=Contents)
 
     def add(self, column: Column, records: Records) -> None:
+        self.asked += len(records)
         self.counts.add(column.counts)
         if column.steps is not None:
             self.steps.add(column.steps)
@@ -116,46 +123,73 @@ class Summary:
 
 
 class Census:
-    """Summarises every key of the records that it is shown."""
+    """Summarises every key of the records that it is shown.
+
+    Records are asked only for the keys that they or their neighbours have, so the time that they
+    take does not grow with the keys that others had.
+    """
 
     def __init__(self) -> None:
         self.records = 0
-        self.summaries: dict[tuple[str, bool], Summary] = {}
+        self._summaries: dict[tuple[str, bool], Summary] = {}
         self._kinds: Kinds = {}
-        self._decoder = as_stored({})
+        self._has_kinds = False
+        self._decoder: SpecDecoder | None = None
+        """Kept while it is likely to serve the next records too."""
+
+    @property
+    def summaries(self) -> dict[tuple[str, bool], Summary]:
+        for (_, is_list), summary in self._summaries.items():
+            if summary.asked < self.records:
+                (summary.steps if is_list else summary.counts).add(np.zeros(1))
+                summary.asked = self.records
+        return self._summaries
 
     def add(self, records: Records) -> None:
-        parsed = None
-        with suppress(ParseError):
-            parsed = self._decoder.parse(records, memory.empty)
-        # A key of no kind so far is read as bytes, and may have just become that.
-        if parsed is None or parsed.has_others or not self._kinds or not all(self._kinds.values()):
-            self._learn(records)
-            parsed = self._decoder.parse(records, memory.empty)
-        for each, column in zip(self._decoder.fields, parsed.columns, strict=True):
-            self.summaries[each.key, each.spec._is_list].add(column, records)
+        decoder, parsed = self._decoder, None
+        if decoder and len(decoder.fields) * len(records) <= _MAX_COUNTS:
+            with suppress(ParseError):
+                parsed = decoder.parse(records, memory.empty)
+        if decoder is None or parsed is None or parsed.has_others:
+            kinds = self._learn(records)
+            if len(kinds) * len(records) > _MAX_COUNTS and len(records) > 1:
+                step = max(1, _MAX_COUNTS // len(kinds))
+                for first in range(0, len(records), step):
+                    self.add(records[first : first + step])
+                return
+            decoder = as_stored(kinds)
+            parsed = decoder.parse(records, memory.empty)
+        summaries = [self._summaries[each.key, each.spec._is_list] for each in decoder.fields]
+        for summary, column in zip(summaries, parsed.columns, strict=True):
+            summary.add(column, records)
         self.records += len(records)
+        in_use = sum(len(column.values) > 0 for column in parsed.columns)
+        # A key of no kind so far is read as bytes, and may yet become that.
+        serves = (
+            all(each.kind for each in summaries) and 0 < len(summaries) <= 2 * in_use + _FEW_KEYS
+        )
+        self._decoder = decoder if serves else None
 
-    def _learn(self, records: Records) -> None:
-        kinds = survey(records, self._kinds)
-        if any(len(seen) > 1 for seen in kinds.values()):
+    def _learn(self, records: Records) -> Kinds:
+        """Note the records' keys, and return those to ask for."""
+        kinds = survey(records, self._has_kinds)
+        if any(len(seen | self._kinds.get(key, seen)) > 1 for key, seen in kinds.items()):
             raise self._conflict(records)
-        for (name, is_list), seen in kinds.items():
-            if (name, is_list) not in self.summaries:
-                self.summaries[name, is_list] = summary = Summary()
-                if self.records:  # The records before these lacked it.
-                    (summary.steps if is_list else summary.counts).add(np.zeros(1))
-            self.summaries[name, is_list].kind = next(iter(seen), None)
-        self._kinds, self._decoder = kinds, as_stored(kinds)
+        merge(self._kinds, kinds)
+        self._has_kinds = self._has_kinds or any(kinds.values())
+        for key in kinds:
+            self._summaries.setdefault(key, Summary()).kind = next(iter(self._kinds[key]), None)
+        return self._kinds if len(self._kinds) <= _FEW_KEYS else {k: self._kinds[k] for k in kinds}
 
     def _conflict(self, records: Records) -> FeatureError:
-        kinds, row = self._kinds, -1
-        while not (mixed := [key for key, seen in kinds.items() if len(seen) > 1]):
+        kinds, row, mixed = dict(self._kinds), -1, None
+        while mixed is None:
             row += 1
-            kinds = survey(records[row : row + 1], kinds)
+            merge(kinds, found := survey(records[row : row + 1], after_examples=True))
+            mixed = next((key for key in found if len(kinds[key]) > 1), None)
         return MixedKindsError(
-            f'{records.place(row)}: feature "{printable(mixed[0][0])}" is stored both as '
-            f"{' and as '.join(map(str, sorted(kinds[mixed[0]])))}, so no one spec reads it. "
+            f'{records.place(row)}: feature "{printable(mixed[0])}" is stored both as '
+            f"{' and as '.join(map(str, sorted(kinds[mixed])))}, so no one spec reads it. "
             "Use features=None."
         )
 

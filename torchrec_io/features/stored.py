@@ -27,14 +27,14 @@ Kinds: TypeAlias = dict[tuple[str, bool], set[Kind]]
 _PROBE_RECORDS, _PROBE_BYTES, _PROBE_FILES = 1000, 1 << 23, 8
 
 
-def survey(records: Records, kinds: Kinds) -> Kinds:
-    """Return `kinds` together with what these records hold."""
-    kinds = {key: set(seen) for key, seen in kinds.items()}
+def survey(records: Records, after_examples: bool) -> Kinds:
+    """Return what these records hold. `after_examples` says that others were Examples."""
+    kinds: Kinds = {}
     for row in range(len(records)):
         payload = records.payload(row)
         found = reference.entries(payload, True)
         # Among Examples, one that has only unknown fields is just an empty one.
-        if found is None or (not any(kinds.values()) and explain.is_foreign(payload)):
+        if found is None or (not after_examples and explain.is_foreign(payload)):
             raise explain.not_an_example(records, row)
         for (name, is_list), steps in found.items():
             try:
@@ -42,7 +42,13 @@ def survey(records: Records, kinds: Kinds) -> Kinds:
             except UnicodeDecodeError:
                 raise explain.not_an_example(records, row) from None
             seen.update(kind for kind, _ in map(reference.contents, steps) if kind)
+            after_examples = after_examples or bool(seen)
     return kinds
+
+
+def merge(kinds: Kinds, more: Kinds) -> None:
+    """Add `more` to `kinds`, in time that depends on `more` alone. No set is changed."""
+    kinds.update({key: seen | kinds.get(key, seen) for key, seen in more.items()})
 
 
 def name_in_sample(name: str, is_list: bool, kinds: Kinds) -> str:
@@ -63,7 +69,7 @@ def stored_spec(name: str, is_list: bool, kinds: Kinds) -> tuple[str, Spec]:
 def as_stored(kinds: Kinds) -> SpecDecoder:
     """Return a decoder for the keys that have at most one kind."""
     keys = sorted(key for key, seen in kinds.items() if len(seen) <= 1)
-    return SpecDecoder(dict(stored_spec(*key, kinds) for key in keys), sequence=True)
+    return SpecDecoder(dict(stored_spec(*key, kinds) for key in keys), as_stored=True)
 
 
 class StoredDecoder:
@@ -84,7 +90,7 @@ class StoredDecoder:
             for records in islice(self._first_records(), _PROBE_RECORDS):
                 with suppress(TFRecordError):  # It is raised when that record is asked for.
                     records.verify()
-                    kinds = survey(records, kinds)
+                    merge(kinds, survey(records, any(kinds.values())))
             self._found = kinds, as_stored(kinds)
         return self._found
 
@@ -107,7 +113,8 @@ class StoredDecoder:
             columns, has_others = decoder.parse(records, allocate)
             if any(kinds.values()) and not has_others:
                 return decoder.shape(records, columns, allocate, keys)
-        kinds = survey(records, kinds)
+        kinds = dict(kinds)
+        merge(kinds, survey(records, any(kinds.values())))
         decoded = as_stored(kinds).decode(records, allocate, keys)
         for (name, is_list), seen in kinds.items():
             if len(seen) > 1:  # Its kind differs between records, so it batches as strings do.

@@ -1,18 +1,25 @@
 """TFDS and RLDS folders, read without tensorflow_datasets."""
 
+import difflib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
 
+from ...records.scanner import MAX_RECORD_BYTES
 from ...storage.files import StrPath
 from ...storage.locate import locate
-from ..fields import flatten, nest
+from ...storage.patterns import Selection
+from ..fields import Field, flatten, nest
+from ..infer import read_all
 from ..origin import Origin
+from ..spelling import near_match
+from ..stored import survey
 from . import schema
 from .folder import Folder
 from .specs import MAX_INFLATED_BYTES
 
 _D = TypeVar("_D")
+_FIRST_RECORDS = 8
 
 
 def open_as(
@@ -33,6 +40,8 @@ def open_as(
         fields = {"/".join(field.path): field for field in found.fields}
         for field in flatten(features):
             name = "/".join(field.path)
+            if name not in fields and not isinstance(field.spec, Origin):
+                _check_name(field, found, selection, options)
             fields[name] = field._replace(path=fields.get(name, field).path)
             found.notes.pop(name, None)
         chosen = _selected(list(fields), select)
@@ -41,14 +50,56 @@ def open_as(
             if name in found.notes:
                 warnings.warn(found.notes[name], stacklevel=3)
         features = nest((fields[name].path, fields[name].spec) for name in names)
-        class_names = {
-            name: labels
-            for name, file in found.label_files.items()
-            if name in names and (labels := folder.lines(file))
-        }
+        class_names = read_class_names(folder, found, names)
     dataset: Any = make(selection, features, **options)
     dataset.class_names = class_names
     return dataset  # type: ignore[no-any-return]
+
+
+def read_class_names(
+    folder: Folder, found: schema.Schema, names: Container[str]
+) -> dict[str, list[str]]:
+    class_names = {}
+    for name, file in found.label_files.items():
+        if name in names and (labels := folder.lines(file)):
+            class_names[name] = labels
+            stated, problem = found.stated.get(name), None
+            if stated and stated.classes not in (None, 0, len(labels)):
+                problem = f"has {len(labels):,} names for {stated.classes:,} classes"
+            elif any("\ufffd" in label for label in labels):
+                problem = "is not UTF-8"
+            if problem:
+                warnings.warn(
+                    f"{(folder.location / file).name} {problem}, so class_names may be wrong. "
+                    "Save it as UTF-8, with one name on each line.",
+                    stacklevel=4,
+                )
+    return class_names
+
+
+def _check_name(
+    field: Field, found: schema.Schema, selection: Selection, options: dict[str, Any]
+) -> None:
+    """Refuse a spec for a key that neither features.json nor the first records have."""
+    keys = {each.key for each in found.fields}
+    if field.key not in keys:
+        for records in read_all(
+            selection.shards, _FIRST_RECORDS, options.get("max_record_bytes", MAX_RECORD_BYTES)
+        ):
+            keys.update(name for name, _ in survey(records, after_examples=True))
+    if field.key in keys:
+        return
+    # A default says that the feature may be absent, and inferred specs may lack a rare one.
+    item = getattr(field.spec, "_item", field.spec)
+    may_be_absent = getattr(item, "default", None) is not None or not found.stated
+    near = near_match(field.key, keys)
+    if near or not may_be_absent:
+        near = near or next(iter(difflib.get_close_matches(field.key, keys, 1)), None)
+        guess = f" Did you mean {near!r}?" if near else ""
+        raise ValueError(
+            f"features= names {field.key!r}, which the data set lacks.{guess} Its features are: "
+            f"{[each.key for each in found.fields]}."
+        )
 
 
 def _selected(names: list[str], select: Sequence[str] | None) -> set[str]:

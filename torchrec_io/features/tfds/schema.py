@@ -49,6 +49,15 @@ _MODES: dict[str, dict[int, str]] = {
 Shape = tuple[int | None, ...]
 
 
+class Stated(NamedTuple):
+    type: str
+    """TFDS's class name."""
+    dtype: str
+    shape: Shape
+    """As a sample has it, so an image's is channels first."""
+    classes: int | None
+
+
 @dataclass
 class Schema:
     fields: list[Field] = field(default_factory=list)
@@ -56,6 +65,8 @@ class Schema:
     """The file that may hold each ClassLabel's names."""
     notes: dict[str, str] = field(default_factory=dict)
     """A warning for each field that comes as stored."""
+    stated: dict[str, Stated] = field(default_factory=dict)
+    """What `features.json` says of each field. Without that file, nothing."""
 
 
 class _Unsupported(Exception):
@@ -92,7 +103,7 @@ def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Schem
         features = reader.census().features()
         for key, spec in features.items():
             # A name cannot be both a feature and a group.
-            nests = not any(key.startswith(f"{other}/") for other in features)
+            nests = not any(key[:at] in features for at, c in enumerate(key) if c == "/")
             reader.schema.fields.append(
                 Field(tuple(key.split("/")) if nests else (key,), key, as_text(spec))
             )
@@ -153,6 +164,7 @@ class _Reader:
             self._as_stored(place, str(reason))
             return
         self.schema.fields.append(Field(place.path, place.key, spec))
+        self.schema.stated[place.key] = _stated(name, content, place)
         if name in ("ClassLabel", "LabeledImage"):
             stem = "-".join(part.replace("/", ".") for part in place.path)
             self.schema.label_files[place.key] = f"{stem}.labels.txt"
@@ -226,6 +238,23 @@ def _open(node: Any) -> tuple[str, Any, bool]:
             is_container = content in ("featuresDict", "sequence")
             return names[0] if is_container and name not in names else name, node[content], False
     raise ValueError(f"the feature {name} has no content")
+
+
+def _stated(name: str, content: Any, place: _Place) -> Stated:
+    shape: Shape = ()
+    classes = None
+    if name in ("Image", "LabeledImage"):
+        *sides, channels = _shape(content.get("shape")) or (None, None, 3)
+        dtype, shape = content.get("dtype") or "uint8", (channels, *sides)
+    elif name == "ClassLabel":
+        dtype, classes = "int64", content.get("numClasses") or content.get("num_classes")
+    elif name == "BBoxFeature":
+        dtype, shape = "float32", (4,)
+    elif name == "Text":
+        dtype, shape = ("int64", (None,)) if content.get("use_encoder") else ("str", ())
+    else:
+        dtype, shape = _dtype(content["dtype"]), _shape(content.get("shape"))
+    return Stated(name, dtype, (*place.lengths, *shape), classes and int(classes))
 
 
 def _shape(shape: Any) -> Shape:

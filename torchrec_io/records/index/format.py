@@ -1,5 +1,7 @@
 """One shard's index as a file: our own format (docs/formats.md), and DALI's text."""
 
+import io
+import json
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -131,5 +133,4 @@ def from_text(file: Source) -> Array:
 
 def decode_text(content: bytes) -> str:
     """Decode a text file as editors and shells save it: with a BOM or not, even as UTF-16."""
-    utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
