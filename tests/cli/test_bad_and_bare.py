@@ -76,7 +76,8 @@ def test_a_bad_frame_is_traced_to_its_record(run, tmp_path):
 def test_show_crosses_out_bad_images_even_the_first(run, tmp_path):
     text = run("show", photos(tmp_path / "data", BAD))
     assert records_named(text) == list(BAD)
-    assert 'Drew 12 images of "image" in contact-sheet.png, and a cross for 4 bad' in text
+    assert 'Drew 12 images of "image", with the masks of "a_mask",' in text
+    assert "in contact-sheet.png, and a cross for 4 bad" in text
     sheet = PIL.Image.open(tmp_path / "contact-sheet.png")
     centres = [(102 + n % 4 * 198, 102 + n // 4 * 216) for n in range(16)]
     assert [n for n in range(16) if sheet.getpixel(centres[n]) == (255, 0, 0)] == list(BAD)

@@ -23,7 +23,7 @@ def path(tmp_path):
 @pytest.mark.parametrize(
     ("name", "spec", "message"),
     [
-        ("tokenz", INTS, '"tokenz", so it reads as empty.*record 0 .* has "token'),
+        ("tokenz", INTS, '"tokenz", so it reads as empty.*record .* has "token'),
         ("Tokens", tio.Fixed("int64", default=0), "reads as its default"),
         ("image/objects/class/label", INTS, 'has "image/object/class/label"'),
         ("label", INTS, 'has "image/object/class/label"'),

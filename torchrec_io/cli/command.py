@@ -1,7 +1,7 @@
 """What the commands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 OK, BAD_DATA, BAD_USE = 0, 1, 2
@@ -25,5 +25,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def position(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"expected a record's number, from 0, not {text!r}")
+    return int(text)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

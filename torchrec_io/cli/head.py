@@ -3,6 +3,7 @@
 examples:
   torchrec-io head data/train-00000-of-00010
   torchrec-io head data/ -n 1 --json      # every value; binary ones in base64
+  torchrec-io head data/ --at 1742        # from the record that is dataset[1742]
 """
 
 import base64
@@ -13,22 +14,21 @@ from typing import Any
 
 from ..errors import place
 from ..features.image import format_of
-from ..features.infer import read_all
-from ..storage.patterns import resolve
-from . import record
-from .command import OK, counted, positive
+from . import data, record
+from .command import OK, counted, position, positive
 
 _VALUES, _STEPS, _CHARACTERS = 8, 3, 60
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-n", "--count", type=positive, default=3, help="records (default: 3)")
+    parser.add_argument("--at", type=position, default=0, metavar="N", help="start at record N")
+    data.add_split(parser)
 
 
 def run(args: Namespace) -> tuple[Any, int]:
     report = []
-    shards = resolve(args.files, args.storage_options)
-    for records in read_all(shards, args.count, args.max_record_bytes):
+    for records in data.read(data.open_data(args), args, args.count, args.at):
         for i, (file, number, offset) in enumerate(records.table[2:].T.tolist()):
             entry: dict[str, Any] = {
                 "file": records.names[file],

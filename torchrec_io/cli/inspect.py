@@ -3,6 +3,7 @@
 examples:
   torchrec-io inspect 'data/train-*'
   torchrec-io inspect gs://bucket/data --limit 1000
+  torchrec-io inspect ~/tensorflow_datasets/mnist
 """
 
 from argparse import ArgumentParser, Namespace
@@ -17,22 +18,38 @@ from ..features.bare import payloads
 from ..features.contents import Contents, Range, Shapes, describe_bad
 from ..features.explain import Name
 from ..features.infer import Census, MixedKindsError, read_all
+from ..records.batch import Records
 from ..storage import compression
-from ..storage.patterns import resolve
+from ..storage.files import Source
 from ..storage.threads import each_file
-from . import guess, record
-from .command import OK, counted, positive
+from . import data, guess, record, tfds
+from .command import OK, counted, positive, table
+
+# A larger TFDS folder is only sampled, since its metadata says what it holds.
+_LARGE_BYTES, _SAMPLE = 1 << 28, 4
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, metavar="N", help="read only the first N records")
+    data.add_split(parser)
 
 
 def run(args: Namespace) -> tuple[Any, int]:
-    shards = resolve(args.files, args.storage_options)
+    opened, limit = data.open_data(args), args.limit
+    folder = tfds.describe(opened, args)
+    if folder and folder["features"] and sum(s.size for s in opened.shards) > _LARGE_BYTES:
+        limit = limit or _SAMPLE
+    blocks = read_all(opened.shards, limit, args.max_record_bytes)
+    if opened.spans:
+        blocks = data.read(opened, args, limit or 2**63)
+    report = _survey(opened.shards, blocks, limit)
+    return report | ({"tfds": folder} if folder else {}), OK
+
+
+def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) -> dict[str, Any]:
     census, bare, count, first = Census(), Contents(), 0, None
     problem: FeatureError | None = None
-    for records in read_all(shards, args.limit, args.max_record_bytes):
+    for records in blocks:
         first = first or record.parse(records.payload(0))
         count += len(records)
         try:
@@ -42,11 +59,12 @@ def run(args: Namespace) -> tuple[Any, int]:
             problem = error
         if not census.records:
             bare.add(payloads(records, memory.empty), records)
-    kinds = each_file(lambda s: compression.detect(s.head), shards, shards[0].location.is_remote)
+    is_remote = any(shard.location.is_remote for shard in shards)
+    kinds = each_file(lambda shard: compression.detect(shard.head), shards, is_remote)
     report: dict[str, Any] = {
         "shards": len(shards),
         "records": count,
-        "complete": count != args.limit,
+        "complete": count != limit,
         "bytes": sum(shard.size for shard in shards),
         "compression": Counter(kind or "none" for kind in kinds),
         "record_type": "SequenceExample" if any(k[1] for k in census.summaries) else "Example",
@@ -54,16 +72,17 @@ def run(args: Namespace) -> tuple[Any, int]:
         "bad_images": [],
     }
     if isinstance(problem, MixedKindsError):
-        return report | {"note": str(problem), "spec": "features = None"}, OK
+        return report | {"note": str(problem), "spec": "features = None"}
     if blob := bare.blob():
-        note = f"The records are no Examples, but bare {_seems('', bare, None)}."
+        note = f"The records are no Examples, but bare {_seems('', bare, None, {})}."
         spec = f"features = {blob._source('tio.')}"
         report["bad_images"] += _bad_images(None, bare)
-        return report | {"record_type": "bare", "note": note, "spec": spec}, OK
+        return report | {"record_type": "bare", "note": note, "spec": spec}
     if problem:
         note = "The records are something else: no Example or SequenceExample. Read them with "
         note += "features=bytes, and parse them in a transform."
-        return report | {"record_type": "other", "note": note, "spec": "features = bytes"}, OK
+        return report | {"record_type": "other", "note": note, "spec": "features = bytes"}
+    integers = first.integers if first else {}
     for (name, is_list), summary in sorted(census.summaries.items()):
         report["features"].append(
             {
@@ -72,14 +91,14 @@ def run(args: Namespace) -> tuple[Any, int]:
                 "values": _bounds(summary.counts),
                 "steps": _bounds(summary.steps) if is_list else None,
                 "present": summary.present,
-                "seems": _seems(name, summary.contents, first)
+                "seems": _seems(name, summary.contents, first, integers)
                 if summary.kind is Kind.BYTES
                 else None,
             }
         )
         report["bad_images"] += _bad_images((name, is_list), summary.contents)
     specs = [f"    {name!r}: {spec._source('tio.')}," for name, spec in census.features().items()]
-    return report | {"spec": "\n".join(["features = {", *specs, "}"])}, OK
+    return report | {"spec": "\n".join(["features = {", *specs, "}"])}
 
 
 def _bad_images(name: Name, contents: Contents) -> list[dict[str, Any]]:
@@ -107,7 +126,9 @@ def _dims(shapes: Shapes) -> str:
     return "x".join("?" if dim is None else str(dim) for dim in shapes.dims or ()) or "scalar"
 
 
-def _seems(name: str, contents: Contents, first: record.Record | None) -> str:
+def _seems(
+    name: str, contents: Contents, first: record.Record | None, integers: dict[str, list[int]]
+) -> str:
     sizes = f"{_span(_bounds(contents.sizes))} bytes"
     if images := contents.images:
         formats, modes = ("/".join(sorted(set(part))) for part in zip(*images.kinds, strict=True))
@@ -119,8 +140,8 @@ def _seems(name: str, contents: Contents, first: record.Record | None) -> str:
     if contents.is_text:
         return f"text, {sizes}" if contents.sizes.high else "empty"
     if first and name in first.features and (values := first.features[name].values):
-        names = guess.shape_features(name, first.integers)
-        dims = [dim for other in names for dim in first.integers[other]]
+        names = guess.shape_features(name, integers)
+        dims = [dim for other in names for dim in integers[other]]
         if layout := guess.raw_layout(len(values[0]), dims):
             return f"raw arrays, perhaps {layout[0]} {layout[1]}, by {', '.join(names)}; {sizes}"
     return f"binary, {sizes}"
@@ -131,29 +152,26 @@ def lines(report: Any) -> Iterator[str]:
     yield f"{counted(report['shards'], 'shard')}, {records}, {counted(report['bytes'], 'byte')}"
     yield "compression: " + ", ".join(f"{k} ({n})" for k, n in report["compression"].items())
     yield ""
-    if "note" in report:
+    if folder := report.get("tfds"):
+        yield from tfds.split_lines(folder)
+        yield ""
+    if folder and folder["features"]:
+        yield from tfds.feature_lines(folder)
+    elif "note" in report:
         yield report["note"]
     else:
-        table = [(report["record_type"], "kind", "values", "present", "seems to be")]
-        for feature in report["features"]:
-            values = _span(feature["values"])
-            if feature["steps"]:
-                values += f" a step, {_span(feature['steps'])} steps"
-            present = f"{feature['present']:,}/{report['records']:,}"
-            table.append(
-                (
-                    feature["name"],
-                    feature["kind"] or "none",
-                    values,
-                    present,
-                    feature["seems"] or "",
-                )
-            )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for row in table:
-            yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        header = (report["record_type"], "kind", "values", "present", "seems to be")
+        yield from table([header, *(_row(each, report["records"]) for each in report["features"])])
     for bad in report["bad_images"]:
         yield ""
         yield from bad["lines"]
     yield ""
-    yield from report["spec"].split("\n")
+    yield from folder["code"] if folder else report["spec"].split("\n")
+
+
+def _row(feature: dict[str, Any], records: int) -> tuple[str, ...]:
+    values = _span(feature["values"])
+    if feature["steps"]:
+        values += f" a step, {_span(feature['steps'])} steps"
+    present = f"{feature['present']:,}/{records:,}"
+    return feature["name"], feature["kind"] or "none", values, present, feature["seems"] or ""

@@ -1,54 +1,55 @@
-"""Draw an image feature of the first records as a PNG contact sheet.
+"""Draw the first records' images, with their boxes and masks, as a PNG contact sheet.
 
 examples:
   torchrec-io show data/
   torchrec-io show data/ --feature image/encoded --label image/class/text -o sheet.png
   torchrec-io show data/ --feature pixels --dtype float32 --shape height,width,3
+  torchrec-io show bridge_dataset -n 4 --frames 6      # a row for each episode
 """
 
 import io
-import math
 import re
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ..codec.interface import Array, Kind
-from ..errors import FeatureError, printable
-from ..features import dtypes, explain
+from ..errors import FeatureError
 from ..features.contents import image_header
-from ..features.image import Image
-from ..features.infer import read_all
-from ..features.tensor import SerializedTensor
 from ..storage.locate import locate
-from ..storage.patterns import resolve
-from . import guess, record, sheet
-from .command import OK, counted, positive
+from . import data, marks, pixels, record, sheet
+from .command import OK, counted, position, positive
+from .pixels import BARE
 
 _JUDGED = 16  # So many records decide which feature is the image.
-_BARE = "the record"  # Stands for the feature of a record that is no Example.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--feature", help="the image feature (default: the first that looks like one)")
     add("--label", help="the feature to caption with (default: one named like a label)")
+    add("--mask", help="the feature to lay over the image (default: one named like a mask)")
+    add("--plain", action="store_true", help="draw no boxes and no mask")
     add("--shape", help="of raw pixels: sizes or integer features, with commas between")
     add("--dtype", help="of raw pixels (default: from their size)")
+    add("--frames", type=positive, default=8, help="of each episode or video (default: 8)")
     add("-n", "--count", type=positive, default=16, help="records (default: 16)")
+    add("--at", type=position, default=0, metavar="N", help="start at record N")
     add("-o", "--output", default="contact-sheet.png", help="default: contact-sheet.png")
+    data.add_split(parser)
 
 
 def run(args: Namespace) -> tuple[Any, int]:
     if not args.output.lower().endswith(".png"):
         raise ValueError(f"The output must be a .png file, not {args.output}.")
-    shards = resolve(args.files, args.storage_options)
+    opened = data.open_data(args)
     places: list[str] = []
     found: list[record.Record] = []
-    for records in read_all(shards, args.count, args.max_record_bytes):
+    for records in data.read(opened, args, args.count, args.at):
         places += map(records.place, range(len(records)))
         found += (_features(records.payload(i)) for i in range(len(records)))
     if not found:
@@ -56,43 +57,128 @@ def run(args: Namespace) -> tuple[Any, int]:
     try:
         name = args.feature or _choose_image(found, args)
         label = args.label or next(filter(None, (_choose_label(f, name) for f in found)), None)
-        _require(filter(None, (name, label)), found)
+        mask = args.mask or next(filter(None, (marks.find_mask(f, name) for f in found)), None)
+        _require(filter(None, (name, label, mask)), found)
     except ValueError as error:
         raise FeatureError(f"{places[0]}: {error}") from None
 
-    tiles, bad = [], []
-    for place, each, pixels in zip(places, found, _pictures(found, name, args), strict=True):
-        if isinstance(pixels, ValueError):
-            bad.append(f"{place}: {pixels}")
-        tiles.append((sheet.tile(pixels), _caption(each, label)))
-    if len(bad) == len(tiles):
-        raise FeatureError(bad[0])
+    class_names = opened.describe()[1]
+    artist = _Artist(args, name, label, mask, _is_encoded(found, name), class_names)
+    frames = [_frames(each, name, args.frames) for each in found]
+    is_film = any(len(each) > 1 for each in frames)
+    rows = [
+        [artist.tile(frame, place, step if is_film else None) for step, frame in each.items()]
+        for place, each in zip(places, frames, strict=True)
+    ]
+    if artist.bad and not artist.images:
+        raise FeatureError(artist.bad[0])
     content = io.BytesIO()
-    sheet.draw(tiles).save(content, "PNG")
+    rows = rows if is_film else sheet.square([row[0] for row in rows], args.at)
+    sheet.draw(rows).save(content, "PNG")
     locate(args.output).write(content.getvalue())
     return {
         "output": args.output,
-        "feature": None if name == _BARE else name,
+        "feature": None if name == BARE else name,
         "label": label,
-        "captions": [caption for _, caption in tiles],
-        "bad_images": bad,
+        "captions": [artist.caption(each) for each in found],
+        "images": artist.images,
+        "frames": list(map(list, frames)) if is_film else None,
+        "boxes": artist.boxes,
+        "mask": artist.mask if artist.masks else None,
+        "bad_images": artist.bad,
     }, OK
 
 
 def lines(report: Any) -> Iterator[str]:
     bad = report["bad_images"]
     yield from bad
-    images = counted(len(report["captions"]) - len(bad), "image")
+    images = counted(report["images"], "frame" if report["frames"] else "image")
     feature = "" if report["feature"] is None else f' of "{report["feature"]}"'
+    extras = [f"{report['boxes']:,} box{'es' * (report['boxes'] > 1)}"] * bool(report["boxes"])
+    extras += [f'the masks of "{report["mask"]}"'] * bool(report["mask"])
+    marked = f", with {' and '.join(extras)}," if extras else ""
     crossed = f", and a cross for {counted(len(bad), 'bad one')}" if bad else ""
-    yield f"Drew {images}{feature} in {report['output']}{crossed}"
+    yield f"Drew {images}{feature}{marked} in {report['output']}{crossed}"
+
+
+@dataclass
+class _Artist:
+    """Draws one record, or one frame, at a time, and counts what it drew."""
+
+    args: Namespace
+    name: str
+    label: str | None
+    mask: str | None
+    is_encoded: bool
+    class_names: dict[str, list[str]]
+    images: int = 0
+    boxes: int = 0
+    masks: int = 0
+    bad: list[str] = field(default_factory=list)
+
+    def tile(self, found: record.Record, place: str, step: int | None) -> sheet.Tile:
+        caption = self.caption(found) if step is None else f"{step}  {self.caption(found)}"
+        image = _picture(found, self.name, self.args, self.is_encoded)
+        if image is None:
+            return None, caption
+        if isinstance(image, ValueError):
+            self.bad.append(f"{place}: {'' if step is None else f'in frame {step}, '}{image}")
+            return sheet.cross(), caption
+        self.images += 1
+        picture = sheet.scaled(image)
+        if self.args.plain:
+            return picture, caption
+        if self.mask:
+            picture = sheet.masked(picture, ids := self._mask(found, self.mask, place, image))
+            self.masks += ids is not None
+        boxes = marks.boxes(found, image.shape, self.class_names)
+        self.boxes += len(boxes)
+        return sheet.boxed(picture, boxes), caption
+
+    def _mask(self, found: record.Record, name: str, place: str, image: Array) -> Array | None:
+        try:
+            return marks.mask(found, name, image.shape)
+        except ValueError as error:
+            warnings.warn(f"{place}: {error}", stacklevel=1)
+            return None
+
+    def caption(self, found: record.Record) -> str:
+        if self.label is None or self.label not in found.features:
+            return ""
+        values = found.features[self.label].values[:8]
+        return ", ".join(
+            dict.fromkeys(record.text(self.label, v, self.class_names) for v in values)
+        )
 
 
 def _features(payload: bytes) -> record.Record:
+    """A feature list's first step passes for a feature."""
     if (found := record.parse(payload)) is None:
-        return record.Record({_BARE: record.Feature(Kind.BYTES, [payload])}, {})
-    firsts = {name: steps[0] for name, steps in found.lists.items() if steps}
-    return record.Record(firsts | found.features, {})
+        return record.Record({BARE: record.Feature(Kind.BYTES, [payload])}, {})
+    lists = {name: steps for name, steps in found.lists.items() if name not in found.features}
+    firsts = {name: steps[0] for name, steps in lists.items() if steps}
+    return record.Record(firsts | found.features, lists)
+
+
+def _frames(found: record.Record, name: str, most: int) -> dict[int, record.Record]:
+    """Return evenly spaced steps of an episode, each as a record. Any other is its own one step."""
+    kind, values = found.features.get(name, (None, []))
+    count = len(values) if kind is Kind.BYTES and values and len(values[0]) != 1 else 1
+    count = len(found.lists.get(name, ())) or count
+    if count == 1:
+        return {0: found}
+    group, frames = name.partition("/")[0] + "/" if "/" in name else "", {}
+    for step in np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist():
+        features = dict(found.features)
+        for other, (kind, values) in found.features.items():
+            size, rest = divmod(len(values), count)
+            if other in found.lists:
+                steps = found.lists[other]
+                features[other] = steps[step] if step < len(steps) else record.Feature(kind, [])
+            elif not rest and other.startswith(group) and not other.endswith("shape"):
+                features[other] = record.Feature(kind, values[step * size : (step + 1) * size])
+        frames[step] = record.Record(features, {})
+    return frames
 
 
 def _names(found: list[record.Record]) -> list[str]:
@@ -103,7 +189,7 @@ def _require(wanted: Iterable[str], found: list[record.Record]) -> None:
     names = _names(found)
     for name in wanted:
         if name not in names:
-            has = "It is no Example" if names == [_BARE] else f"It has: {names}"
+            has = "It is no Example" if names == [BARE] else f"It has: {names}"
             raise ValueError(f"no feature {name!r}. {has}.")
 
 
@@ -116,18 +202,20 @@ def _is_encoded(found: list[record.Record], name: str) -> bool:
 def _choose_image(found: list[record.Record], args: Namespace) -> str:
     def promise(name: str) -> tuple[bool, ...]:
         kind = next(each.features[name].kind for each in found if name in each.features)
-        return not _is_encoded(found, name), kind is not Kind.BYTES, "im" not in name
+        is_mask, is_bytes = marks.is_named_as_mask(name), kind is Kind.BYTES
+        return not _is_encoded(found, name), not is_bytes, is_mask, "im" not in name
 
     names = _names(found)
     for name in sorted(names, key=promise):
+        is_encoded = _is_encoded(found, name)
         verdicts = [
-            not isinstance(pixels, ValueError) and min(pixels.shape[:2]) > 1
-            for pixels in _pictures(found[:_JUDGED], name, args)
-            if pixels is not None
+            not isinstance(each, ValueError) and min(each.shape[:2]) > 1
+            for each in (_picture(one, name, args, is_encoded) for one in found[:_JUDGED])
+            if each is not None
         ]
-        if any(verdicts) and (_is_encoded(found, name) or sum(verdicts) >= len(verdicts) / 2):
+        if any(verdicts) and (is_encoded or sum(verdicts) >= len(verdicts) / 2):
             return name
-    if names == [_BARE]:
+    if names == [BARE]:
         raise ValueError(
             "the record is no Example, and no image. Describe raw pixels with --shape and --dtype."
         )
@@ -140,94 +228,17 @@ def _choose_image(found: list[record.Record], args: Namespace) -> str:
 def _choose_label(found: record.Record, image_name: str) -> str | None:
     for pattern in ("class/text|class_name", "label|class", "instruction|caption|filename"):
         for name, (_, values) in found.features.items():
-            if name != image_name and values and re.search(pattern, name):
+            is_image = values and isinstance(values[0], bytes) and image_header(values[0])
+            if name != image_name and values and re.search(pattern, name) and not is_image:
                 return name
     return None
 
 
-def _pictures(
-    found: list[record.Record], name: str, args: Namespace
-) -> Iterator[Array | ValueError | None]:
-    """Yield each record's pixels, or what is wrong with them, or None if it has none."""
-    is_encoded = not args.dtype and not args.shape and _is_encoded(found, name)
-    for each in found:
-        try:
-            yield _pixels(each, name, args, is_encoded)
-        except ValueError as error:
-            yield error
-
-
-def _pixels(found: record.Record, name: str, args: Namespace, is_encoded: bool) -> Array | None:
-    """Return `[H, W, C]`, or None if the record has no image there."""
-    if _BARE in found.features and name != _BARE:
-        raise ValueError("the record is no Example, so it has no features to show.")
-    kind, values = found.features.get(name, (None, []))
-    if not values or values[0] == b"":
-        return None
-    if kind is not Kind.BYTES:
-        side = math.isqrt(len(values))
-        shape = _shape(found, name, args) or ([side, side] if side >= 8 else [])
-        return _as_picture(np.array(values), shape, name)
-    blob = np.frombuffer(values[0], np.uint8)
-    if is_encoded:
-        return _decoded(values[0], name)
-    if not args.dtype and not args.shape:
-        with suppress(ValueError):
-            if isinstance(array := SerializedTensor()._decode_one(blob), np.ndarray):
-                return _as_picture(array, list(array.shape), name)
-    shape = _shape(found, name, args)
-    dtype, guessed = guess.raw_layout(len(blob), shape) or ("uint8", shape)
-    if args.dtype:
-        dtype, guessed = dtypes.name_of(args.dtype), [*shape, -1] if len(shape) == 2 else shape
-    if len(blob) % dtypes.DTYPES[dtype].itemsize:
-        raise ValueError(f"{name!r} has {len(blob):,} bytes, which are no {dtype} values.")
-    return _as_picture(blob.view(dtypes.DTYPES[dtype]), list(guessed), name)
-
-
-def _decoded(value: bytes, name: str) -> Array:
-    header = image_header(value)
-    # Depth maps would be black in 8 bits.
-    spec = Image("I;16" if header and header.mode.startswith("I;16") else "RGB")
+def _picture(
+    found: record.Record, name: str, args: Namespace, is_encoded: bool
+) -> Array | ValueError | None:
+    """Return a record's pixels, or what is wrong with them, or None if it has none."""
     try:
-        return spec._decode_one(np.frombuffer(value, np.uint8)).transpose(1, 2, 0)
+        return pixels.of(found, name, args, is_encoded and not args.dtype and not args.shape)
     except ValueError as error:
-        subject = None if name == _BARE else (name, False)
-        raise ValueError(explain.about(subject, str(error))) from None
-
-
-def _shape(found: record.Record, name: str, args: Namespace) -> list[int]:
-    integers = found.integers
-    if not args.shape:
-        return [dim for other in guess.shape_features(name, integers) for dim in integers[other]]
-    parts = re.split("x" if re.fullmatch(r"[\dx]+", args.shape) else ",", args.shape)
-    try:
-        return [dim for part in parts for dim in integers.get(part.strip()) or [int(part)]]
-    except ValueError:
-        raise ValueError(f"--shape takes sizes, or the names {list(integers)}.") from None
-
-
-def _as_picture(array: Array, shape: list[int], name: str) -> Array:
-    try:
-        if len(shape) not in (2, 3) or not array.size:
-            raise ValueError
-        pixels = np.atleast_3d(dtypes.numbers(array).real.reshape(shape))
-    except ValueError:
-        raise ValueError(
-            f"{name!r} is no image that can be decoded, and its {array.size:,} values do not make "
-            f"a picture of shape {tuple(shape)}. Describe raw pixels with --shape and --dtype."
-        ) from None
-    is_planar = pixels.shape[0] in (1, 3) and pixels.shape[2] > 4
-    return pixels.transpose(1, 2, 0) if is_planar else pixels
-
-
-def _caption(found: record.Record, label: str | None) -> str:
-    def text(value: Any) -> str:
-        if not isinstance(value, bytes):
-            return f"{value:.4g}" if isinstance(value, float) else str(value)
-        string = value.decode(errors="surrogateescape")
-        if not string.isprintable() and len(value) in (1, 2, 4, 8):  # A number, from tobytes().
-            return str(int.from_bytes(value, "little", signed=True))
-        return printable(string[:40])
-
-    values = found.features[label].values[:8] if label in found.features else []
-    return ", ".join(dict.fromkeys(map(text, values)))
+        return error

@@ -1,4 +1,4 @@
-"""Check every checksum, and list every damaged place.
+"""Check every checksum and, in a TFDS folder, every count. List every damaged place.
 
 examples:
   torchrec-io verify data/
@@ -6,6 +6,7 @@ examples:
   torchrec-io verify data/ --decode      # also finds images that cannot be decoded
 """
 
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -17,8 +18,8 @@ from ..records.batch import WAY_OUT, Records
 from ..records.index.checks import refuse_if_cut
 from ..records.scanner import Scanner
 from ..storage.files import Source
-from ..storage.patterns import resolve
 from ..storage.progress import Report, with_progress
+from . import data
 from .command import BAD_DATA, OK, counted
 from .decodable import Decodables
 
@@ -27,21 +28,37 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--decode", action="store_true", help="also decode every image and serialized tensor"
     )
+    data.add_split(parser)
 
 
 def run(args: Namespace) -> tuple[Any, int]:
-    shards = resolve(args.files, args.storage_options)
-    limit = args.max_record_bytes
-    decodables = Decodables(shards, limit) if args.decode else None
-    files = with_progress(
-        "Verifying", shards, lambda n, report: _verify(shards[n], limit, decodables, report)
-    )
+    opened, limit = data.open_data(args, warn=False), args.max_record_bytes
+    shards = opened.shards
+    decodables = Decodables(shards, limit) if args.decode and shards else None
+
+    def verify(n: int, report: Report) -> dict[str, Any]:
+        return _verify(shards[n], opened.counts.get(shards[n].name), limit, decodables, report)
+
+    files = with_progress("Verifying", shards, verify)
+    for name in opened.missing:
+        problem = f"{name} is missing, but dataset_info.json lists it."
+        files.append(_unread(name, problem))
+    for name, error in opened.broken.items():
+        files.append(_unread(name, str(error)))
+    for shard in shards:
+        if opened.counts and len(args.files) == 1 and shard.name not in opened.counts:
+            warnings.warn(f"{shard.name} is in no split of dataset_info.json.", stacklevel=1)
     is_sound = not any(file["damage"] for file in files)
     return {"ok": is_sound, "files": files}, OK if is_sound else BAD_DATA
 
 
+def _unread(name: str, message: str) -> dict[str, Any]:
+    damage = [{"record": 0, "offset": 0, "message": message}]
+    return {"file": name, "records": 0, "damage": damage, "unread": True}
+
+
 def _verify(
-    shard: Source, limit: int, decodables: Decodables | None, report: Report
+    shard: Source, expected: int | None, limit: int, decodables: Decodables | None, report: Report
 ) -> dict[str, Any]:
     result: dict[str, Any] = {"file": shard.name, "records": 0, "damage": []}
     if decodables:
@@ -79,6 +96,9 @@ def _verify(
                 decode(good, decodables)
             report(records.nbytes)
         refuse_if_cut(shard)
+        if expected not in (None, number):
+            has = f"{shard.name} has {counted(number, 'record')}"
+            note(f"{has}, but dataset_info.json says {expected:,}.", number, offset)
     except (TFRecordError, OSError) as error:  # This file ends here, but the others are checked.
         note(error, number, offset)
     result["damage"].sort(key=itemgetter("record"))
@@ -91,7 +111,8 @@ def lines(report: Any) -> Iterator[str]:
     yield from problems
     records = counted(sum(file["records"] for file in files), "sound record")
     damage = counted(len(problems), "damaged place") if problems else "no damage"
-    yield f"{counted(len(files), 'file')}, {records}, {damage}."
-    if "decoded" in files[0]:
-        images, tensors = (sum(f["decoded"][kind] for f in files) for kind in ("images", "tensors"))
+    read = [file for file in files if "unread" not in file]
+    yield f"{counted(len(read), 'file')}, {records}, {damage}."
+    if read and "decoded" in read[0]:
+        images, tensors = (sum(f["decoded"][kind] for f in read) for kind in ("images", "tensors"))
         yield f"Decoded {counted(images, 'image')} and {counted(tensors, 'serialized tensor')}."

@@ -106,7 +106,7 @@ def without_aliases(sources: list[Source]) -> list[Source]:
             is_link = os.path.islink(path)
             real = os.path.realpath(path) if is_link else os.path.join(real_folder(folder), name)
             by_file[real].append((Path(path), source))
-    aliases = set()
+    aliases: set[Source] = set()
     for names in (names for names in by_file.values() if len(names) > 1):
         names.sort(key=lambda each: sum(map(Path.is_symlink, (each[0], *each[0].parents))))
         (first, _), *others = names

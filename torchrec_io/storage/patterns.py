@@ -73,7 +73,7 @@ def resolve(files: Files, storage_options: StorageOptions = None) -> list[Source
     if "" in items:
         raise FileNotFoundError('A path is empty. Use "." for the current folder.')
     locations = [locate(item, storage_options) for item in items]
-    found = each_file(_expand, locations, any(location.is_remote for location in locations))
+    found = each_file(shards_at, locations, any(location.is_remote for location in locations))
     return [source for sources in found for source in sources]
 
 
@@ -93,7 +93,8 @@ def _open(locations: list[Location]) -> list[Source | None]:
     return each_file(lambda at: at.open(), locations, any(at.is_remote for at in locations))
 
 
-def _expand(location: Location) -> list[Source]:
+def shards_at(location: Location) -> list[Source]:
+    """Open a file, or the shards that a folder, a glob or `name@N` stands for."""
     # A name that exists is taken literally, so brackets in it need no escaping.
     if source := location.open():
         return [source]

@@ -80,6 +80,18 @@ class Folder:
             "without from_tfds."
         )
 
+    @property
+    def splits(self) -> list[str]:
+        return list(self._lengths)
+
+    def shards(self, split: str | None = None) -> list[tuple[Location, int]]:
+        """Return where the shards of a split, or of all, should be, and their record counts."""
+        return [
+            (self.location / self._shard_name(name, number), count)
+            for name in (self.splits if split is None else [split])
+            for number, count in enumerate(self._lengths[name])
+        ]
+
     def select(self, split: str) -> Selection:
         """Open the shards that hold a split's records. The syntax and rounding are TFDS's."""
         shards: dict[tuple[str, int], int] = {}
@@ -153,6 +165,10 @@ class Folder:
         }
         template = str(self._splits[split].get("filepathTemplate") or _TEMPLATE)
         return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), template)
+
+
+def is_version(location: Location) -> bool:
+    return (location / _INFO).open() is not None
 
 
 def _find_version(location: Location, depth: int = 0) -> Location:
