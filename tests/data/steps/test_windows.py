@@ -196,10 +196,13 @@ def test_a_missing_camera_gives_its_default_and_is_not_valid(tmp_path):
 
 def test_a_repeated_frame_is_decoded_once(tmp_path, monkeypatch):
     steps = tio.Steps(dataset(tmp_path, [5]), {"steps/image": [-3, -2, -1, 0, 0]})
-    counts, decode = [], Image._decode_blobs
-    monkeypatch.setattr(Image, "_decode_blobs", lambda *a: counts.append(len(a[2])) or decode(*a))
-    assert steps[[0, 1, 4]]["steps"]["image"].shape == (3, 5, 3, 10, 10)
-    assert counts == [1 + 2 + 4]
+    decoded, decode = [], Image._decode_blobs
+    monkeypatch.setattr(
+        Image, "_decode_blobs", lambda *a: decoded.append(decode(*a)) or decoded[-1]
+    )
+    frames = steps[[0, 1, 4]]["steps"]["image"]
+    assert frames.shape == (3, 5, 3, 10, 10) and list(map(len, decoded)) == [1 + 2 + 4]
+    assert np.shares_memory(frames.numpy(), decoded[0])  # And straight into the batch.
 
 
 @pytest.mark.parametrize("indices", [[1, 2, 3], [0, 1, 2]], ids=["in place", "repeated"])

@@ -82,10 +82,10 @@ class Room:
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         if self._count == self._places:
             return self.allocate(shape, dtype)
-        if len(shape) < 2 or shape[0] != self._count:  # It is not the result.
+        if (size := math.prod(shape)) % self._count:  # It cannot be the result.
             return memory.empty(shape, dtype)
-        self.whole = self.allocate((self._places, *shape[1:]), dtype)
-        return self.whole[: self._count]
+        self.whole = self.allocate((size // self._count * self._places,), dtype)
+        return self.whole[:size].reshape(shape)
 
 
 def as_windows(values: Values, item: Spec, slots: Array | None, blank: Array, room: Room) -> Values:
@@ -122,9 +122,11 @@ def _strided(item: Spec, allocate: Allocate) -> Allocate:
 
 def _repeated(values: Array, item: Spec, slots: Array, room: Room) -> Array:
     shape = len(slots), *values.shape[1:]
-    if (whole := room.whole) is not None and whole.size == math.prod(shape):
-        out = _strided(item, lambda shape, dtype: whole.reshape(shape))(shape, values.dtype)
-        if out[: len(values)].__array_interface__ == values.__array_interface__:
+    if (whole := room.whole) is not None and whole.nbytes == len(slots) * values[0].nbytes:
+        out = _strided(item, lambda shape, dtype: whole.view(dtype).reshape(shape))(
+            shape, values.dtype
+        )
+        if (out.ctypes.data, out.strides) == (values.ctypes.data, values.strides):
             moved = np.flatnonzero(slots != np.arange(len(slots)))
             out[moved] = out[slots[moved]]
             return out
