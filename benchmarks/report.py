@@ -116,6 +116,11 @@ def tables() -> dict[str, str]:
             "A shuffled remote batch of 64, at 20 ms a request",
             "{batch_ms} ms, or {round_trips} round trips".format(**scale["remote"]),
         ],
+        [
+            "100 small remote shards with indexes, at 20 ms a request",
+            "{open_s:.1f} s to open as a dataset; {stream_s:.1f} s to open and read as a "
+            "stream".format(**scale["remote shards"]),
+        ],
     ]
     return {
         "targets": targets(),

@@ -160,6 +160,27 @@ def remote_batches(urls: list[str]) -> float:
     return statistics.median(timed(lambda: dataset[batch])[1] for batch in batches)  # noqa: B023
 
 
+def remote_shards(folder: Path) -> dict[str, Any]:
+    """Seconds to open 100 indexed shards at 20 ms a request, and to stream them from the start."""
+    from tests.storage.servers import serve
+
+    tio.build_index(files := write_labels(folder, 10_000, 100))
+    with serve(folder) as server:
+        server.latency = 0.02
+        return in_new_process(open_remote, [f"{server.url}/{Path(file).name}" for file in files])
+
+
+def open_remote(urls: list[str]) -> dict[str, float]:
+    def stream() -> int:
+        return sum(len(b["label"]) for b in tio.Loader(tio.TFRecordStream(urls, LABEL), 100))
+
+    assert tio.Loader and tio.TFRecordStream(urls[0], LABEL)  # So that no import is timed.
+    dataset, open_s = timed(lambda: tio.TFRecordDataset(urls, LABEL))
+    count, stream_s = timed(stream)
+    assert len(dataset) == count == 10_000
+    return {"open_s": open_s, "stream_s": stream_s}
+
+
 def start_process() -> None:
     multiprocessing.set_start_method("fork", force=True)  # For its DataLoaders.
     warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -180,6 +201,7 @@ CASES: dict[str, tuple[Any, ...]] = {
     "epochs": (epochs,),
     "mixing": (mixing,),
     "remote": (remote,),
+    "remote shards": (remote_shards,),
 }
 
 

@@ -14,9 +14,11 @@ from torch.utils.data import DataLoader
 
 import torchrec_io as tio
 from tests.data.images import FEATURES, write_images
+from tests.storage.servers import serve
 from tests.support import ID, ids, numbered, python
 from torchrec_io.features.decoder import SpecDecoder
 from torchrec_io.storage import compression
+from torchrec_io.storage.remote import RemoteFile
 
 
 @pytest.fixture
@@ -208,3 +210,20 @@ loops = [iter(tio.Loader(dataset, 8, device="meta", num_workers=n)) for n in (1,
 print([len(next(batches)) for batches in loops])"""
     done = python("-c", script, paths[0])
     assert (done.stdout, done.stderr) == ("[8, 8]\n", "")
+
+
+@pytest.mark.parametrize("kind", [tio.TFRecordDataset, tio.TFRecordStream])
+def test_remote_shards_are_first_read_several_at_once(tmp_path, monkeypatch, kind):
+    pytest.importorskip("aiohttp")
+    tio.build_index(numbered(tmp_path / "data", [3] * 8))
+    read, meet = RemoteFile.read, meeting(lambda: None)
+
+    def read_together(file, *arguments):
+        if file.name.endswith(("part-00002", "part-00003")):
+            meet()
+        return read(file, *arguments)
+
+    monkeypatch.setattr(RemoteFile, "read", read_together)
+    with serve(tmp_path) as server:
+        data = kind([f"{server.url}/data/part-{n:05d}" for n in range(8)], ID)
+        assert ids(DataLoader(data, 4)) == list(range(24))
