@@ -101,4 +101,5 @@ def interleaved(jobs: list[Job], owners: Sequence[int] | Array) -> Job:
         rows = [rows[place] for place in places().tolist()]
         return Lazy(lambda i: rows[i][0][rows[i][1]], len(rows))
 
-    return Job(samples, once(lambda: np.concatenate([job.keys() for job in jobs])[places()]))
+    all_keys = [job.keys for job in jobs]
+    return Job(samples, once(lambda: np.concatenate([keys() for keys in all_keys])[places()]))

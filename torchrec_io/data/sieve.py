@@ -38,7 +38,7 @@ class Sieve(Plan):
     helpers: Helpers
     batch_size: int | None
     drop_last: bool
-    keys_of: Callable[[Records], Array]
+    keys_of: Callable[[Array, Array], Array]
     decode: Callable[[Records, Array], Sequence[Any]]
     skips: bool
     filter: Transform | None
@@ -73,7 +73,8 @@ class Sieve(Plan):
                 return [each.sample for each in taken]
             return Lazy(lambda i: _transformed(self.transform, taken[i]), len(taken))
 
-        return Job(samples, lambda: np.array([each.keys[each.row] for each in taken]))
+        keys = np.array([each.keys[each.row] for each in taken])
+        return Job(samples, lambda: keys)
 
     def _read(self) -> Iterator[Callable[[], list[Any]]]:
         positions = []
@@ -105,7 +106,7 @@ class Sieve(Plan):
 
     def _sift(self, records: Records, positions: list[Any]) -> list[Any]:
         """Return for each record its sample, its error, or None if the filter refuses it."""
-        keys = self.keys_of(records)
+        keys = self.keys_of(records.files, records.numbers)
         whole = partial(self.decode, records, keys)
         samples = bad_samples.attempt(whole) if self.skips else whole()
         outcomes: list[Any] = []

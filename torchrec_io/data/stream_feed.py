@@ -105,7 +105,7 @@ class _StreamPlan(Plan):
     windows: Windows
     batch_size: int | None
     drop_last: bool
-    keys_of: Callable[[Records], Array]
+    keys_of: Callable[[Array, Array], Array]
     samples: Callable[[Records, Keys, Allocate], Sequence[Any]]
 
     def advance(self) -> bool:
@@ -121,9 +121,10 @@ class _StreamPlan(Plan):
 
     def cut(self) -> Job:
         records = self.windows.cut()
-        keys = once(partial(self.keys_of, records))
+        # Keys outlive their job. They must not keep its buffer from being reused while it is hot.
+        keys = once(partial(self.keys_of, records.files, records.numbers))
         return Job(partial(self.samples, records, keys), keys)
 
 
-def _keys_of(key: int, records: Records) -> Array:
-    return hashed(records.files << 40 | records.numbers, key)
+def _keys_of(key: int, files: Array, numbers: Array) -> Array:
+    return hashed(files << 40 | numbers, key)
