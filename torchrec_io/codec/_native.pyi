@@ -69,10 +69,10 @@ def parse(
     """
 
 def encode(
+    array_types: frozenset[type],
     keys: tuple[str, ...],
     values: tuple[Any, ...],
     rules: bytes,
-    array_types: frozenset[type],
     other: Callable[[int, Any], bytes],
     /,
 ) -> bytes:

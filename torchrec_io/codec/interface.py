@@ -208,7 +208,7 @@ class Engine(Protocol):
         rules: bytes,
         other: Callable[[int, Any], bytes],
     ) -> bytes | None:
-        """Return a Features message, or None to leave it all to the caller.
+        """Return an Example, or None to leave it all to the caller.
 
         `rules` is a `Rule` for each key, as int64s, or is empty to go by the values' types. For a
         value that is unusual or breaks its rule, `other(position, value)` gives the Feature.

@@ -1,6 +1,6 @@
 """The native engine: allocates outputs for the C extension, and hands it whole batches."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,10 @@ _DTYPES: dict[Kind, np.dtype[Any]] = {
     Kind.FLOAT: np.dtype(np.float32),
     Kind.INT64: _INT64,
 }
+
+# These are called for each record, so no Python function stands in between.
+framed = _native.framed
+try_encode = partial(_native.encode, _ARRAY_TYPES)
 
 
 def scan(data: Array, limit: int) -> Array:
@@ -82,15 +86,6 @@ def split(items: list[Any], offsets: Array) -> list[list[Any]]:
 
 def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array) -> None:
     _native.collect(buffers, owners, starts, ends, out)
-
-
-framed = _native.framed
-
-
-def try_encode(
-    keys: tuple[str, ...], values: tuple[Any, ...], rules: bytes, other: Callable[[int, Any], bytes]
-) -> bytes | None:
-    return _native.encode(keys, values, rules, _ARRAY_TYPES, other)
 
 
 def try_parse(

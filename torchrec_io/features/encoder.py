@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,9 @@ class Encoder:
         self._origins = {name for name in fields if isinstance(fields[name].spec, Origin)}
         stored = {name: fields[name] for name in fields if name not in self._origins}
         self._fields = None if features is None else stored
-        self._is_nested = any(len(field.path) > 1 for field in fields.values())
+        # Given one name, itemgetter would return no tuple.
+        only = next(iter(stored), "")
+        self._pick = itemgetter(*stored) if len(stored) > 1 else lambda sample: (sample[only],)
         self._keys = tuple(field.key for field in stored.values())
         self._specs = [field.spec for field in stored.values()]
         self._rules = np.array(list(map(_rule, self._specs)), np.int64).tobytes()
@@ -39,29 +42,31 @@ class Encoder:
         )
 
     def encode(self, sample: Mapping[str, Any]) -> bytes:
-        if not self._is_nested and (payload := self._quickly(sample)):
-            return payload
+        if self._fields is None:
+            keys, values = tuple(sample), tuple(sample.values())
+        elif self._is_simple and type(sample) is dict and len(sample) == len(self._keys):
+            try:
+                keys, values = self._keys, self._pick(sample)
+            except KeyError:
+                return self._encode_unusual(sample)
+        else:
+            return self._encode_unusual(sample)
+        try:
+            payload = self._try_encode(keys, values, self._rules, self._feature)
+        except (ValueError, OverflowError):
+            payload = None
+        return payload or self._encode_unusual(sample)
+
+    def _encode_unusual(self, sample: Mapping[str, Any]) -> bytes:
+        """Flatten a sample, or if it is flat already, take each feature in turn."""
         leaves: dict[str, Any] = {}
         for name, value in _leaves(sample):
             if leaves.setdefault(name, value) is not value:
                 raise Refusal(f'feature "{name}"', "the sample has it both nested and flat")
         for name in self._origins:
             leaves.pop(name, None)
-        return self._quickly(leaves) or self._carefully(leaves)
-
-    def _quickly(self, sample: Mapping[str, Any]) -> bytes | None:
-        """Encode a flat sample that has every feature, or return None for anything unusual."""
-        if self._fields is None:
-            keys, values = tuple(sample), tuple(sample.values())
-        elif self._is_simple and sample.keys() == self._fields.keys():
-            keys, values = self._keys, tuple(map(sample.__getitem__, self._fields))
-        else:
-            return None
-        try:
-            features = self._try_encode(keys, values, self._rules, self._feature)
-        except (ValueError, OverflowError):
-            return None
-        return features and wire.field(1, features)
+        is_unchanged = type(sample) is dict and leaves.keys() == sample.keys()
+        return self._carefully(leaves) if is_unchanged else self.encode(leaves)
 
     def _feature(self, position: int, value: Any) -> bytes:
         # An iterator could not be read again, should another value turn out to be unusual.

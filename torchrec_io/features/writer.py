@@ -65,7 +65,16 @@ class TFRecordWriter:
         Any failure to write, such as a full disk, ends the writer: `close` then raises too.
         """
         try:
-            payload = self._encode(sample)
+            if self._bare is not None:
+                payload = _encode_bare(self._bare, sample)
+            elif type(sample) is dict or isinstance(sample, Mapping):
+                payload = self._encoder.encode(sample)
+                if len(payload) > _MAX_MESSAGE_BYTES:
+                    raise Refusal("the sample", "no Example can hold 2 GiB. Split it into several")
+            elif isinstance(sample, bytes | bytearray | memoryview):
+                payload = bytes(sample)
+            else:
+                raise TypeError(f"write() takes a dict or bytes, not {type(sample).__name__}.")
         except Refusal as refusal:
             what, reason = refusal.args
             raise FeatureError(
@@ -94,18 +103,6 @@ class TFRecordWriter:
 
     def __reduce__(self) -> Any:
         return self._shards.__reduce__()
-
-    def _encode(self, sample: Any) -> bytes:
-        if self._bare is not None:
-            return _encode_bare(self._bare, sample)
-        if type(sample) is dict or isinstance(sample, Mapping):
-            payload = self._encoder.encode(sample)
-            if len(payload) > _MAX_MESSAGE_BYTES:
-                raise Refusal("the sample", "no Example can hold 2 GiB. Split it into several")
-            return payload
-        if isinstance(sample, bytes | bytearray | memoryview):
-            return bytes(sample)
-        raise TypeError(f"write() takes a dict or bytes, not {type(sample).__name__}.")
 
 
 def _encode_bare(spec: Blob, value: Any) -> bytes:

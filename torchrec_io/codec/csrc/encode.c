@@ -131,8 +131,8 @@ PyObject *py_encode(PyObject *self, PyObject *args) {
     PyObject *keys, *values, *array_types, *other;
     const char *rules;
     Py_ssize_t rules_size;
-    if (!PyArg_ParseTuple(args, "O!O!y#O!O", &PyTuple_Type, &keys, &PyTuple_Type, &values, &rules,
-                          &rules_size, &PyFrozenSet_Type, &array_types, &other))
+    if (!PyArg_ParseTuple(args, "O!O!O!y#O", &PyFrozenSet_Type, &array_types, &PyTuple_Type, &keys,
+                          &PyTuple_Type, &values, &rules, &rules_size, &other))
         return NULL;
     Py_ssize_t count = PyTuple_Size(keys);
     if (count != PyTuple_Size(values) || (rules_size && rules_size != count * (int)sizeof(Rule)))
@@ -157,8 +157,14 @@ PyObject *py_encode(PyObject *self, PyObject *args) {
             append_key(&out, key, key_size, size), append(&out, encoded, size);
         Py_XDECREF(feature);
     }
+    scratch.used = 0;
+    append_heading(&scratch, 1, out.used);
     if ((out.failed || scratch.failed) && !PyErr_Occurred()) PyErr_NoMemory();
-    PyObject *result = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(out.base, out.used);
+    PyObject *result = NULL;
+    if (!PyErr_Occurred() && (result = PyBytes_FromStringAndSize(NULL, scratch.used + out.used))) {
+        memcpy(PyBytes_AsString(result), scratch.base, scratch.used);
+        if (out.used) memcpy(PyBytes_AsString(result) + scratch.used, out.base, out.used);
+    }
     return PyMem_Free(out.base), PyMem_Free(scratch.base), result;
 }
 
