@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import stat
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,8 +12,10 @@ from pathlib import Path
 from ..storage.cache import partial_path
 from ..storage.kinds import PLACEHOLDER
 
-if sys.platform != "win32":
+try:
     import fcntl
+except ImportError:  # Windows
+    fcntl = None  # type: ignore[assignment]
 
 
 def target_of(path: Path) -> Path:
@@ -84,7 +85,7 @@ def _swap(partials: list[Path], targets: list[Path]) -> None:
 def _one_at_a_time(folder: Path) -> Iterator[None]:
     """Keep other writers from renaming in this folder, where the file system has locks."""
     with ExitStack() as stack:
-        if sys.platform != "win32":
+        if fcntl is not None:
             with suppress(OSError):
                 descriptor = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, descriptor)

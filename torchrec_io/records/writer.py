@@ -9,6 +9,7 @@ import zlib
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from .. import codec
@@ -20,6 +21,11 @@ from ..storage.patterns import shard_name
 from . import publish
 
 _BUFFER = 1 << 18
+
+# Asking the system for each record would be a fifth of a small one's cost.
+_process = SimpleNamespace(pid=os.getpid())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_process, "pid", os.getpid()))
 
 
 class ShardWriter:
@@ -49,7 +55,7 @@ class ShardWriter:
         self._folder = (self._path if shard_size else publish.target_of(self._path)).parent
         self._window_bits = WINDOW_BITS[compression.upper()] if compression else None
         self._shard_size = shard_size
-        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._pid, self._lock = _process.pid, threading.RLock()
         self._has_refused = mmap.mmap(-1, 1)  # Forked copies share this byte with their parent.
         self._failure: BaseException | None = None
         self._partials: list[Path] = []
@@ -63,7 +69,7 @@ class ShardWriter:
         self._begin_shard()
 
     def write(self, payload: bytes) -> None:
-        if os.getpid() != self._pid:
+        if _process.pid != self._pid:
             self._refuse_other_process()
         record = self._framed(payload)
         with self._lock:
@@ -84,7 +90,7 @@ class ShardWriter:
 
     def close(self) -> None:
         """Give the shards their names."""
-        if os.getpid() != self._pid:
+        if _process.pid != self._pid:
             self._refuse_other_process()
         with self._lock:
             self._raise_any_failure()
@@ -107,7 +113,7 @@ class ShardWriter:
 
     def discard(self) -> None:
         """Remove whatever has not been given its name."""
-        if os.getpid() != self._pid:
+        if _process.pid != self._pid:
             return
         with self._lock:
             self._unclosed.detach()
@@ -170,7 +176,7 @@ class ShardWriter:
 
 
 def _warn_unclosed(path: Path, partials: list[Path], pid: int) -> None:
-    if partials and os.getpid() == pid:
+    if partials and _process.pid == pid:
         warnings.warn(
             f"The writer for {path} was never closed, so the file was not created. Its unfinished "
             f"data is in {', '.join(map(str, partials))}. Use `with`, or call close().",

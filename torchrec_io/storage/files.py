@@ -46,9 +46,6 @@ class Location(ABC):
     def children(self) -> "list[Location] | None":
         """Return the contents, sorted, if this is a folder."""
 
-    def is_linked_folder(self) -> bool:
-        return False
-
     @abstractmethod
     def write(self, content: bytes) -> None:
         """Create or replace the file here, all at once."""
@@ -157,9 +154,6 @@ class LocalPath(Location):
         if not os.path.isdir(self.path):
             return None
         return [self / name for name in sorted(os.listdir(self.path))]
-
-    def is_linked_folder(self) -> bool:
-        return os.path.islink(self.path) and os.path.isdir(self.path)
 
     def write(self, content: bytes) -> None:
         path = Path(self.path)
