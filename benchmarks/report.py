@@ -96,6 +96,27 @@ def writing() -> str:
     return table(["", *next(iter(found.values())), "Over the faster"], rows)
 
 
+def cache() -> str:
+    found = json.loads((RESULTS / "cache.json").read_text())["workloads"]
+
+    def over_local(case: dict[str, Any]) -> float:
+        return math.floor(100 * median(case["cached"]) / median(case["local"])) / 100
+
+    rows: list[tuple[str, str, Any]] = [
+        ("Later epochs: rate, over that of local files", "0.8", lambda c: f"{over_local(c):.2f}"),
+        ("Later epochs: bytes downloaded", "0", lambda c: f"{c['later_bytes']:,}"),
+        (
+            "Two ranks of two workers: downloaded, over the data",
+            "1.1",
+            lambda c: f"{c['two_ranks_bytes'] / c['bytes']:.3f}",
+        ),
+        ("Bound of half: peak size, over it", "1", lambda c: f"{c['peak'] / c['bound']:.4f}"),
+        ("Bound of half: wrong records", "0", lambda c: c["wrong_records"]),
+    ]
+    cells = [[name, target, *map(cell, found.values())] for name, target, cell in rows]
+    return table(["", "Target", *found], cells)
+
+
 def tables() -> dict[str, str]:
     scale = json.loads((RESULTS / "scale.json").read_text())
     busy = [name for name in SPEED if "busy_runs" in SPEED[name]["tf.data"]]
@@ -136,6 +157,7 @@ def tables() -> dict[str, str]:
         "cold": table(["", "Records a second"], [[k, f"{v:,}"] for k, v in scale["cold"].items()]),
         "mixing": table(["", "Classes in a batch of 256"], scale["mixing"].items()),
         "writing": writing(),
+        "cache": cache(),
         "other": table(["", "Measured"], other),
         **{name: table(*parts) for name, parts in robots_report.tables().items()},
     }
