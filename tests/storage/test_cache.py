@@ -139,13 +139,14 @@ def test_data_larger_than_the_bound_keeps_what_fits(server, cache, monkeypatch, 
 
 def test_the_least_recently_used_goes_first(server, cache, monkeypatch):
     monkeypatch.setenv("TORCHREC_IO_CACHE_BYTES", str(2.2 * SIZE))
-    (cache / "not ours").write_text("kept")
+    foreign = write(cache / ("0" * 32) / "not ours", [b"kept"])
+    os.utime(foreign.parent, (1, 1))
     first, second = cached(server, "a"), cached(server, "b")
     time.sleep(0.02)  # Files' times are coarse.
     epoch(first)
     third = cached(server, "c")
     assert downloaded(server, lambda: epoch(first) or epoch(third)) == 0
-    assert held(cache) <= 2.2 * SIZE and (cache / "not ours").exists()
+    assert held(cache) <= 2.2 * SIZE and foreign.exists()
     # The one that was evicted goes on, and leaves the others in peace.
     assert downloaded(server, lambda: epoch(second)) > 0.7 * SIZE
     assert downloaded(server, lambda: epoch(first) or epoch(third)) == 0

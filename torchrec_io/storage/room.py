@@ -18,8 +18,11 @@ from typing import BinaryIO, NamedTuple
 from . import locks
 
 _UNIT = 4096  # What a file is rounded up to on disk, and what a folder takes.
-_ENTRY = re.compile("[0-9a-f]{32}")  # Nothing else is touched: the folder may hold other things.
+# Only files with our names, in folders with our names, are touched: the folder may hold others.
+_ENTRY = re.compile("[0-9a-f]{32}")
+_PARTIAL = re.compile(r"\.[0-9a-f]{8}-[0-9a-f]{16}\.partial")
 _LEDGER = struct.Struct("<qqd")  # The room that is left, under which bound, counted when.
+_LEDGER_NAME, _LOCK_NAME = ".torchrec_io-room", ".torchrec_io-lock"
 _LEDGER_SECONDS = 5
 _IN_USE_SECONDS = 60
 _ABANDONED_SECONDS = 15 * 60  # Longer than a writer waits for a store.
@@ -32,6 +35,13 @@ class Kind(IntEnum):
     BYTES = 0
     INFLATED = 1
     INDEX = 2
+
+
+_NAMES = {
+    Kind.BYTES: re.compile(r"(bytes-1-(once-)?|copy-|once-)[0-9a-f]+"),  # 0.1 wrote the last two.
+    Kind.INFLATED: re.compile(r"inflated--?[0-9a-f]+-[0-9a-f]{8}"),
+    Kind.INDEX: re.compile(r"index|steps|text-[0-9a-f]{16}"),
+}
 
 
 class Tenant:
@@ -89,7 +99,7 @@ def grow(
     Short of room, it is extended as far as can be if that is at least `least`, and else not at all.
     """
     root, limit = folder.parent, bound()
-    with locks.holding(root / "lock", patience=10):
+    with locks.holding(root / _LOCK_NAME, patience=10):
         before = os.fstat(file.fileno()).st_size
         if before >= size:
             return before
@@ -144,32 +154,34 @@ def _survey(root: Path) -> tuple[list[_File], int]:
             used_at = folder.stat().st_mtime
             held = list(_files_in(folder.path, used_at))
             if not held and now - used_at > _DAY:
-                shutil.rmtree(folder.path)
+                _remove_if_empty(folder.path)
                 continue
             files += held
             folders += 1
     return files, folders
 
 
+def _remove_if_empty(folder: str) -> None:
+    entries = _listing(folder)
+    if all(e.name.startswith(("lock", "bytes-1-")) and not e.stat().st_size for e in entries):
+        for entry in entries:
+            os.unlink(entry)
+        os.rmdir(folder)
+
+
 def _files_in(folder: str, used_at: float) -> Iterator[_File]:
     for entry in _listing(folder):
+        kind = next((kind for kind, name in _NAMES.items() if name.fullmatch(entry.name)), None)
+        if kind is None and not _PARTIAL.fullmatch(entry.name):
+            continue
         try:
             found = entry.stat(follow_symlinks=False)
         except OSError:
             continue
         if size := _rounded(found.st_size):
-            kind = _kind_of(entry.name)
             unwritten = max(0, size - 512 * getattr(found, "st_blocks", size))
             at = found.st_mtime if kind is None else used_at
             yield _File(at, Path(entry.path), kind, size, unwritten)
-
-
-def _kind_of(name: str) -> Kind | None:
-    if name.endswith(".partial"):
-        return None
-    if name.startswith(("bytes-", "copy-", "once-")):  # Version 0.1 wrote the last two.
-        return Kind.BYTES
-    return Kind.INFLATED if name.startswith("inflated-") else Kind.INDEX
 
 
 def _listing(folder: str | Path) -> list[os.DirEntry[str]]:
@@ -183,7 +195,7 @@ def _listing(folder: str | Path) -> list[os.DirEntry[str]]:
 def _recall(root: Path, limit: int | None) -> tuple[int, float | None]:
     """Return the room that was left just now, since a count takes a look at every file."""
     with suppress(OSError, struct.error):
-        room, under, counted_at = _LEDGER.unpack((root / "room").read_bytes())
+        room, under, counted_at = _LEDGER.unpack((root / _LEDGER_NAME).read_bytes())
         is_recent = 0 <= time.time() - counted_at < _LEDGER_SECONDS
         if is_recent and under == (-1 if limit is None else limit):
             return room, counted_at
@@ -194,7 +206,7 @@ def _note(root: Path, room: int, limit: int | None, counted_at: float) -> None:
     # Not truncated first, which some file systems answer by flushing the file.
     with (
         suppress(OSError),
-        open(os.open(root / "room", os.O_RDWR | os.O_CREAT, 0o666), "wb") as file,
+        open(os.open(root / _LEDGER_NAME, os.O_RDWR | os.O_CREAT, 0o666), "wb") as file,
     ):
         file.write(_LEDGER.pack(room, -1 if limit is None else limit, counted_at))
 
