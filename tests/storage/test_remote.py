@@ -202,6 +202,25 @@ def test_a_shuffled_stream_shows_its_first_buffer_filling(server, tmp_path, monk
     assert "Filling the shuffle buffer" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("rank", [{}, {"rank": 1, "world_size": 5}], ids=str)
+def test_large_records_give_a_first_batch_before_their_buffer_is_downloaded(server, tmp_path, rank):
+    for shard in range(3):
+        sizes = range(2**20, 2**20 + 12)
+        write(tmp_path / f"large/{shard}", [bytes([20 * shard + n % 16]) * n for n in sizes])
+    tio.build_index(tmp_path / "large")
+    options = {"shuffle": True, "buffer_size": 24, "batch_size": 2, **rank}
+    expected = list(tio.TFRecordStream(tmp_path / "large", bytes, **options))
+    urls = [f"{server.url}/large/{shard}" for shard in range(3)]
+    batches = iter(tio.TFRecordStream(urls, bytes, **options))
+    found = [next(batches)]
+    assert server.sent < 2.1 * 2**20
+    state = batches.state_dict()
+    assert bool([*found, *batches] == expected)  # A diff of these would take minutes.
+    batches = iter(tio.TFRecordStream(urls, bytes, **options))
+    batches.load_state_dict(state)
+    assert bool(list(batches) == expected[1:])
+
+
 def test_neighbours_share_a_request_and_a_prebuilt_index_saves_the_scan(
     server, tmp_path, monkeypatch
 ):

@@ -61,6 +61,8 @@ class Window(NamedTuple):
     records: Records
     start: Mark
     end: Mark
+    is_hollow: bool
+    """Whether the bytes of its large records are still to be read."""
 
 
 class _Filler:
@@ -78,7 +80,12 @@ class _Filler:
             -(-route.window_records // route.interleave),
             -(-route.window_bytes // route.interleave),
         )
+        self._is_lazy = False
         self._begin()
+
+    @property
+    def _is_hollow(self) -> bool:
+        return self._is_lazy or self._consumed > 0
 
     def _begin(self) -> None:
         cursors = tuple((piece, cursor.position) for piece, cursor in self._cursors)
@@ -99,7 +106,7 @@ class _Filler:
             parts = cursor.take(
                 min(self._turn[0], most - self._count, wanted),
                 min(self._turn[1], most_bytes - self._bytes),
-                hollow=self._consumed > 0,
+                hollow=self._is_hollow,
             )
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
@@ -126,7 +133,7 @@ class _Filler:
                 self._coming[piece] = Cursor(self._shards, self._pieces[piece])
             cursors.append(self._coming[piece])
         for cursor in cursors:
-            cursor.read_ahead(*self._turn, self._consumed > 0, self._helpers)
+            cursor.read_ahead(*self._turn, self._is_hollow, self._helpers)
 
     def _open_cursors(self) -> bool:
         route, own = self._route, len(self._route.pieces)
@@ -146,9 +153,12 @@ class _Filler:
         self._opened = own
         return self._open_cursors()
 
-    def fill_visibly(self) -> None:
-        """No batch comes before a whole window has, which from a bucket can take a minute."""
-        route = self._route
+    def fill_first_remote(self) -> None:
+        """No batch comes before a whole window has, which from a bucket can take a minute.
+
+        Its order depends only on its records' sizes, so large ones are taken by their headers.
+        """
+        route, self._is_lazy = self._route, True
         with Progress("Filling the shuffle buffer", route.window_bytes) as bar:
             for percent in range(1, 101):
                 self.fill(percent / 100)
@@ -164,12 +174,13 @@ class _Filler:
         records, ranking = join(parts), self._ranking()
         if ranking is not None:
             records = records[ranking]
-        if 0 < self._consumed < len(records):
+        if 0 < self._consumed < len(records) and not self._is_lazy:
             self._shards.fill_hollow(Scattered.of([records[self._consumed :]]))
         start, self._consumed = self._start, max(0, self._consumed - len(records))
         self._number += 1
         self._begin()
-        return Window(records, start, self._start)
+        is_hollow, self._is_lazy = self._is_lazy, False
+        return Window(records, start, self._start, is_hollow)
 
     def _ranking(self) -> Array | None:
         if self._route.shuffle_key is not None:
@@ -189,6 +200,7 @@ class Windows:
         self._filler = _Filler(shards, route, start, helpers)
         self._fills_early = route.shuffle_key is not None
         self._is_remote = any(shard.location.is_remote for shard in shards.selection.shards)
+        self._shards = shards
         self._window: Window | None = None
         self._size = 0  # Of the window.
         self._first = self._handed_out = start.handed_out  # The stretch of it that is not yet cut.
@@ -232,13 +244,16 @@ class Windows:
 
     def _set_aside(self) -> None:
         if self._window is not None and self._first < self._handed_out:
-            self._parts.append(self._window.records[self._first : self._handed_out])
+            part = self._window.records[self._first : self._handed_out]
+            if self._window.is_hollow:
+                self._shards.fill_hollow(Scattered.of([part]))
+            self._parts.append(part)
             self._first = self._handed_out
 
     def _next_window(self) -> bool:
         self._set_aside()
         if self._window is None and self._fills_early and self._is_remote:
-            self._filler.fill_visibly()
+            self._filler.fill_first_remote()
         while self._handed_out >= self._size:
             if (window := self._filler.next()) is None:
                 return False

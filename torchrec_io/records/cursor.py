@@ -10,14 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..codec.interface import Array
+from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.patterns import Selection
-from ..storage.threads import Ahead, Helpers
+from ..storage.threads import Ahead, Helpers, each_file
 from .batch import WAY_OUT, Records, Scattered
 from .index.checks import refuse_if_cut
 from .index.format import Index
 from .scanner import Scanner
+
+_LARGE = 1 << 20  # A remote record of this size takes longer to download than a request does.
 
 
 class Piece(NamedTuple):
@@ -44,14 +47,21 @@ class Shards:
     def can_be_hollow(self, shard: int) -> bool:
         """Whether records can be taken by their headers alone, and their bytes fetched later."""
         source = self.selection.shards[shard]
-        return not (self.skip_damage or source.location.is_remote or detect(source.head))
+        if self.skip_damage or detect(source.head):
+            return False
+        return not source.location.is_remote or (payload_length(source.head) or 0) >= _LARGE
 
     def fill_hollow(self, records: Scattered) -> None:
         hollow = set(filter(self.can_be_hollow, set(records.files.tolist())))
         rows = records.owners, records.starts, records.ends, records.files, records.offsets
-        for owner, start, end, shard, offset in np.transpose(rows).tolist():
+
+        def fill(row: list[int]) -> None:
+            owner, start, end, shard, offset = row
             if shard in hollow:
                 self.selection.shards[shard].read_into(records.buffers[owner][start:end], offset)
+
+        is_remote = any(self.selection.shards[shard].location.is_remote for shard in hollow)
+        each_file(fill, np.transpose(rows).tolist(), is_remote)
 
     def count(self, shard: int) -> int | None:
         if self.selection.counts is not None:
@@ -81,11 +91,13 @@ class Cursor:
 
         def read() -> Scanner:
             scanner = self._scanner or self._open()
+            wanted = count * self._piece.sharers
+            if self._piece.stop is not None:
+                wanted = min(wanted, self._piece.stop - scanner.number)
             if not (hollow and self._shards.can_be_hollow(self._piece.shard)):
-                wanted = count * self._piece.sharers
-                if self._piece.stop is not None:
-                    wanted = min(wanted, self._piece.stop - scanner.number)
                 scanner.read_ahead(wanted, max_bytes)
+            elif scanner.source.location.is_remote:
+                scanner.read_headers_ahead(wanted, max_bytes * self._piece.sharers)
             return scanner
 
         self._reading = self._reading or Ahead(read, helpers)

@@ -46,6 +46,7 @@ class Scanner:
         self._limit = max_record_bytes
         self._buffer = NO_DATA  # The bytes from `offset` on, as far as they have been read.
         self._typical = 0  # A generous guess at the size of a record.
+        self._headers: dict[int, bytes] = {}  # That were read ahead, by their offsets.
         self._ended = False
         self._damage_report: str | None = None
         self._failure: str | None = None  # Why inflating ended early.
@@ -82,6 +83,16 @@ class Scanner:
             self._fill(HEADER)
             self._typical = (payload_length(self._buffer) or 0) + FRAMING
         self._fill_for(count, max_bytes)
+
+    def read_headers_ahead(self, count: int, max_bytes: int) -> None:
+        """The same for `take_hollow`."""
+        offset, stop = self.offset, min(self.offset + max_bytes, self.source.size)
+        while count > 0 and offset < stop:
+            if offset not in self._headers:
+                self._headers[offset] = self.source.read(offset, HEADER)
+            if (length := payload_length(self._headers[offset])) is None:
+                return
+            offset, count = offset + length + FRAMING, count - 1
 
     def _fill_for(self, count: int, max_bytes: int) -> None:
         # The record that reaches `max_bytes` is taken whole.
@@ -167,6 +178,8 @@ class Scanner:
 
     def _next_size(self, read_ahead: int) -> int | None:
         """Return the size of the next record, or None at a clean end."""
+        if not len(self._buffer) and self.offset in self._headers:
+            self._buffer = np.frombuffer(bytearray(self._headers.pop(self.offset)), np.uint8)
         self._fill(HEADER, read_ahead)
         if not len(self._buffer) and not self._failure:
             return None
