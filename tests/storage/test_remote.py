@@ -307,6 +307,7 @@ def test_a_password_that_breaks_its_url_is_not_repeated(server):
     assert "hunter" not in str(caught.value)
 
 
+@pytest.mark.skipif("TORCHREC_IO_TEST_S3_PORT" in os.environ, reason="SeaweedFS cannot store one")
 def test_an_empty_object_does_not_hide_the_folder_of_its_name(tmp_path, upload, s3_options):
     numbered(tmp_path, SIZES)
     url = upload(tmp_path)
