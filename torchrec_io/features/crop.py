@@ -1,5 +1,6 @@
 """Which part of an image to keep."""
 
+import functools
 import math
 import numbers
 from abc import ABC, abstractmethod
@@ -72,24 +73,27 @@ class RandomCrop(Crop):
 
     def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], keys: Keys) -> Array:
         # A resumed run must see the same boxes, so these use no library's generator.
-        salts = hashed(np.arange(2 * _ATTEMPTS + 3), key(self.scale, self.ratio, self.group))
-        uniform = (hashed(salts[:, None] ^ keys(), 0) >> np.uint64(11)) * 2.0**-53
-        shares, slants, (across, down, coin) = np.split(uniform, [_ATTEMPTS, 2 * _ATTEMPTS])
+        bits = hashed(_salts(self.scale, self.ratio, self.group) ^ keys(), 0)
+        uniform = (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
+        shares, slants, coin = uniform[:_ATTEMPTS], uniform[_ATTEMPTS:-3], uniform[-1]
 
         (least, most), (narrowest, widest) = self.scale, self.ratio
-        areas = widths * heights * (least + shares * (most - least))  # [attempts, images]
-        ratios = narrowest * (widest / narrowest) ** slants
-        w, h = np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))
-        fits = (w > 0) & (w <= widths) & (h > 0) & (h <= heights)
-        first = fits.argmax(0), np.arange(len(widths))
-        w, h = w[first], h[first]
-        left, top = np.floor(across * (widths - w + 1)), np.floor(down * (heights - h + 1))
-        drawn = [left, top, w, h]
+        whole = np.array([widths, heights], float)
+        areas = whole[0] * whole[1] * (least + shares * (most - least))  # [attempts, images]
+        ratios = np.exp(slants * math.log(widest / narrowest) + math.log(narrowest))
+        sides = np.rint(np.sqrt([areas * ratios, areas / ratios]))  # [2, attempts, images]
+        fits = ((sides > 0) & (sides <= whole[:, None])).all(0)
+        boxes = np.empty((5, len(widths)))
+        boxes[2:4] = sides[:, fits.argmax(0), np.arange(len(widths))]
+        boxes[:2] = np.floor(uniform[-3:-1] * (whole - boxes[2:4] + 1))
+        boxes[4] = coin < 0.5 if self.flip else 0
 
         # If no attempt fits, it is the largest centred box of an allowed ratio.
-        nearest = np.clip(widths / heights, narrowest, widest)
-        boxes = np.where(fits[first], drawn, _centred(widths, heights, nearest, 1.0))
-        return np.vstack([boxes, (coin < 0.5) & self.flip])
+        if len(failed := (~fits.any(0)).nonzero()[0]):
+            widths, heights = widths[failed], heights[failed]
+            nearest = np.clip(widths / heights, narrowest, widest)
+            boxes[:4, failed] = _centred(widths, heights, nearest, 1.0)
+        return boxes
 
     def __repr__(self) -> str:
         defaults = {"scale": _SCALE, "ratio": _RATIO, "flip": False, "group": None}
@@ -109,6 +113,12 @@ class CenterCrop(Crop):
 
     def __repr__(self) -> str:
         return f"Crop.center({self.fraction})"
+
+
+@functools.lru_cache(64)
+def _salts(*crop: object) -> Array:
+    """Return a column of keys, one for each random number that a box needs."""
+    return hashed(np.arange(2 * _ATTEMPTS + 3), key(*crop))[:, None]
 
 
 def _centred(widths: Array, heights: Array, ratio: Array | float, fraction: float) -> list[Array]:

@@ -71,17 +71,21 @@ def decode(
         _warn()
     _place_boxes(jobs, style, crop, is_jpeg)
 
-    sizes = jobs["channels"] * jobs["out_height"] * jobs["out_width"]
-    jobs["offset"] = sizes.cumsum() - sizes
-    out = allocate((int(sizes.sum()),), np.dtype(np.uint16 if style.is_deep else np.uint8))
+    if is_alike := bool(style.size and style.channels):
+        size = int(jobs["channels"][0] * jobs["out_height"][0] * jobs["out_width"][0])
+        total = size * len(jobs)
+        jobs["offset"] = np.arange(0, total, size)
+    else:
+        shapes = np.array([jobs["channels"], jobs["out_height"], jobs["out_width"]])
+        sizes, is_alike = shapes.prod(0), bool((shapes == shapes[:, :1]).all())
+        total, jobs["offset"] = int(sizes.sum()), sizes.cumsum() - sizes
+    out = allocate((total,), np.dtype(np.uint16 if style.is_deep else np.uint8))
     engine.decode(data, jobs, style, out)
-    for row in np.flatnonzero(jobs["state"] != DONE).tolist():
+    for row in (jobs["state"] != DONE).nonzero()[0].tolist():
         with _blaming(row):
             _with_pillow(engine, data, jobs[row], style, out)
 
-    if (sizes == sizes[0]).all() and all(
-        (jobs[name] == jobs[name][0]).all() for name in ("out_height", "out_width")
-    ):
+    if is_alike:
         return style.shaped(out, jobs[0], len(jobs))
     return [style.target(out, job) for job in jobs]
 
@@ -109,7 +113,7 @@ def _read_headers(engine: Engine, data: Array, jobs: Array, style: Style) -> Arr
     """Fill in each image's size and channels, and return which are JPEGs."""
     engine.read_headers(data, jobs, style)
     is_jpeg: Array = jobs["state"] == FOR_LIBJPEG
-    for row in np.flatnonzero(~is_jpeg).tolist():
+    for row in (~is_jpeg).nonzero()[0].tolist():
         job = jobs[row]
         with _blaming(row), opened(data[job["start"] : job["end"]].tobytes()) as image:
             job["width"], job["height"] = image.size
