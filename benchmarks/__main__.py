@@ -4,5 +4,5 @@ import subprocess
 import sys
 
 if __name__ == "__main__":
-    for step in ("speed", "scale", "writing", "cache", "robots", "report"):
+    for step in ("speed", "scale", "writing", "cache", "images", "robots", "report"):
         subprocess.run([sys.executable, "-m", f"benchmarks.{step}"], check=True)

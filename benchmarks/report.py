@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean, median
 from typing import Any
 
-from . import robots_report
+from . import images_report, robots_report
 from .contenders import CONTENDERS, LIMIT
 from .measure import RESULTS
 from .workloads import PLAIN
@@ -159,6 +159,7 @@ def tables() -> dict[str, str]:
         "writing": writing(),
         "cache": cache(),
         "other": table(["", "Measured"], other),
+        **{name: table(*parts) for name, parts in images_report.tables().items()},
         **{name: table(*parts) for name, parts in robots_report.tables().items()},
     }
 
