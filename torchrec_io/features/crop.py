@@ -89,7 +89,7 @@ class RandomCrop(Crop):
         boxes[4] = coin < 0.5 if self.flip else 0
 
         # If no attempt fits, it is the largest centred box of an allowed ratio.
-        if len(failed := (~fits.any(0)).nonzero()[0]):
+        if len(failed := np.flatnonzero(~fits.any(0))):
             widths, heights = widths[failed], heights[failed]
             nearest = np.clip(widths / heights, narrowest, widest)
             boxes[:4, failed] = _centred(widths, heights, nearest, 1.0)
