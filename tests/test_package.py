@@ -1,4 +1,6 @@
 import ast
+import graphlib
+import re
 
 from tests.support import ROOT, numbered, python
 
@@ -26,6 +28,28 @@ def test_imports_point_down_and_only_data_imports_torch():
                 assert name[0] != "torchrec_io" or name[1] in allowed, (path, name)
                 seen.add(name[0])
     assert {"torch", "torchrec_io"} <= seen
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {
+        tuple(
+            part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"
+        ): path
+        for path in (ROOT / "torchrec_io").rglob("*.py*")
+        if path.suffix in (".py", ".pyi")
+    }
+    graph = {
+        module: {tuple(n) if tuple(n) in modules else tuple(n[:-1]) for n in imports(path)}
+        - {module}
+        for module, path in modules.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(modules)
+
+
+def test_one_file_has_every_private_part_of_torch():
+    private = re.compile(r"\btorch[\w.]*(\._[a-zA-Z]| import .*\b_[a-z])|_shutdown_workers")
+    users = [p.name for p in (ROOT / "torchrec_io").rglob("*.py") if private.search(p.read_text())]
+    assert users == ["torch_compat.py"]
 
 
 def test_it_runs_without_the_extension_isal_or_posix(tmp_path):

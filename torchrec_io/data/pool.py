@@ -126,11 +126,14 @@ class Pool:
         reply = self._requests.get()
         with _busy[threading.get_ident()]:
             try:
-                if job := None if self._is_closed else next(jobs, None):
+                try:
+                    job = None if self._is_closed else next(jobs, None)
+                finally:  # After the end too, since the loop may be waiting for a whole burst.
                     self._tasks.put(partial(self._take_turn, jobs))
                 began = time.perf_counter()
                 result = job() if job else _END
-                self._job_seconds += (time.perf_counter() - began - self._job_seconds) / 4
+                if job:
+                    self._job_seconds += (time.perf_counter() - began - self._job_seconds) / 4
                 reply.put((result, None))
             except BaseException as error:
                 reply.put((None, error))
