@@ -27,23 +27,29 @@ class Receipt(weakref.ref[Any]):
     label: Any
 
 
-class _Loan:
-    __slots__ = ("__array_interface__", "__weakref__", "block", "receipt")
+class Lendable:
+    """A block of memory. Describing it to NumPy takes longer than lending it, so that is kept."""
+
+    __slots__ = ("block", "interface")
 
     def __init__(self, block: Array) -> None:
-        self.block, self.__array_interface__ = block, block.__array_interface__
+        self.block, self.interface = block, block.__array_interface__
+
+    def lend(self, label: Any, receipts: deque[Receipt]) -> Array:
+        """Return a view. Once all views of that have died, `receipts` gets `label`.
+
+        No Python code runs then, since a Ctrl-C that lands in a finalizer is lost. A deque's ends
+        are atomic, so there is no lock to carry across a fork either.
+        """
+        loan: Any = _Loan()
+        loan.block, loan.__array_interface__ = self.block, self.interface
+        loan.receipt = Receipt(loan, receipts.append)
+        loan.receipt.label = label
+        return np.asarray(loan)
 
 
-def lend(block: Array, label: Any, receipts: deque[Receipt]) -> Array:
-    """Return a view of a block. Once all views of that have died, `receipts` gets `label`.
-
-    No Python code runs then, since a Ctrl-C that lands in a finalizer is lost. A deque's ends are
-    atomic, so there is no lock to carry across a fork either.
-    """
-    loan: Any = _Loan(block)
-    loan.receipt = Receipt(loan, receipts.append)
-    loan.receipt.label = label
-    return np.asarray(loan)
+class _Loan:
+    __slots__ = ("__array_interface__", "__weakref__", "block", "receipt")
 
 
 def view_of(block: Array, size: int) -> Array:
@@ -67,14 +73,14 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         block = _idle[capacity].pop().label
     except LookupError:
         block = _new_block(capacity)
-    return lend(block[:size], block, _idle[capacity]).view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, block.lend(block, _idle[capacity]))
 
 
 def empty_bytes(size: int) -> Array:
     return empty((size,), np.dtype(np.uint8))
 
 
-def _new_block(capacity: int) -> Array:
+def _new_block(capacity: int) -> Lendable:
     _idle.setdefault(capacity, deque(maxlen=min(64, _MAX_IDLE_BYTES // capacity)))
     room = _MAX_IDLE_BYTES
     for size, blocks in sorted(_idle.copy().items()):
@@ -83,4 +89,4 @@ def _new_block(capacity: int) -> Array:
                 blocks.popleft()
         room -= size * len(blocks)
     block = np.empty(capacity + 64, np.uint8)
-    return block[-block.ctypes.data % 64 :]  # As torch aligns its own tensors.
+    return Lendable(block[-block.ctypes.data % 64 :])  # As torch aligns its own tensors.

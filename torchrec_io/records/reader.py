@@ -113,8 +113,7 @@ class Located(Records):
     def __getitem__(self, which: slice | Array) -> Records:
         if not self.pending:
             return super().__getitem__(which)
-        table = self.table[:, which].copy()
-        return Located(self._reader, table, int(table[END].max(initial=0)))
+        return Located(self._reader, self.table[:, which].copy(), self._largest)
 
     def _source(self) -> InMemory | InFiles:
         sources = self._reader.sources

@@ -207,7 +207,7 @@ def receive(identity: Identity, tickets: list[Ticket], dropped: list[int]) -> li
             finally:
                 os.close(fd)
         body = slabs[number][_HEADER : _HEADER + size]
-        views.append(memory.lend(body, (identity, number, _forks), _released))
+        views.append(memory.Lendable(body).lend((identity, number, _forks), _released))
     for number in dropped:
         slabs.pop(number, None)
     return views
