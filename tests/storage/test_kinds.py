@@ -23,7 +23,7 @@ def hadoop(block):
         ("x", b"\xff\x06\0\0sNaPpY\x01" + RECORDS, "Snappy"),
         ("x.tfrecord.lz4", hadoop(LZ4), "Hadoop's LZ4"),
         ("x", b"\x04\x22\x4d\x18\x60\x40\x82" + LZ4, "LZ4"),
-        ("x", gzip.compress(gzip.compress(RECORDS)), "GZIP once more"),
+        ("x", gzip.compress(gzip.compress(RECORDS, mtime=0), mtime=0), "GZIP once more"),
         ("x", b"Obj\x01\x04\x14avro.codec", "Avro"),
         ("x", b"0 22\n22 22\n44 22\n", "a text index"),
         ("cache.data-00000-of-00001", bytes(range(200, 250)), "tf.data cache"),
