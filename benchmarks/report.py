@@ -117,6 +117,17 @@ def cache() -> str:
     return table(["", "Target", *found], cells)
 
 
+def gpu() -> str:
+    found = json.loads((RESULTS / "gpu.json").read_text())["workloads"]
+    ways = next(iter(found.values()))["ways"]
+
+    def cell(way: dict[str, Any] | None) -> str:
+        return f"{thousands(median(way['runs']))} ({way['loop_ms']:.2f})" if way else ""
+
+    rows = [[way, *(cell(each["ways"].get(way)) for each in found.values())] for way in ways]
+    return table(["", *found], rows)
+
+
 def tables() -> dict[str, str]:
     scale = json.loads((RESULTS / "scale.json").read_text())
     busy = [name for name in SPEED if "busy_runs" in SPEED[name]["tf.data"]]
@@ -156,6 +167,7 @@ def tables() -> dict[str, str]:
         "epochs": table(["MB after epoch", "1", "2", "10", "20"], epochs),
         "cold": table(["", "Records a second"], [[k, f"{v:,}"] for k, v in scale["cold"].items()]),
         "mixing": table(["", "Classes in a batch of 256"], scale["mixing"].items()),
+        "gpu": gpu(),
         "writing": writing(),
         "cache": cache(),
         "other": table(["", "Measured"], other),
@@ -164,21 +176,41 @@ def tables() -> dict[str, str]:
     }
 
 
+def whole_jobs() -> dict[str, float]:
+    """Return `Loader`'s rate on each job, shuffled, as a multiple of the fastest peer's."""
+    recipes = json.loads((RESULTS / "images.json").read_text())["recipes"]
+    robots = json.loads((RESULTS / "robots.json").read_text())["rates"]
+
+    def over_peers(found: dict[str, Any], ours: str) -> float:
+        rates = {name: median(each["runs"]) for name, each in found.items()}
+        return rates[ours] / max(rates[n] for n in rates if n.startswith(("tf.data", "DALI")))
+
+    jobs = {f"ImageNet\n{r}": over_peers(found, "Loader, shuffled") for r, found in recipes.items()}
+    return jobs | {"robot\nsteps": over_peers(robots, "Loader")}
+
+
 def chart() -> None:
     import matplotlib.pyplot as plt
 
-    plt.rcParams.update({"svg.hashsalt": "chart", "svg.fonttype": "none"})
-    figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
+    plt.rcParams.update({"svg.hashsalt": "chart", "svg.fonttype": "none", "font.size": 9})
+    figure, (left, right) = plt.subplots(
+        1, 2, figsize=(9, 3.2), layout="constrained", width_ratios=[3, 7]
+    )
     series = {"Loader": "#0b5fa5", "Loader, shuffled": "#58a4e0", WORKERS: "#f0a030"}
+    jobs = whole_jobs()
+    bars = left.bar(list(jobs), list(jobs.values()), 0.5, color=series["Loader, shuffled"])
+    left.bar_label(bars, fmt="%.1f", fontsize=8)
+    left.set(title="Whole jobs", ylabel="times the fastest peer")
     for i, (name, colour) in enumerate(series.items()):
         places = [n + (i - 1) * 0.27 for n in range(len(PLAIN))]
-        bars = axes.bar(places, [speedup(w, name) for w in PLAIN], 0.25, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.1f", fontsize=8)
-    axes.axhline(1, color="#555555", linestyle="--", linewidth=1, label="fastest peer, in order")
-    axes.set_xticks(range(len(PLAIN)), PLAIN)
-    axes.set_ylabel("times the fastest peer")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=8)
+        bars = right.bar(places, [speedup(w, name) for w in PLAIN], 0.25, color=colour, label=name)
+        right.bar_label(bars, fmt="%.1f", fontsize=8)
+    right.set(title="Parsing", xticks=range(len(PLAIN)), xticklabels=list(PLAIN))
+    for axes, label in ((left, None), (right, "fastest peer")):
+        axes.axhline(1, color="#555555", linestyle="--", linewidth=1, label=label)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(y=0.1)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
