@@ -43,7 +43,7 @@ class Plan(ABC):
     def cut(self) -> Job:
         """Return the job for what was added since the last call."""
 
-    def jobs(self) -> Iterator[tuple[Job, list[Any]]]:
+    def jobs(self) -> Iterator[tuple[Job, Sequence[Any]]]:
         """Yield each job, with the position after each of its items."""
         positions: list[Any] = []
         while self.advance():

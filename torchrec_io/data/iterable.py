@@ -2,7 +2,6 @@
 
 import operator
 import os
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
@@ -79,11 +78,12 @@ class StreamIterator(Iterator[Any]):
         self._go_to(None)
 
     def _go_to(self, position: Any) -> None:
-        self._position, self._pid = position, os.getpid()
-        self._jobs: Iterator[tuple[Job, list[Any]]] | None = None
+        self._pid = os.getpid()
+        self._last: tuple[Sequence[Any], int] = [position], 0  # Only looked up to be saved.
+        self._jobs: Iterator[tuple[Job, Sequence[Any]]] | None = None
         self._samples: Sequence[Any] = ()
         self._row = self._count = 0
-        self._handed_out: list[weakref.ref[Row]] = []
+        self._handed_out: list[Row] = []
 
     def __next__(self) -> Any:
         if self._row == self._count:
@@ -97,9 +97,14 @@ class StreamIterator(Iterator[Any]):
         else:
             item, this_thread.streamed = self._samples[row], (self._job.keys, row)
             if type(item) is Row:
-                self._handed_out.append(weakref.ref(item))
-        self._position = self._positions[row]
+                self._handed_out.append(item)
+        self._last = self._positions, row
         return item
+
+    @property
+    def _position(self) -> Any:
+        positions, row = self._last
+        return positions[row]
 
     def _next_job(self) -> None:
         self._samples = ()

@@ -77,13 +77,9 @@ class Sieve(Plan):
         return Job(samples, lambda: keys)
 
     def _read(self) -> Iterator[Callable[[], list[Any]]]:
-        positions = []
         try:
-            while self.windows.advance(1):
-                positions.append(self.windows.position)
-                if self.windows.is_full:
-                    yield partial(self._sift, self.windows.cut(), positions)
-                    positions = []
+            for records, positions in self.windows.blocks():
+                yield partial(self._sift, records, positions)
         except Exception as error:  # It waits for its turn, behind the blocks before it.
             yield partial(_raise, error)
 
@@ -104,7 +100,7 @@ class Sieve(Plan):
                 self._waiting.append(outcome)
         return True
 
-    def _sift(self, records: Records, positions: list[Any]) -> list[Any]:
+    def _sift(self, records: Records, positions: Sequence[Any]) -> list[Any]:
         """Return for each record its sample, its error, or None if the filter refuses it."""
         keys = self.keys_of(records.files, records.numbers)
         whole = partial(self.decode, records, keys)

@@ -120,7 +120,14 @@ class _StreamPlan(Plan):
         return self.batch_size is not None or self.windows.is_full
 
     def cut(self) -> Job:
-        records = self.windows.cut()
+        return self._job(self.windows.cut())
+
+    def jobs(self) -> Iterator[tuple[Job, Sequence[Any]]]:
+        if self.batch_size is not None:
+            return super().jobs()
+        return ((self._job(records), positions) for records, positions in self.windows.blocks())
+
+    def _job(self, records: Records) -> Job:
         # Keys outlive their job. They must not keep its buffer from being reused while it is hot.
         keys = once(partial(self.keys_of, records.files, records.numbers))
         return Job(partial(self.samples, records, keys), keys)

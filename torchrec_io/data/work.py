@@ -1,7 +1,7 @@
 """A Loader's jobs, and the threads or worker processes that run them."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -105,7 +105,7 @@ class Work(IterableDataset[Any]):
             yield partial(self._items, job, worker, positions)
 
     def _items(
-        self, job: Job, worker: int, places: list[Any], allocate: Allocate
+        self, job: Job, worker: int, places: Sequence[Any], allocate: Allocate
     ) -> Iterator[Item]:
         seeds = get_worker_info() is not None
         if seeds:

@@ -7,6 +7,8 @@ count: a few numbers, however large the shuffle buffer.
 
 import sys
 from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -63,6 +65,23 @@ class Window(NamedTuple):
     end: Mark
     is_hollow: bool
     """Whether the bytes of its large records are still to be read."""
+
+
+@dataclass
+class Positions(Sequence[Position]):
+    """The position after each of some records of a window. Few of them are ever asked for."""
+
+    start: Mark
+    end: Mark
+    size: int
+    handed_out: range
+
+    def __len__(self) -> int:
+        return len(self.handed_out)
+
+    def __getitem__(self, row: Any) -> Any:
+        count = self.handed_out[row]
+        return Position(self.start, count) if count < self.size else Position(self.end)
 
 
 class _Filler:
@@ -235,6 +254,15 @@ class Windows:
             self._handed_out += taken
             left -= taken
         return count - left
+
+    def blocks(self) -> Iterator[tuple[Records, Positions]]:
+        """Hand out all that is left, a block at a time."""
+        while self.advance(1):
+            assert self._window is not None
+            if not self.is_full:
+                self._handed_out = self._block_end
+            counts = range(self._first + 1, self._handed_out + 1)
+            yield self.cut(), Positions(self._window.start, self._window.end, self._size, counts)
 
     def cut(self) -> Records:
         """Return the records that were handed out since the last call."""

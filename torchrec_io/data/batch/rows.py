@@ -1,6 +1,6 @@
 """Samples that stay in their batch's arrays until someone looks at them."""
 
-import weakref
+import sys
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, Sequence
 from copy import deepcopy
 from itertools import repeat
@@ -61,7 +61,7 @@ def _own(value: Any) -> Any:
 class Row(MutableMapping[str, Any]):
     """A sample, which becomes a dict when it is first used."""
 
-    __slots__ = ("__weakref__", "block", "data", "fields", "number")
+    __slots__ = ("block", "data", "fields", "number")
 
     def __init__(self, source: Any, number: int | None = None) -> None:
         """Take a block's row; or a mapping, since collate functions call `type(sample)(...)`."""
@@ -141,14 +141,17 @@ def plain(sample: Any) -> Any:
     return dict(sample) if type(sample) in (Row, Sample) else unmarked(sample)
 
 
-def release_block(rows: list[weakref.ref[Row]]) -> None:
-    """Make the few rows that someone still holds into dicts, so that they let go of their block."""
-    total = len(rows)
-    while rows and rows[-1]() is not None:  # The last ones are a batch that is being collected.
-        rows.pop()
-    kept = [row for ref in rows if (row := ref()) is not None]
-    for row in kept if 8 * len(kept) <= total else ():
-        row._dict()
+def release_block(rows: list[Any]) -> None:
+    """Make the few rows that someone else holds into dicts, so that they let go of their block."""
+    # A weak reference to each would keep the garbage collector busy for a quarter of the time.
+    rows.append(object())
+    *counts, unheld = map(sys.getrefcount, rows)
+    while counts and counts[-1] > unheld:  # The last ones are a batch that is being collected.
+        counts.pop()
+    if 0 < 8 * (len(counts) - counts.count(unheld)) < len(rows):
+        for row, count in zip(rows, counts, strict=False):
+            if count > unheld:
+                row._dict()
 
 
 class Rows(MutableSequence[Any]):
