@@ -3,17 +3,19 @@
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import CorruptRecordError, TFRecordError, UndecodableError
 from ..records.batch import WAY_OUT
 from .batch.rows import Lazy
 
+_T = TypeVar("_T")
+
 MAX_RUN = 100
 """So many bad samples in a row are no accident."""
 
 
-def attempt(make: Callable[[], Sequence[Any]]) -> Sequence[Any] | TFRecordError:
+def attempt(make: Callable[[], _T]) -> _T | TFRecordError:
     """Return samples, or the error if one of them is bad. Any other error is raised."""
     try:
         return make()
@@ -24,13 +26,17 @@ def attempt(make: Callable[[], Sequence[Any]]) -> Sequence[Any] | TFRecordError:
 
 
 def warn(action: str, error: TFRecordError) -> None:
-    warnings.warn(f"{action}: {str(error).removesuffix(WAY_OUT).rstrip()}", stacklevel=1)
+    warnings.warn(f"{action}: {_without_advice(error)}", stacklevel=1)
+
+
+def _without_advice(error: TFRecordError) -> str:
+    return str(error).removesuffix(WAY_OUT).rstrip()
 
 
 def too_many(last: TFRecordError) -> TFRecordError:
     cause = "data is damaged" if isinstance(last, CorruptRecordError) else "spec is wrong"
     return type(last)(
-        f"{str(last).removesuffix(WAY_OUT).rstrip()} So are the other samples that were tried, "
+        f"{_without_advice(last)} So are the other samples that were tried, "
         f"up to {MAX_RUN} in a row, so the {cause} and on_error does not pass over them."
     )
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ..features.keys import hashed
+from ..features.keys import hashed, uniform
 from ..plan import order
 from ..plan.sharding import Balance
 from ..plan.state import Pass
@@ -223,5 +223,4 @@ class _MixturePlan(Plan):
 
 def _draws(key: int, first: int) -> Iterator[float]:
     for start in count(first, _DRAWS):
-        bits = hashed(np.arange(start, start + _DRAWS), key)
-        yield from ((bits >> np.uint64(11)) / 2**53).tolist()
+        yield from uniform(hashed(np.arange(start, start + _DRAWS), key)).tolist()

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .. import codec
 from ..codec.interface import FOOTER, HEADER, Allocate, Column
 from ..records.batch import Records
+from ..records.index.steps.spans import gathered
 from . import explain
 from .decoder import Decoded
 from .fields import flatten
@@ -37,7 +37,6 @@ def payloads(records: Records, allocate: Allocate) -> Column:
     """Return the payloads of loaded records, as a feature with one bytes value in each."""
     starts, ends = records.starts + HEADER, records.ends - FOOTER
     bounds = offsets_of(ends - starts)
-    data = allocate((int(bounds[-1]),), np.dtype(np.uint8))
-    codec.active().gather(records.data, starts, ends, data)
+    data = gathered(records.data, starts, ends, allocate)
     spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
     return Column(spans, data, np.ones(len(records), np.int64), 1)

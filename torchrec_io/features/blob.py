@@ -1,7 +1,7 @@
-"""What Raw, SerializedTensor and Image share: one bytes value that holds an array."""
+"""What Raw, SerializedTensor, Image and Hash share: one bytes value that gives an array."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,11 @@ import numpy as np
 
 from ..codec.interface import Allocate, Array, Column, Kind, Undecodable
 from . import dtypes
+from .keys import zero_keys
 from .spec import Context, Spec, Stored, checked_pad, frozen
 from .values import Flat, Misfit, Values, collect, rows_of, stack
+
+MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -65,8 +68,8 @@ class Blob(Spec):
     @abstractmethod
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes: ...
 
-    def _one_of_many(self, size: int) -> "Blob":
-        """Return the spec to suggest for each of several values, of which one has `size` bytes."""
+    def _one_of_many(self, column: Column, row: int) -> "Blob":
+        """Return the spec to suggest for each of the several values that a row holds."""
         return self
 
     def _no_items(self) -> Array:
@@ -75,7 +78,7 @@ class Blob(Spec):
 
     def _decode_alone(self, blob: Array) -> Any:
         siblings: dict[str, Column] = {}
-        context = Context(np.empty, siblings.__getitem__, lambda: np.zeros(1, np.uint64))
+        context = Context(np.empty, siblings.__getitem__, zero_keys(1))
         return rows_of(self._decode_blobs(blob, np.array([[0, len(blob)]]), context))[0]
 
     def _default(self) -> Any:
@@ -99,18 +102,23 @@ class Blob(Spec):
         ):
             raise ValueError(f"its shape is {shape}, not {wanted}")
 
+    def _check_counts(self, column: Column) -> None:
+        """Raise unless each row has one value, or has none and the default serves."""
+        counts = column.counts
+        bad = counts != 1 if self.default is None else counts > 1
+        row = int(bad.argmax())
+        if counts[row] > 1:
+            item = self._one_of_many(column, row)
+            raise Misfit(row, f"holds {counts[row]:,} values, not one. Use VarLen({item!r}).")
+        if bad[row]:
+            raise Misfit(row, "has no value.", missing=True)
+
     def _decode(self, column: Column, context: Context) -> Values:
         counts, spans = column.counts, column.values
         if not len(counts):
             return self._no_items()
         if column.width != 1:
-            bad = counts != 1 if self.default is None else counts > 1
-            if counts[row := int(bad.argmax())] > 1:
-                start, end = spans[counts[:row].sum()]
-                item = self._one_of_many(int(end - start))
-                raise Misfit(row, f"holds {counts[row]:,} values, not one. Use VarLen({item!r}).")
-            if bad[row]:
-                raise Misfit(row, "has no value.", missing=True)
+            self._check_counts(column)
         if self.default is None:
             return self._decode_blobs(column.data, spans, context)
 
@@ -190,3 +198,10 @@ def as_arrays(data: Array, dtype: str, shape: tuple[int, ...]) -> Array:
     if dtype == "bool":
         np.minimum(data, 1, out=data)  # Any byte but zero is true, yet torch assumes 0 or 1.
     return data.view(dtypes.DTYPES[dtype]).reshape(shape)
+
+
+def from_buffer(content: Any, dtype: str, shape: Sequence[int]) -> Array:
+    """Like `as_arrays`, for bytes that are not ours to change."""
+    if dtype == "bool":
+        return np.frombuffer(content, np.uint8).astype(bool).reshape(shape)
+    return np.frombuffer(content, dtypes.DTYPES[dtype]).reshape(shape)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..codec.images.formats import opened
 from ..codec.interface import Array, Column
 from ..errors import place
 from ..records.batch import Records
@@ -36,7 +37,7 @@ class BadImage(NamedTuple):
 def image_header(value: bytes) -> ImageHeader | None:
     """Return None unless the value begins as an image that `Image` reads."""
     try:
-        with image.opened(value) as found:
+        with opened(value) as found:
             header = ImageHeader(str(found.format), found.mode, (found.height, found.width))
     except ValueError:
         return None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..codec.interface import Array
-from .keys import Keys, hashed, key
+from .keys import Keys, hashed, key, uniform
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ATTEMPTS = 10
@@ -73,9 +73,9 @@ class RandomCrop(Crop):
 
     def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], keys: Keys) -> Array:
         # A resumed run must see the same boxes, so these use no library's generator.
-        bits = hashed(_salts(self.scale, self.ratio, self.group) ^ keys(), 0)
-        uniform = (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
-        shares, slants, coin = uniform[:_ATTEMPTS], uniform[_ATTEMPTS:-3], uniform[-1]
+        draws = uniform(hashed(_salts(self.scale, self.ratio, self.group) ^ keys(), 0))
+        shares, slants = draws[:_ATTEMPTS], draws[_ATTEMPTS:-3]
+        corner, coin = draws[-3:-1], draws[-1]
 
         (least, most), (narrowest, widest) = self.scale, self.ratio
         whole = np.array([widths, heights], float)
@@ -85,7 +85,7 @@ class RandomCrop(Crop):
         fits = ((sides > 0) & (sides <= whole[:, None])).all(0)
         boxes = np.empty((5, len(widths)))
         boxes[2:4] = sides[:, fits.argmax(0), np.arange(len(widths))]
-        boxes[:2] = np.floor(uniform[-3:-1] * (whole - boxes[2:4] + 1))
+        boxes[:2] = np.floor(corner * (whole - boxes[2:4] + 1))
         boxes[4] = coin < 0.5 if self.flip else 0
 
         # If no attempt fits, it is the largest centred box of an allowed ratio.

@@ -26,7 +26,7 @@ class Encoder:
 
     def __init__(self, features: Features | None) -> None:
         self._try_encode = codec.active().try_encode
-        fields = {"/".join(field.path): field for field in flatten(features or {})}
+        fields = {field.name: field for field in flatten(features or {})}
         self._origins = {name for name in fields if isinstance(fields[name].spec, Origin)}
         stored = {name: fields[name] for name in fields if name not in self._origins}
         self._fields = None if features is None else stored

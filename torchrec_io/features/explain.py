@@ -1,13 +1,13 @@
 """Wording the errors about a record's features."""
 
 import difflib
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ..codec import reference
+from ..codec.images.formats import format_of
 from ..codec.interface import Key, Kind, ParseError
 from ..errors import FeatureError, UndecodableError, printable
 from ..records.batch import Records
-from . import image
 from .fields import Field
 from .lists import STORED_DTYPES
 from .values import Misfit
@@ -16,6 +16,11 @@ Name: TypeAlias = tuple[str, bool] | None
 """A feature's key and whether it is a feature list; or None, for a record that is a bare value."""
 
 _AS_BYTES = "Read its payloads with features=bytes, and parse them in a transform."
+
+
+def entries(payload: bytes) -> dict[tuple[bytes, bool], Any]:
+    """Return all that can be read of a payload, as a SequenceExample or else as an Example."""
+    return reference.entries(payload, True) or reference.entries(payload, False) or {}
 
 
 def is_foreign(payload: bytes) -> bool:
@@ -39,7 +44,7 @@ def about(name: Name, problem: str) -> str:
     """Put a subject in front of a `Misfit`'s problem."""
     if name is None:
         return f"the record {problem}".replace("Fixed(bytes)", "features=bytes")
-    return f"{_describe(Key(name[0], Kind.BYTES, name[1]))} {problem}"
+    return f"{named(*name)} {problem}"
 
 
 def not_an_example(records: Records, row: int) -> FeatureError:
@@ -51,7 +56,7 @@ def not_an_example(records: Records, row: int) -> FeatureError:
 
 
 def _how_to_read(payload: bytes) -> str:
-    if name := image.format_of(payload):
+    if name := format_of(payload):
         return f"For a bare {name} image pass features=Image(), or else features=bytes."
     if resembles_tensor(payload):
         return "For a bare tensor pass features=SerializedTensor(), or else features=bytes."
@@ -95,8 +100,13 @@ def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError
     )
 
 
+def named(name: str, is_list: bool) -> str:
+    """Return how a message speaks of a feature."""
+    return f'{"feature list" if is_list else "feature"} "{printable(name)}"'
+
+
 def _describe(key: Key) -> str:
-    return f'feature{" list" * key.is_list} "{printable(key.name)}"'
+    return named(key.name, key.is_list)
 
 
 def _missing(payload: bytes, key: Key) -> str:
@@ -104,7 +114,7 @@ def _missing(payload: bytes, key: Key) -> str:
     if is_foreign(payload):
         way_out = _how_to_read(payload)
         return f"no {_describe(key)}: the record seems to be no Example at all. {way_out}"
-    found = reference.entries(payload, True) or reference.entries(payload, False) or {}
+    found = entries(payload)
     if (key.name.encode(), False) in found:
         return f"{_describe(key)} has no value. {optional}"
     if (key.name.encode(), True) in found:
@@ -119,8 +129,7 @@ def _names(payload: bytes) -> list[str]:
     """Return the names of a record's features. One that is no Example has none."""
     if is_foreign(payload):
         return []
-    found = reference.entries(payload, True) or reference.entries(payload, False) or {}
-    return sorted(printable(name.decode(errors="replace")) for name, _ in found)
+    return sorted(printable(name.decode(errors="replace")) for name, _ in entries(payload))
 
 
 def _listed(names: list[str]) -> str:

@@ -20,6 +20,11 @@ class Field(NamedTuple):
     siblings: Mapping[str, tuple[str, ...]] = {}
     """For each name in its shape, the keys that may be meant, the nearest first."""
 
+    @property
+    def name(self) -> str:
+        """Its path, as users write it."""
+        return "/".join(self.path)
+
 
 def is_optional(field: Field) -> bool:
     """Whether a record may lack it."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..codec.interface import Allocate, Array, Column, Kind
 from . import dtypes, lists
-from .spec import Context, Spec, Stored, as_shape, frozen
+from .spec import Context, Spec, Stored, as_shape, frozen, is_positive
 from .values import Misfit, Values, nested, rows_of, stack
 
 
@@ -35,7 +35,7 @@ class Fixed(Spec):
         super().__post_init__()
         self._set("dtype", dtypes.name_of(self.dtype))
         rule = "dimensions must be positive. Use VarLen where the number of values varies"
-        self._set("shape", as_shape(self.shape, lambda n: isinstance(n, int) and n > 0, rule))
+        self._set("shape", as_shape(self.shape, is_positive, rule))
         self._set("default", frozen(self.default))
         if self._kind and self.default is not None:
             try:

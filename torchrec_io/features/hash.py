@@ -11,7 +11,7 @@ from ..codec.interface import Array, Column
 from . import lists
 from .blob import Blob
 from .spec import Context
-from .values import Misfit, Values
+from .values import Values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,11 +66,7 @@ class Hash(Blob):
             found = self._decode_blobs(column.data, column.values, context)
         if column.width == 1 or not len(counts):
             return found
-        bad = counts != 1 if self.default is None else counts > 1
-        if counts[row := int(bad.argmax())] > 1:
-            raise Misfit(row, f"holds {counts[row]} values, not one. Use VarLen({self!r}).")
-        if bad[row]:
-            raise Misfit(row, "has no value.", missing=True)
+        self._check_counts(column)
         ids = context.allocate((len(counts),), np.dtype(np.int64))
         ids[:] = self._default()
         ids[counts == 1] = found

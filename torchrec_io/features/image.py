@@ -14,10 +14,10 @@ from ..codec.interface import Allocate, Array
 from . import dtypes
 from .blob import Blob, misfit
 from .crop import Crop
-from .spec import Context, as_shape
+from .spec import Context, as_shape, is_positive
 from .values import Misfit, Values
 
-__all__ = ["Image", "format_of", "opened"]
+__all__ = ["Image", "format_of"]
 
 _CHANNELS = {"RGB": 3, "RGBA": 4, "L": 1, "LA": 2, "P": 1, None: None}
 _CHANNELS |= {"I;16": 1, "LA;16": 2, "RGB;16": 3, "RGBA;16": 4}
@@ -62,7 +62,7 @@ class Image(Blob):
             raise ValueError(f"mode must be one of {modes}, not {self.mode!r}.")
         if self.size is not None:
             rule = "size is (height, width), or one number for both"
-            size = as_shape(self.size, lambda n: isinstance(n, int) and n > 0, rule)
+            size = as_shape(self.size, is_positive, rule)
             self._set("size", size if np.iterable(self.size) else size * 2)
             if len(self.size) != 2:
                 raise ValueError(f"Bad shape {self.size}: {rule}.")

@@ -30,3 +30,13 @@ def hashed(numbers: Array, key: int) -> Array:
     bits *= np.uint64(0x94D049BB133111EB)
     bits ^= bits >> np.uint64(31)
     return bits
+
+
+def uniform(bits: Array) -> Array:
+    """Turn what `hashed` gives into floats in [0, 1)."""
+    return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
+
+
+def zero_keys(count: int) -> Keys:
+    """Return keys for work whose result must not vary from run to run."""
+    return lambda: np.zeros(count, np.uint64)

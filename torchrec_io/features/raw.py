@@ -6,11 +6,9 @@ from typing import Any, Literal
 
 from ..codec.interface import Array, Column, common_count
 from . import dtypes
-from .blob import Blob, as_arrays
+from .blob import MAX_RANK, Blob, as_arrays
 from .spec import Context, as_shape
 from .values import Misfit, Values, offsets_of
-
-_MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,8 +65,9 @@ class Raw(Blob):
         dims = [self.shape] if isinstance(self.shape, str) else self.shape
         return tuple(dim for dim in dims if isinstance(dim, str))
 
-    def _one_of_many(self, size: int) -> "Raw":
-        itemsize = dtypes.DTYPES[self.dtype].itemsize
+    def _one_of_many(self, column: Column, row: int) -> "Raw":
+        start, end = column.values[column.counts[:row].sum()].tolist()
+        size, itemsize = end - start, dtypes.DTYPES[self.dtype].itemsize
         whole = math.prod(dim or 1 for dim in self._shape or ()) * itemsize
         if size >= whole and size != itemsize:
             return self
@@ -102,10 +101,9 @@ class Raw(Blob):
                 if isinstance(dim, int):
                     shapes[-1].append(dim)
                     continue
-                found = (
-                    columns[dim].values[offsets[dim][record] : offsets[dim][record + 1]].tolist()
-                )
-                if not found or (len(found) > (_MAX_RANK if whole else 1)) or min(found) < 0:
+                start, end = offsets[dim][record], offsets[dim][record + 1]
+                found = columns[dim].values[start:end].tolist()
+                if not found or len(found) > (MAX_RANK if whole else 1) or min(found) < 0:
                     has = f"holds {found!r:.60}" if found else "is missing or empty"
                     raise Misfit(row, f'takes its shape from "{dim}", which {has}. Correct shape=.')
                 shapes[-1] += found

@@ -11,7 +11,7 @@ from ..codec.interface import Allocate, Array, Column, Kind
 from . import dtypes, lists
 from .blob import Blob
 from .fixed import Fixed
-from .spec import Context, Spec, Stored, as_shape, checked_pad
+from .spec import Context, Spec, Stored, as_shape, checked_pad, is_positive
 from .values import (
     Flat,
     Misfit,
@@ -95,9 +95,7 @@ class _Sequence(Spec):
             return samples
         except Misfit as misfit:
             row = owner(counts, misfit.row)
-            problem = misfit.problem + " Pass default= if that is allowed." * misfit.missing
-            problem = f"at {noun} {misfit.row - offsets[row]} {problem}"
-            raise Misfit(row, problem, undecodable=misfit.undecodable) from None
+            raise misfit.in_sequence(row, f"{noun} {misfit.row - offsets[row]}") from None
 
     def _join(self, items: list[Any]) -> Any:
         """Make one record's items, which are arrays of any shapes, its sample."""
@@ -153,7 +151,7 @@ class VarLen(_Sequence):
 
     def __post_init__(self) -> None:
         rule = "dimensions must be positive. The first, which varies, is left out"
-        self._set("shape", as_shape(self.shape, lambda n: isinstance(n, int) and n > 0, rule))
+        self._set("shape", as_shape(self.shape, is_positive, rule))
         if not isinstance(self.dtype, Spec):
             self._set("dtype", dtypes.name_of(self.dtype))
             self._set("_fixed", Fixed(self.dtype, self.shape))

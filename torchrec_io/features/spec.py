@@ -135,6 +135,10 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, plain)) if isinstance(plain, list) else plain
 
 
+def is_positive(dim: object) -> bool:
+    return isinstance(dim, int) and dim > 0
+
+
 def as_shape(shape: Any, allowed: Callable[[Any], bool], rule: str) -> tuple[Any, ...]:
     """Return a shape as a tuple whose dimensions are all `allowed`. `rule` says which those are."""
     dims = tuple(shape) if np.iterable(shape) and not isinstance(shape, str) else (shape,)

@@ -9,6 +9,7 @@ from ..codec import reference
 from ..codec.interface import Column
 from ..errors import printable
 from ..records.batch import Records
+from .explain import named
 from .fields import Field
 
 # All that a decoder ever spends on looking.
@@ -89,6 +90,6 @@ def _advice(
         return None
     result = "empty" if getattr(field.spec, "default", None) is None else "its default"
     return (
-        f'No record so far has a feature{" list" * is_list} "{printable(field.key)}", so it reads '
-        f"as {result}. But {records.place(rows[found])} has {advice}"
+        f"No record so far has a {named(field.key, is_list)}, so it reads as {result}. "
+        f"But {records.place(rows[found])} has {advice}"
     )

@@ -58,7 +58,7 @@ def name_in_sample(name: str, is_list: bool, kinds: Kinds) -> str:
     return name
 
 
-def stored_spec(name: str, is_list: bool, kinds: Kinds) -> tuple[str, Spec]:
+def _stored_spec(name: str, is_list: bool, kinds: Kinds) -> tuple[str, Spec]:
     """Return a name for the sample, and the spec that reads a key as it is."""
     label = name_in_sample(name, is_list, kinds)
     dtype = STORED_DTYPES[min(kinds[name, is_list], default=Kind.BYTES)]
@@ -69,7 +69,7 @@ def stored_spec(name: str, is_list: bool, kinds: Kinds) -> tuple[str, Spec]:
 def as_stored(kinds: Kinds) -> SpecDecoder:
     """Return a decoder for the keys that have at most one kind."""
     keys = sorted(key for key, seen in kinds.items() if len(seen) <= 1)
-    return SpecDecoder(dict(stored_spec(*key, kinds) for key in keys), as_stored=True)
+    return SpecDecoder(dict(_stored_spec(*key, kinds) for key in keys), as_stored=True)
 
 
 class StoredDecoder:

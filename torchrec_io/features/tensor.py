@@ -12,7 +12,7 @@ from .. import codec
 from ..codec.interface import Array, Column, Undecodable, common_count
 from ..codec.messages import TensorProto
 from . import dtypes, lists, wire
-from .blob import Blob, as_arrays, each_blob
+from .blob import MAX_RANK, Blob, as_arrays, each_blob, from_buffer
 from .spec import Context, as_shape
 from .values import Values, nested, offsets_of
 
@@ -36,7 +36,6 @@ _TYPES = {
     23: ("uint64", "uint64_val"),
 }
 _NUMBERS = {name: number for number, (name, _) in _TYPES.items()}
-_MAX_RANK = 30
 _NOT_A_TENSOR = "is no serialized tensor. For an array saved with tobytes(), use Raw."
 
 
@@ -152,8 +151,7 @@ class SerializedTensor(Blob):
                     f"holds a damaged tensor: {len(content):,} bytes, where {dtype} of shape "
                     f"{shape} needs {size:,}."
                 )
-            array = np.frombuffer(content, np.uint8 if dtype == "bool" else dtypes.DTYPES[dtype])
-            return (array != 0 if dtype == "bool" else array).reshape(shape)
+            return from_buffer(content, dtype, shape)
 
         values: Any = getattr(proto, _TYPES[proto.dtype][1])
         values = list(values) if dtype == "bytes" else _numbers(values, dtype)
@@ -184,9 +182,7 @@ class SerializedTensor(Blob):
 
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
         if self.dtype in ("bytes", "str") or (self.dtype is None and lists.is_text(value)):
-            strings, shape = lists.flat_strings(value)
-            for string in strings if self.dtype == "str" else ():
-                string.decode()
+            strings, shape = lists.write_strings(value, self.dtype == "str")
             dtype, body = "bytes", b"".join(wire.field(8, string) for string in strings)
         else:
             array = dtypes.as_array(value)
@@ -212,10 +208,10 @@ def parse(blob: Array | bytes) -> tuple[Any, str, tuple[int, ...]]:
         raise Undecodable(_NOT_A_TENSOR)
     if proto.dtype not in _TYPES:
         raise ValueError(f"holds TensorFlow's dtype number {proto.dtype}. Read it as Fixed(bytes).")
-    shape = tuple(dim.size for dim in proto.tensor_shape.dim[: _MAX_RANK + 1])
+    shape = tuple(dim.size for dim in proto.tensor_shape.dim[: MAX_RANK + 1])
     if (
         proto.tensor_shape.unknown_rank
-        or len(shape) > _MAX_RANK
+        or len(shape) > MAX_RANK
         or min(shape, default=0) < 0
         or math.prod(filter(None, shape)) >= 2**48
     ):

@@ -45,6 +45,11 @@ class Misfit(Exception):
         self.row, self.problem = row, problem
         self.missing, self.undecodable = missing, undecodable
 
+    def in_sequence(self, row: int, item: str) -> "Misfit":
+        """Return the misfit of a sequence in `row`, of which this is one `item`, as "step 3"."""
+        advice = " Pass default= if that is allowed." if self.missing else ""
+        return Misfit(row, f"at {item} {self.problem}{advice}", undecodable=self.undecodable)
+
 
 def row_of(values: Values, row: int) -> Any:
     # The ellipsis keeps a single number an array, and a view.
@@ -85,7 +90,7 @@ def collect(arrays: Iterable[Any], count: int, allocate: Allocate) -> Values:
     for i, array in enumerate(rest):
         if out is None and isinstance(array, np.ndarray):
             out = allocate((count, *array.shape), array.dtype)
-        if out is None or _form(array) != (out.shape[1:], out.dtype):
+        if out is None or form_of(array) != (out.shape[1:], out.dtype):
             done = [] if out is None else [row.copy() for row in rows_of(out[:i])]
             return done + [a.copy() if isinstance(a, np.ndarray) else a for a in (array, *rest)]
         out[i] = array
@@ -126,7 +131,8 @@ def concatenate(values: Values, pad: Any, allocate: Allocate) -> Flat:
     return Flat(out, offsets)
 
 
-def _form(array: Any) -> object:
+def form_of(array: Any) -> object:
+    """Return an array's shape and dtype, and None for anything else."""
     return (array.shape, array.dtype) if isinstance(array, np.ndarray) else None
 
 

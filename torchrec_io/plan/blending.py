@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..codec.interface import Array
-from ..features.keys import hashed
+from ..features.keys import hashed, uniform
+from ..records.index.steps.spans import ramp
 from . import order
 
 ENDLESS = 2**62
@@ -44,7 +45,7 @@ class Blend:
 
     def _times(self, members: Array, counts: Array) -> Array:
         bits = hashed(counts * len(self._limits) + members, self._key)
-        return (counts + (bits >> np.uint64(11)) / 2**53) / self._weights[members]  # type: ignore[no-any-return]
+        return (counts + uniform(bits)) / self._weights[members]  # type: ignore[no-any-return]
 
     def _until_one_ends(self) -> int:
         end = self._times(np.arange(len(self._limits)), self._limits - 1).min()
@@ -54,10 +55,9 @@ class Blend:
 
 
 def _ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
-    """Return all numbers in these ranges, end to end, after the range that each is from."""
-    sizes = stops - starts
-    owners = np.arange(len(sizes)).repeat(sizes)
-    return owners, np.arange(len(owners)) + (stops - sizes.cumsum())[owners]
+    """For each number in these ranges, end to end, return which range it is from and itself."""
+    owners, within = ramp(stops - starts)
+    return owners, starts[owners] + within
 
 
 def in_laps(counts: Array, size: int, key: int) -> Array:

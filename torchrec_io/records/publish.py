@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..storage.cache import partial_path
 from ..storage.kinds import PLACEHOLDER
+from ..storage.shard_names import NUMBERING
 
 try:
     import fcntl
@@ -96,7 +97,7 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
 
 def warn_of_leftovers(prefix: Path, paths: list[Path]) -> None:
     """Name the files of an earlier run that had other names. They may be this run's input."""
-    earlier = re.compile(re.escape(prefix.name) + r"(-\d{5,}-of-\d{5,})?")
+    earlier = re.compile(f"{re.escape(prefix.name)}({NUMBERING.pattern})?")
     written = {path.name for path in paths}
     with suppress(OSError):
         names = sorted(set(filter(earlier.fullmatch, os.listdir(prefix.parent))) - written)

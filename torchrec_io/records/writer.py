@@ -17,7 +17,7 @@ from ..storage.cache import partial_path
 from ..storage.compression import WINDOW_BITS
 from ..storage.files import LocalPath, StrPath
 from ..storage.locate import locate
-from ..storage.patterns import shard_name
+from ..storage.shard_names import shard_name
 from . import publish
 
 _BUFFER = 1 << 18

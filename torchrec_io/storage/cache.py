@@ -48,20 +48,21 @@ def _is_private(path: Path) -> bool:
     )
 
 
-def _entry_name(identity: str) -> str:
-    return hashlib.sha256(identity.encode(errors="backslashreplace")).hexdigest()[:32]
+def digest(text: str) -> str:
+    """Return 32 hex digits that stand for any text in a file's name."""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def entries(identity: str) -> Iterator[Path]:
     """Yield the folders that may hold what is cached about a file."""
-    yield root() / _entry_name(identity)
+    yield root() / digest(identity)
     if _is_private(spare := _spare_root()):
-        yield spare / _entry_name(identity)
+        yield spare / digest(identity)
 
 
 def writable_entry(identity: str) -> Path:
     """Return a folder to cache things about a file in, under the temporary folder if need be."""
-    folder = root() / _entry_name(identity)
+    folder = root() / digest(identity)
 
     def probe() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -117,7 +118,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 def _host() -> str:
     # Some cluster file systems lock only within a node, so each node clears its own leftovers.
-    return _entry_name(platform.node())[:8]
+    return digest(platform.node())[:8]
 
 
 def partial_path(folder: Path) -> Path:

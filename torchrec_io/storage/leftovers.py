@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from .files import LocalPath, Location, Source
+from .shard_names import NUMBERING
 
 _SIDECAR = re.compile(
     r"\..*|_(SUCCESS|DONE|started_.*|committed_.*|(common_)?metadata)|.*_\$folder\$"
@@ -36,10 +37,9 @@ _UNFINISHED = re.compile(
 _BACKUP = re.compile(r"(.+?)(~|\.(bak|backup|orig|old))", re.IGNORECASE)
 # What browsers, file managers, wget, the AWS client and compressors add to a name.
 _COPY = re.compile(r" ?\(\d+\)| - Copy| copy( \d+)?|\.[0-9a-fA-F]{8}$|\.\d$|\.(gz|gzip|zlib|zz)$")
-_NUMBERED = re.compile(r"-\d{5,}-of-\d{5,}")
 
 
-def is_sidecar(name: str) -> bool:
+def _is_sidecar(name: str) -> bool:
     return bool(_SIDECAR.fullmatch(name))
 
 
@@ -49,7 +49,7 @@ def is_partition(name: str) -> bool:
 
 
 def resembles_shard(name: str) -> bool:
-    return not is_sidecar(name) and bool(".tfrec" in name or _NUMBERED.search(name))
+    return not _is_sidecar(name) and bool(".tfrec" in name or NUMBERING.search(name))
 
 
 def is_tool_folder(location: Location) -> bool:
@@ -68,7 +68,7 @@ def is_tool_folder(location: Location) -> bool:
 
 def _first_file(location: Location, depth: int) -> Location | None:
     if (children := location.children()) is None:
-        return None if is_sidecar(location.basename) else location
+        return None if _is_sidecar(location.basename) else location
     return (
         next(filter(None, (_first_file(c, depth - 1) for c in children)), None) if depth else None
     )
@@ -76,7 +76,7 @@ def _first_file(location: Location, depth: int) -> Location | None:
 
 def without_copies(matches: list[Location]) -> list[Location]:
     """Leave out sidecars, and each temporary copy or backup of another match."""
-    matches = [match for match in matches if not is_sidecar(match.basename)]
+    matches = [match for match in matches if not _is_sidecar(match.basename)]
     names, kept = {match.name for match in matches}, []
     for match in matches:
         unfinished = _UNFINISHED.fullmatch(match.name)
@@ -116,7 +116,7 @@ def without_aliases(sources: list[Source]) -> list[Source]:
 
 def _are_two_of_a_set(a: Path, b: Path) -> bool:
     """Stores that name files by their content link equal shards to one file."""
-    return a.parent == b.parent and _NUMBERED.sub("/", a.name) == _NUMBERED.sub("/", b.name)
+    return a.parent == b.parent and NUMBERING.sub("/", a.name) == NUMBERING.sub("/", b.name)
 
 
 def warn_of_copies(sources: list[Source]) -> None:

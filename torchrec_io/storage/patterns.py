@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ..errors import CorruptRecordError
-from . import kinds, leftovers
+from . import kinds, leftovers, shard_names
 from .files import LocalPath, Location, Source, StorageOptions, StrPath
 from .locate import locate
+from .shard_names import shard_name
 from .threads import each_file
 
 Files: TypeAlias = StrPath | Iterable[StrPath]
 
 _WILDCARD = re.compile(r"[*?[]")
 _MAX_FOLDERS = 20  # So many are looked into, for the sake of a warning.
-_SHARD_COUNT = re.compile(r"(.*)@(\d+)(\..*)?")
-_SHARD_NAME = re.compile(r"(.*)-(\d{5,})-of-(\d{5,})([^/\\]*)")
+_SHARD_NAME = re.compile(rf"(.*){shard_names.NUMBERING.pattern}([^/\\]*)")
 
 
 class Span(NamedTuple):
@@ -57,10 +57,6 @@ class Selection(NamedTuple):
             f"{self.shards[shard].name} has {found} records, but shardLengths in dataset_info.json "
             f"says {self.counts[shard]}. Restore the shard, or read the files without from_tfds."
         )
-
-
-def shard_name(prefix: str, number: int, count: int) -> str:
-    return f"{prefix}-{number:05d}-of-{count:05d}"
 
 
 def resolve(files: Files, storage_options: StorageOptions = None) -> list[Source]:
@@ -99,7 +95,7 @@ def shards_at(location: Location) -> list[Source]:
     if source := location.open():
         return [source]
     matches = location.children()
-    if matches is None and (counted := _SHARD_COUNT.fullmatch(location.basename)):
+    if matches is None and (counted := shard_names.COUNTED.fullmatch(location.basename)):
         prefix, count, suffix = counted[1], int(counted[2]), counted[3] or ""
         if 0 < count < 10**6:
             names = [shard_name(prefix, i, count) + suffix for i in range(count)]

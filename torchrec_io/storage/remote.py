@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 
 from ..codec.interface import Array
 from ..errors import printable
-from . import cache, room
+from . import cache, room, shard_names
 from .files import Location, Source, StorageOptions
 from .mirror import BLOCK, Mirror, Mirrors, filling
 from .stores import store_for
@@ -24,7 +24,6 @@ from .threads import each_file, in_threads
 
 _REQUEST = 16 * BLOCK  # A longer read is split into concurrent requests of this size.
 _RECHECK_SECONDS = 60
-_SHARD_COUNT = re.compile(r".*@\d+(\..*)?")
 
 
 class RemotePath(Location):
@@ -78,7 +77,7 @@ class RemotePath(Location):
         except FileNotFoundError:
             return None
         except PermissionError as error:
-            if _SHARD_COUNT.fullmatch(self.basename):
+            if shard_names.COUNTED.fullmatch(self.basename):
                 return None
             raise PermissionError(
                 f"{error}. A store that may not be listed says the same of a file that it lacks."
@@ -100,7 +99,7 @@ class RemotePath(Location):
         except FileNotFoundError:
             return None
         except PermissionError as error:
-            if _SHARD_COUNT.fullmatch(self.basename):
+            if shard_names.COUNTED.fullmatch(self.basename):
                 return None
             raise PermissionError(
                 f"{error}. If it may be read but not listed, name the files, or use name@N."

@@ -54,7 +54,7 @@ def features_of(
         raise TypeError(f"group must be a path or None, not {group!r}.")
     features = {}
     for field in flatten(dataset.features):
-        if (name := "/".join(field.path)) in features:
+        if (name := field.name) in features:
             raise ValueError(f'Two features have the path "{printable(name)}". Rename one.')
         # A goal frame is a second spec on a per-step key, and may have any name.
         belongs = in_group(group, name) or (name in windowed and in_group(group, field.key))

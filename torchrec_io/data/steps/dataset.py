@@ -11,7 +11,7 @@ from ...codec.interface import Allocate, Array
 from ...features import explain
 from ...features.decoder import Decoded
 from ...features.fields import Field
-from ...features.keys import Keys
+from ...features.keys import Keys, zero_keys
 from ...features.steps.episodes import Episodes, Found, Runs
 from ...features.steps.items import STACKED, EmptyGroup, Room, as_windows, is_image, window_spec
 from ...features.values import Misfit, Values, row_of, rows_of
@@ -173,13 +173,9 @@ class Steps(Indexed):
         episodes, steps = self._numbering.locate(indices)
         episodes, rows = np.unique(episodes, return_inverse=True)
         runs = Runs(rows, steps, np.ones_like(steps)) if self._leaves[name].is_per_step else None
-        records, keys = (
-            self._episodes.records(episodes),
-            partial(np.zeros_like, episodes, np.uint64),
-        )
-        values = self._read(episodes, records, {name: runs}, keys, lambda name: np.empty)[
-            name
-        ].values
+        records, keys = self._episodes.records(episodes), zero_keys(len(episodes))
+        found = self._read(episodes, records, {name: runs}, keys, lambda name: np.empty)
+        values = found[name].values
         if runs is not None:
             return values
         return values[rows] if isinstance(values, np.ndarray) else [row_of(values, r) for r in rows]

@@ -20,7 +20,7 @@ from ...features.fields import Path
 from ...features.spec import Spec
 from ...features.steps.episodes import Found, Runs
 from ...features.steps.items import LISTED, STACKED, copied
-from ...features.values import Values, offsets_of, row_of, rows_of
+from ...features.values import Values, form_of, offsets_of, row_of, rows_of
 from ...records.index.steps.spans import gathered
 from .memo import Memo
 from .whole import Episode, Whole, flattened
@@ -117,7 +117,7 @@ class Prepared:
             if step is None:
                 if name not in self._paths or not _same(value, stored[self._paths[name]]):
                     rest[name] = value
-            elif isinstance(value, np.ndarray) and _form(value[0, ...]) == _form(step):
+            elif isinstance(value, np.ndarray) and form_of(value[0, ...]) == form_of(step):
                 arrays.append(value.tobytes())
             else:
                 arrays.append(bytes(length * step.nbytes))
@@ -213,15 +213,11 @@ def _has_length(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _form(array: Array) -> object:
-    return array.shape, array.dtype
-
-
 def _same(one: Any, other: Any) -> bool:
     if type(one) is not type(other):
         return False
     if isinstance(one, np.ndarray):
-        return _form(one) == _form(other) and one.tobytes() == other.tobytes()
+        return form_of(one) == form_of(other) and one.tobytes() == other.tobytes()
     if isinstance(other, list) and other and not isinstance(other[0], str | bytes):
         return len(one) == len(other) and all(map(_same, one, other))
     if isinstance(one, list) and one and not isinstance(one[0], str | bytes):

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from ...codec.interface import Array
-from ...errors import CorruptRecordError, UndecodableError
+from ...errors import TFRecordError
 from ...features.fields import Path, nest
+from ...features.keys import zero_keys
 from ...features.steps.episodes import Episodes, Runs
 from ...features.steps.items import copied, is_image
 from ...features.values import offsets_of, row_of, rows_of, stack
+from .. import bad_samples
 from ..transfer.tensors import to_array, to_torch
 
 Episode: TypeAlias = dict[Path, Any]
@@ -44,14 +46,12 @@ class Whole:
         return None
 
     def _skipping(self, numbers: Array) -> dict[int, Episode]:
-        try:
-            return self._read(numbers)
-        except (CorruptRecordError, UndecodableError) as error:
-            if error.record is None:  # It is the file that is wrong, not an episode.
-                raise
-            if len(numbers) == 1:
-                warnings.warn(f"{error} The episode is left out.", stacklevel=1)
-                return {}
+        outcome = bad_samples.attempt(lambda: self._read(numbers))
+        if not isinstance(outcome, TFRecordError):
+            return outcome
+        if len(numbers) == 1:
+            warnings.warn(f"{outcome} The episode is left out.", stacklevel=1)
+            return {}
         first, second = map(self._skipping, np.array_split(numbers, 2))
         return first | second
 
@@ -60,7 +60,7 @@ class Whole:
         runs = Runs(np.arange(len(numbers)), np.zeros_like(lengths), lengths)
         wanted = {name: runs if f.is_per_step else None for name, f in self.features.items()}
         records, bounds = self.episodes.records(numbers), offsets_of(lengths).tolist()
-        found = self.episodes.decode(records, wanted, lambda: np.zeros(len(numbers), np.uint64))
+        found = self.episodes.decode(records, wanted, zero_keys(len(numbers)))
         whole: list[Episode] = [{} for _ in numbers]
         for name, feature in self.features.items():
             values, spec = found[name].values, feature.spec

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...codec.interface import Array
 from ...errors import printable
-from ...features.keys import Keys
+from ...features.keys import Keys, zero_keys
 from .. import randomness
 
 Offsets: TypeAlias = Iterable[int] | Callable[[int, int], Iterable[int]]
@@ -56,7 +56,7 @@ class Windows:
 
     def learn_sizes(self, length: int) -> None:
         """Try each function once, so that all workers hold it to the same number of offsets."""
-        found = self.offsets(np.array([0]), np.array([length]), lambda: np.zeros(1, np.uint64))
+        found = self.offsets(np.array([0]), np.array([length]), zero_keys(1))
         self._sizes = {name: offsets.shape[-1] for name, offsets in found.items()}
 
     def offsets(self, steps: Array, lengths: Array, keys: Keys) -> dict[str, Array]:

@@ -1,7 +1,7 @@
 """Decoding some steps of some episodes, by the episodes' own specs."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,12 +45,9 @@ class Feature:
         outer = getattr(spec, "lengths", ())[:1]
         self.counted_by = self.siblings[outer[0]] if outer else [self.key]
         self.width = 1 if outer else width_of(spec)
-
-    def keys(self) -> Iterator[Key]:
-        if not isinstance(self.field.spec, origin.Origin):
-            yield self.key
-        for keys in self.siblings.values():
-            yield from keys
+        self.sibling_keys = [key for keys in self.siblings.values() for key in keys]
+        self.is_origin = isinstance(spec, origin.Origin)
+        self.stored_keys = self.sibling_keys if self.is_origin else [self.key, *self.sibling_keys]
 
 
 class Runs(NamedTuple):
@@ -86,7 +83,8 @@ class Episodes:
         self.features = features
         self._reader, self._numbers = reader, numbers
         self._steps = StepReader(reader, allow_damage)
-        keys = dict.fromkeys(key for feature in features.values() for key in feature.keys())  # noqa: SIM118
+        self._per_step = [feature for feature in features.values() if feature.is_per_step]
+        keys = dict.fromkeys(key for feature in features.values() for key in feature.stored_keys)
         self._columns = {key: column for column, key in enumerate(keys)}
         self.lengths = np.empty(len(reader if numbers is None else numbers), np.int64)
         for start in range(0, len(self.lengths), _EPISODES_AT_ONCE):
@@ -111,7 +109,7 @@ class Episodes:
             warnings.warn(
                 f"{records.place(row)}: the episode is damaged, so it gives no steps.", stacklevel=1
             )
-        per_step = [feature for feature in self.features.values() if feature.is_per_step]
+        per_step = self._per_step
         counts = np.empty((len(per_step), len(records)), np.int64)
         for feature, own in zip(per_step, counts, strict=True):
             stored = entries["count"][:, [self._columns[key] for key in feature.counted_by]].max(1)
@@ -136,9 +134,10 @@ class Episodes:
         """No episode has a step. Is that because the specs name what the episodes do not hold?"""
         first = self.records(np.zeros(1, np.int64))
         entries, is_damaged = self._entries(first)
-        per_step = [feature for feature in self.features.values() if feature.is_per_step]
-        if not is_damaged[0] and not any(entries["key"][0, self._columns[f.key]] for f in per_step):
-            warnings.warn(f"No episode has any steps. {_lacking(first, per_step[0])}", stacklevel=1)
+        has_a_key = any(entries["key"][0, self._columns[each.key]] for each in self._per_step)
+        if not is_damaged[0] and not has_a_key:
+            lacking = _lacking(first, self._per_step[0])
+            warnings.warn(f"No episode has any steps. {lacking}", stacklevel=1)
 
     def decode(
         self,
@@ -165,9 +164,9 @@ class Episodes:
         requests: dict[str | Key, Request] = {}  # By a feature's name, or by a sibling's key.
         for name, runs in wanted.items():
             feature = self.features[name]
-            for key in (key for keys in feature.siblings.values() for key in keys):
+            for key in feature.sibling_keys:
                 requests[key] = request(key, memory.empty, None, 1)
-            if not isinstance(feature.field.spec, origin.Origin):
+            if not feature.is_origin:
                 allocate = _for_stored(feature.field.spec, allocator(name))
                 runs = runs if feature.item else None
                 requests[name] = request(feature.key, allocate, runs, feature.width)
@@ -211,9 +210,7 @@ def _decode_steps(
     try:
         values = item._decode(column, context._replace(owners=owners))
     except Misfit as misfit:
-        advice = " Pass default= if that is allowed." * misfit.missing
-        problem = f"at step {steps[misfit.row]} {misfit.problem}{advice}"
-        raise Misfit(int(rows[misfit.row]), problem, undecodable=misfit.undecodable) from None
+        raise misfit.in_sequence(int(rows[misfit.row]), f"step {steps[misfit.row]}") from None
     if is_stored is not None and isinstance(item, Blob) and not isinstance(item, Hash):
         is_stored[counts > 0] = column.values[:, 1] > column.values[:, 0]
     return Found(values, is_stored)
@@ -236,7 +233,7 @@ def _lacking(episode: Records, feature: Feature) -> str:
 def _disagreement(
     episode: Records, feature: Feature, count: int, longest: Feature, length: int
 ) -> FeatureError:
-    name, other = (printable("/".join(each.field.path)) for each in (feature, longest))
+    name, other = printable(feature.field.name), printable(longest.field.name)
     if count == 0:
         return FeatureError(
             f'{_lacking(episode, feature)} Yet "{other}" has {length:,} steps. Leave "{name}" out, '

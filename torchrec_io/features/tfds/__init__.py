@@ -37,9 +37,9 @@ def open_as(
     class_names = {}
     if isinstance(features, Mapping):
         found = schema.read(folder, selection, limit)
-        fields = {"/".join(field.path): field for field in found.fields}
+        fields = {field.name: field for field in found.fields}
         for field in flatten(features):
-            name = "/".join(field.path)
+            name = field.name
             if name not in fields and not isinstance(field.spec, Origin):
                 _check_name(field, found, selection, options)
             fields[name] = field._replace(path=fields.get(name, field).path)

@@ -173,14 +173,14 @@ def is_version(location: Location) -> bool:
 
 def _find_version(location: Location, depth: int = 0) -> Location:
     """Go down from a data set's folder, through its only config, to its latest version."""
-    if (location / _INFO).open():
+    if is_version(location):
         return location
     children = location.children()
     inside = [child for child in children or () if not child.basename.startswith(".")]
     versions = [child for child in inside if re.fullmatch(r"\d+\.\d+\.\d+", child.basename)]
     versions.sort(key=lambda child: tuple(map(int, child.basename.split("."))), reverse=True)
     for version in versions:
-        if (version / _INFO).open():
+        if is_version(version):
             return version
     found = {}
     for child in inside[:100] if depth == 0 else ():

@@ -9,11 +9,11 @@ import numpy as np
 
 from ...codec.interface import Allocate, Array, Column, Kind
 from .. import dtypes
-from ..blob import Blob
+from ..blob import Blob, from_buffer
 from ..image import Image
 from ..sequences import VarLen
 from ..spec import Context, Spec
-from ..values import Flat, Misfit, Values, collect, offsets_of, row_of, rows_of
+from ..values import Flat, Misfit, Values, collect, offsets_of, rows_of
 
 MAX_INFLATED_BYTES = 1 << 30
 _READ_ONLY = "a TFDS layout cannot be written"
@@ -105,7 +105,7 @@ class EncodedTensor(Blob):
                     room -= len(content)
                     if shapes is not None:
                         self._check_shape(tuple(shape))
-                    yield self._as_array(content, shape)
+                    yield from_buffer(content, self.dtype, shape)
                 except OverflowError:
                     raise Misfit(
                         row,
@@ -117,11 +117,6 @@ class EncodedTensor(Blob):
                     raise Misfit(row, problem, undecodable=isinstance(error, zlib.error)) from None
 
         return collect(arrays(), len(spans), context.allocate)
-
-    def _as_array(self, content: Any, shape: list[int]) -> Array:
-        if self.dtype == "bool":
-            return np.frombuffer(content, np.uint8).reshape(shape) != 0  # type: ignore[no-any-return]
-        return np.frombuffer(content, dtypes.DTYPES[self.dtype]).reshape(shape)
 
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
         raise ValueError(_READ_ONLY)
@@ -195,7 +190,7 @@ class Nested(_Wrapper):
 
     def _decode(self, column: Column, context: Context) -> Values:
         values = self.spec._decode(column, context)
-        samples = [row_of(values, row) for row in range(len(values))]
+        samples = list(rows_of(values))
         for key in reversed(self.lengths):
             found = context.sibling(key)
             lengths = Flat(found.values, offsets_of(found.counts))

@@ -1,6 +1,5 @@
 """Where a shard's prebuilt index would be, and whether an index still holds for its shard."""
 
-import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from ...codec.interface import FOOTER, FRAMING, HEADER, Array
 from ...codec.reference import payload_length
 from ...errors import CorruptRecordError, place
-from ...storage import compression
+from ...storage import cache, compression
 from ...storage.files import LocalPath, Location, Source
 from .format import Index
 
@@ -32,7 +31,7 @@ def open_cached(path: Path, kind: type[Index]) -> Index | None:
 
 
 def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+    return cache.digest(text)[:16]
 
 
 def stem(shard: Source) -> str:

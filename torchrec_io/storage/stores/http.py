@@ -15,7 +15,7 @@ from urllib.request import getproxies
 from fsspec.asyn import sync
 
 from .base import Info, Store
-from .ranges import Changed, Range, RangeIgnored, Stamp
+from .ranges import Changed, Range, RangeIgnored, Stamp, range_header
 
 
 class Web(Store):
@@ -70,10 +70,6 @@ def proxies() -> dict[str, bool]:
     """Return the options with which an aiohttp session honours the proxy variables."""
     # Only if there are any, since it then looks for them, and for .netrc, on every request.
     return {"trust_env": True} if getproxies().keys() - {"no"} else {}
-
-
-def range_header(start: int, stop: int) -> dict[str, str]:
-    return {"Range": f"bytes={start}-{stop - 1}"}
 
 
 @asynccontextmanager

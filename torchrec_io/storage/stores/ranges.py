@@ -7,6 +7,10 @@ from typing import NamedTuple, TypeAlias
 Sink: TypeAlias = Callable[[bytes], object]
 
 
+def range_header(start: int, stop: int) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{stop - 1}"}
+
+
 class Stamp(NamedTuple):
     """Which version of a file a response says it is of."""
 

@@ -6,7 +6,7 @@ from fsspec.asyn import sync
 
 from . import failures
 from .base import Info, Store
-from .ranges import Changed, Range, RangeIgnored, Stamp
+from .ranges import Changed, Range, RangeIgnored, Stamp, range_header
 
 _CHUNK = 1 << 20
 
@@ -34,7 +34,7 @@ class S3(Store):
         """Unlike `cat_file`, this sees the ETag, and keeps what came before a connection broke."""
         bucket, key, version = self.fs.split_path(url)
         options = {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
-        options |= {"Range": f"bytes={wanted.at}-{wanted.stop - 1}", **self.fs.req_kw}
+        options |= range_header(wanted.at, wanted.stop) | self.fs.req_kw
 
         async def run() -> None:
             try:
