@@ -16,8 +16,8 @@ _SLOTS = 255
 class Epochs:
     """Row 0 is the number of `set` calls, and the epoch.
 
-    Each worker has a row of its own: its count of passes, then which pass it is on, and the epoch
-    that it began that pass in, or -1 and 0 if none was set.
+    Each worker has a row of its own: its count of passes, which pass it is on, and the epoch
+    that it began that pass in: whether there was none, and which it was.
     """
 
     def __init__(self) -> None:
@@ -73,11 +73,12 @@ class Epochs:
         this_pass = order.key(parent, number[0] - worker, self._begun) >> 1
 
         def choices() -> list[tuple[int, int]]:
-            rows = self._rows()[1:]
-            return list({(a, b) for _, on, a, b in rows.tolist() if on == this_pass})
+            rows = self._rows()[1:].tolist()
+            return list({(is_unset, epoch) for _, on, is_unset, epoch in rows if on == this_pass})
 
         epoch = self.get()
-        is_unset, epoch = next(iter(choices()), (-(epoch is None), epoch or 0))
+        own = (True, 0) if epoch is None else (False, epoch)
+        is_unset, epoch = next(iter(choices()), own)
         row = self._rows()[1 + worker % _SLOTS]
         row[1] = 0  # So that nobody takes the last pass's epoch for this one's.
         row[2:] = is_unset, epoch

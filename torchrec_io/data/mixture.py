@@ -166,11 +166,11 @@ class _MixturePlan(Plan):
         self._picks: list[Plan] = []  # Whose each item of the coming job is.
 
     def advance(self) -> bool:
-        wanted, count = self._feed.draws_an_item, 0
-        while count < wanted and self._draw():
-            count += 1
+        wanted, drawn = self._feed.draws_an_item, 0
+        while drawn < wanted and self._draw():
+            drawn += 1
             self.position = self._drawn, tuple(self._places)
-        return count == wanted or (count > 0 and not self._feed.drop_last)
+        return drawn == wanted or (drawn > 0 and not self._feed.drop_last)
 
     def is_full(self) -> bool:
         if self._feed.batch_size is not None or len(self._picks) >= BLOCK_RECORDS:

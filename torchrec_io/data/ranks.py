@@ -40,7 +40,9 @@ class Ranks:
                 raise ValueError(
                     f"world_size={size} is not this job's ({found_size}). Give rank= too."
                 )
-            rank, size = found_rank if rank is None else rank, found_size
+            size = found_size
+            if rank is None:
+                rank = found_rank
         if not 0 <= rank < size:
             raise ValueError(f"rank={rank} does not fit world_size={size}.")
         return int(rank), int(size)

@@ -120,14 +120,20 @@ class Images:
     def note_bad(self, value: bytes, records: Records, row: int) -> None:
         self.bad += 1
         if len(self.first_bad) < _NAMED:
-            file, number, offset = records.table[2:, row].tolist()
+            file = records.names[records.files[row]]
+            number, offset = int(records.numbers[row]), int(records.offsets[row])
             problem = fault(image.Image(), value) or "holds an image whose header is damaged."
-            self.first_bad.append(BadImage(records.names[file], number, offset, problem))
+            self.first_bad.append(BadImage(file, number, offset, problem))
 
     def spec(self) -> image.Image:
         modes = {mode for _, mode in self.kinds}
-        mode = "RGBA" if modes & {"RGBA", "LA"} else "L" if modes <= {"1", "L"} else "RGB"
-        return image.Image("I;16" if modes == {"I;16"} else mode, stack=self.shapes.are_alike)
+        if modes == {"I;16"}:
+            mode = "I;16"
+        elif modes & {"RGBA", "LA"}:
+            mode = "RGBA"
+        else:
+            mode = "L" if modes <= {"1", "L"} else "RGB"
+        return image.Image(mode, stack=self.shapes.are_alike)
 
 
 @dataclass

@@ -76,9 +76,13 @@ def parse_error(records: Records, error: ParseError) -> FeatureError:
         way_out += ", or with Raw, SerializedTensor or Image"
     return FeatureError(
         f"{records.place(error.record)}: {_describe(error.key)} holds "
-        f"{'an' if error.found is Kind.INT64 else 'a'} {error.found!s}, but its spec reads "
-        f"{'an' if error.key.kind is Kind.INT64 else 'a'} {error.key.kind!s}. {way_out}."
+        f"{_with_article(error.found)}, but its spec reads {_with_article(error.key.kind)}. "
+        f"{way_out}."
     )
+
+
+def _with_article(kind: Kind) -> str:
+    return f"{'an' if kind is Kind.INT64 else 'a'} {kind!s}"
 
 
 def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError:
@@ -95,9 +99,9 @@ def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError
     else:
         problem = about(None, misfit.problem)
     message = f"{records.place(misfit.row)}: {problem}"
-    return (
-        UndecodableError(message, int(misfit.row)) if misfit.undecodable else FeatureError(message)
-    )
+    if misfit.undecodable:
+        return UndecodableError(message, int(misfit.row))
+    return FeatureError(message)
 
 
 def named(name: str, is_list: bool) -> str:
@@ -133,4 +137,5 @@ def _names(payload: bytes) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:30] + ["..."] * (len(names) > 30)) or "no features"
+    shown = [*names[:30], "..."] if len(names) > 30 else names
+    return ", ".join(shown) or "no features"

@@ -44,6 +44,10 @@ def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
         key = getattr(features.get(name), "key", None)
         return "/".join((*prefix, name)) if key is None else key
 
+    def candidates(name: str) -> tuple[str, ...]:
+        """In a group, a name that the group lacks may also be one at the top."""
+        return (key_of(name), name) if prefix and name not in features else (key_of(name),)
+
     fields = []
     for name, spec in features.items():
         if not isinstance(name, str):
@@ -51,12 +55,7 @@ def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
         if isinstance(spec, Mapping):
             fields += flatten(spec, (*prefix, name))
         elif isinstance(spec, Spec):
-            siblings = {
-                other: (key_of(other),)
-                if other in features or not prefix
-                else (key_of(other), other)
-                for other in spec._siblings
-            }
+            siblings = {other: candidates(other) for other in spec._siblings}
             fields.append(Field((*prefix, name), key_of(name), spec, siblings))
         else:
             raise TypeError(

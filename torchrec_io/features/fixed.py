@@ -90,10 +90,11 @@ class Fixed(Spec):
         row = int(bad.argmax())
         if counts[row] == 0:
             raise Misfit(row, "has no value.", missing=True)
+        found = "1 value" if counts[row] == 1 else f"{counts[row]:,} values"
         raise Misfit(
             row,
-            f"holds {counts[row]:,} value{'s' * int(counts[row] > 1)}, but {self!r} needs "
-            f"{size:,}. Correct the shape, or use VarLen if the number varies.",
+            f"holds {found}, but {self!r} needs {size:,}. Correct the shape, or use VarLen if the "
+            "number varies.",
         )
 
     def _batch(self, values: Values, allocate: Allocate) -> Values:

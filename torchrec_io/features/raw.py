@@ -113,7 +113,9 @@ class Raw(Blob):
         """Return the shape with any -1 worked out, if it accounts for exactly `size` bytes."""
         count = math.prod(dim for dim in shape if dim != -1)
         needs = count * dtypes.DTYPES[self.dtype].itemsize
-        rest = size // needs if -1 in shape and needs else int(-1 not in shape)
+        rest = 1  # The size of the dimension that is -1.
+        if -1 in shape:
+            rest = size // needs if needs else 0
         if rest * needs == size and abs(math.prod(filter(None, shape))) < 2**40:
             return tuple(rest if dim == -1 else dim for dim in shape)
         fits = {1: "uint8", 2: "float16 or int16", 4: "float32 or int32", 8: "float64 or int64"}
@@ -121,7 +123,7 @@ class Raw(Blob):
         if -1 not in shape and count and size % count == 0 and size // count in fits:
             advice = f"It would fit {fits[size // count]}."
         here = f", here {tuple(shape)}," if self._siblings else ""
-        multiple = "a multiple of " * (-1 in shape)
+        multiple = "a multiple of " if -1 in shape else ""
         raise Misfit(
             row, f"holds {size:,} bytes, but {self!r}{here} needs {multiple}{needs:,}. {advice}"
         )

@@ -104,23 +104,23 @@ class _Sequence(Spec):
 
     def _batch(self, values: Values, allocate: Allocate) -> Values:
         if isinstance(self._item, Blob) and self._item._channels_last:
-            return self._item._laid_out(self._batch_channels_last(values, allocate), allocate)
+            return self._batch_channels_last(self._item, values, allocate)
         if not self._stacks:
             return rows_of(values)
         flat = concatenate(values, self._item_pad, allocate)
         return flat if self.pad is None else stack(flat, self.pad, allocate)
 
-    def _batch_channels_last(self, values: Values, allocate: Allocate) -> Values:
-        assert isinstance(self._item, Blob)
+    def _batch_channels_last(self, item: Blob, values: Values, allocate: Allocate) -> Values:
         if not self._stacks:
-            return rows_of(values)
-        allocate = self._item._allocator(allocate)
-        flat = concatenate(values, self._item_pad, allocate)
+            return item._laid_out(rows_of(values), allocate)
+        strided = item._allocator(allocate)
+        flat = concatenate(values, self._item_pad, strided)
         if self.pad is None:
-            return flat
+            return item._laid_out(flat, allocate)
         # A Flat with rows of different lengths is padded as bytes, which would lose the strides.
         is_even = len(set(np.diff(flat.offsets).tolist())) == 1
-        return stack(flat if is_even else rows_of(flat), self.pad, allocate)
+        padded = stack(flat if is_even else rows_of(flat), self.pad, strided)
+        return item._laid_out(padded, allocate)
 
     def _encode_items(self, value: Any, siblings: dict[str, list[int]]) -> list[Stored]:
         if isinstance(value, bytes | str) or not np.iterable(value):

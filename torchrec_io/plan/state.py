@@ -154,8 +154,10 @@ class Bookmark:
     def leave(self, loop: Loop) -> None:
         is_nested = loop.rival is not None and loop.rival.is_open
         if loop.is_open and loop.epoch == self.epoch and not is_nested:
-            self._left_early += int(loop.batches > 1)
-            self._peeks += int(loop.batches == 1)
+            if loop.batches == 1:
+                self._peeks += 1
+            elif loop.batches > 1:
+                self._left_early += 1
         loop.is_open = False
 
 

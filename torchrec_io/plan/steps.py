@@ -35,10 +35,9 @@ def window(steps: Array, lengths: Array, offsets: Array) -> Window:
     nearest = np.minimum(np.maximum(wanted, 0), lengths[:, None] - 1)
     inside = nearest == wanted
     owners = np.arange(len(steps)).repeat(wanted.shape[1])
-    in_order = np.sort(nearest, axis=1)
+    flat, in_order = nearest.reshape(-1), np.sort(nearest, axis=1)
     if not (in_order[:, 1:] == in_order[:, :-1]).any():
-        return Window(owners, nearest.reshape(-1), None, inside)
-    flat = nearest.reshape(-1)
+        return Window(owners, flat, None, inside)
     _, homes, which = np.unique(
         owners * lengths.max() + flat, return_index=True, return_inverse=True
     )

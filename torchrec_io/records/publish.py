@@ -62,7 +62,8 @@ def _swap(partials: list[Path], targets: list[Path]) -> None:
     placeholder = partial_path(targets[0].parent)
     old = {path: partial_path(path.parent).with_suffix(".old") for path in targets if path.exists()}
     renames = list(old.items())
-    renames.insert(int(targets[0] in old), (placeholder, targets[0]))
+    # The placeholder takes the first name as soon as that is free.
+    renames.insert(1 if targets[0] in old else 0, (placeholder, targets[0]))
     renames += zip(partials[1:], targets[1:], strict=True)
     begun = []
     try:

@@ -109,10 +109,10 @@ def locked(folder: Path) -> Iterator[None]:
     It only saves work: `replacing` is safe on a file system that has no locks.
     """
     with locks.holding(folder / "lock") as is_held:
-        # What a killed builder left half-written may be large.
-        with suppress(OSError):
-            for leftover in folder.glob(f".{_host()}-*.partial") if is_held else ():
-                leftover.unlink(missing_ok=True)
+        if is_held:  # What a killed builder left half-written may be large.
+            with suppress(OSError):
+                for leftover in folder.glob(f".{_host()}-*.partial"):
+                    leftover.unlink(missing_ok=True)
         yield
 
 

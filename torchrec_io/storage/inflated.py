@@ -78,7 +78,9 @@ def _create(shard: Source, size: int, report: Report, tenant: room.Tenant) -> Lo
 def read_without_copy(shard: Source, ranges: Sequence[tuple[Array, int]]) -> None:
     """Fill each array from its offset, in one pass from the start. They come in order."""
     waiting, at = [pair for pair in reversed(ranges) if len(pair[0])], 0
-    for piece in _pieces(shard) if waiting else ():
+    if not waiting:
+        return
+    for piece in _pieces(shard):
         data = np.frombuffer(piece, np.uint8)
         while waiting and waiting[-1][1] < at + len(data):
             out, offset = waiting.pop()
@@ -89,8 +91,8 @@ def read_without_copy(shard: Source, ranges: Sequence[tuple[Array, int]]) -> Non
         if not waiting:
             return
         at += len(data)
-    if waiting:
-        raise _misfit(shard, waiting[0][1] + len(waiting[0][0]))
+    last, offset = waiting[0]
+    raise _misfit(shard, offset + len(last))
 
 
 def _pieces(shard: Source) -> Iterator[bytes]:

@@ -36,7 +36,9 @@ _UNFINISHED = re.compile(
 )
 _BACKUP = re.compile(r"(.+?)(~|\.(bak|backup|orig|old))", re.IGNORECASE)
 # What browsers, file managers, wget, the AWS client and compressors add to a name.
-_COPY = re.compile(r" ?\(\d+\)| - Copy| copy( \d+)?|\.[0-9a-fA-F]{8}$|\.\d$|\.(gz|gzip|zlib|zz)$")
+_COPY = re.compile(
+    r" ?\(\d+\)| - Copy| copy( \d+)?|\.[0-9a-fA-F]{8}$|\.\d$|\.(?P<compressed>gz|gzip|zlib|zz)$"
+)
 
 
 def _is_sidecar(name: str) -> bool:
@@ -69,9 +71,11 @@ def is_tool_folder(location: Location) -> bool:
 def _first_file(location: Location, depth: int) -> Location | None:
     if (children := location.children()) is None:
         return None if _is_sidecar(location.basename) else location
-    return (
-        next(filter(None, (_first_file(c, depth - 1) for c in children)), None) if depth else None
-    )
+    if depth:
+        for child in children:
+            if file := _first_file(child, depth - 1):
+                return file
+    return None
 
 
 def without_copies(matches: list[Location]) -> list[Location]:
@@ -108,10 +112,14 @@ def without_aliases(sources: list[Source]) -> list[Source]:
             by_file[real].append((Path(path), source))
     aliases: set[Source] = set()
     for names in (names for names in by_file.values() if len(names) > 1):
-        names.sort(key=lambda each: sum(map(Path.is_symlink, (each[0], *each[0].parents))))
+        names.sort(key=lambda each: _links_on_the_way(each[0]))
         (first, _), *others = names
         aliases.update(source for path, source in others if not _are_two_of_a_set(first, path))
     return [source for source in sources if source not in aliases]
+
+
+def _links_on_the_way(path: Path) -> int:
+    return sum(part.is_symlink() for part in (path, *path.parents))
 
 
 def _are_two_of_a_set(a: Path, b: Path) -> bool:
@@ -129,7 +137,7 @@ def warn_of_copies(sources: list[Source]) -> None:
         twin = source.name.removesuffix(name) + name[: mark.start()] + name[mark.end() :]
         if other := by_name.get(twin):
             begins_alike = source.size and other.head.startswith(source.head)
-            if begins_alike or mark[2]:
+            if begins_alike or mark["compressed"]:
                 _warn(
                     f"{source.name} seems to be a copy of {twin}. Both are read, so its records "
                     "may come twice. Delete one, or use a pattern that matches only one."

@@ -47,10 +47,10 @@ def holding(
         return
     try:
         _descriptors.add(descriptor)
-        yield _wait_for(lambda: _set(descriptor, span, True), patience)
+        yield _wait_for(lambda: _set(descriptor, span, is_locked=True), patience)
     finally:
         with suppress(OSError):  # Closing is not enough if a fork came before `add`.
-            _set(descriptor, span, False)
+            _set(descriptor, span, is_locked=False)
         _descriptors.discard(descriptor)
         os.close(descriptor)
 

@@ -238,4 +238,4 @@ def _warn_of_gaps(sources: list[Source]) -> None:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:3] + ["..."] * (len(names) > 3))
+    return ", ".join([*names[:3], "..."] if len(names) > 3 else names)

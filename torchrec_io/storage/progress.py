@@ -60,7 +60,7 @@ def with_progress(action: str, shards: list[Source], work: Callable[[int, Report
             report(left)
             return result
 
-        # Ranks that race start at different shards, and so share the work.
+        # Ranks that race start at different shards, and so share the work. A prime spreads them.
         rank = os.environ.get("RANK", "")
         first = int(rank) * 7919 % len(shards) if rank.isdecimal() else 0
         order = [*range(first, len(shards)), *range(first)]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from itertools import pairwise
 from urllib.parse import quote, unquote
 
 from ..codec.interface import Array
@@ -23,6 +23,7 @@ from .stores.ranges import Changed, Range, RangeIgnored, Sink, Stamp, Unfamiliar
 from .threads import each_file, in_threads
 
 _REQUEST = 16 * BLOCK  # A longer read is split into concurrent requests of this size.
+_REQUESTS_AT_ONCE = 8
 _RECHECK_SECONDS = 60
 
 
@@ -157,11 +158,9 @@ class RemoteFile(Source):
             # Parts meet where the mirror's blocks do, so that none waits for another.
             cuts = range(offset - offset % _REQUEST + _REQUEST, stop, _REQUEST)
             starts = [offset, *(cuts if len(out) > BLOCK else ())]
-            parts = list(zip(starts, [*starts[1:], stop], strict=True))
+            parts = [(out[a - offset : b - offset], a) for a, b in pairwise([*starts, stop])]
             with suppress(RangeIgnored):
-                in_threads(
-                    lambda p: self._fetch(out[p[0] - offset : p[1] - offset], p[0]), parts, 8
-                )
+                in_threads(lambda part: self._fetch(*part), parts, _REQUESTS_AT_ONCE)
                 return
             self._keep_whole()
         assert self.mirror is not None
@@ -214,7 +213,8 @@ class RemoteFile(Source):
 
         def read(offset: int, size: int) -> bytes:
             pieces: list[bytes] = []
-            self._download(offset, min(offset + size, self.size), pieces.append, True, True)
+            stop = min(offset + size, self.size)
+            self._download(offset, stop, pieces.append, may_skip=True, any_tag=True)
             return b"".join(pieces)
 
         return self.checksum_of_ends(read) == self._fingerprint
@@ -238,9 +238,9 @@ def add_mirrors(shards: Sequence[Source]) -> None:
     """Have one dataset's remote shards keep what is read of them."""
     room.bound()  # A mistake in it should show now.
     files = [shard for shard in shards if isinstance(shard, RemoteFile)]
-    identities = each_file(lambda file: file.identity, files, True)
+    identities = each_file(lambda file: file.identity, files, remote=True)
     try:
-        folders: list[Path] = [cache.writable_entry(identity) for identity in identities]
+        folders = [cache.writable_entry(identity) for identity in identities]
     except OSError as error:
         warnings.warn(f"Nothing is cached: {error}", stacklevel=1)
         return

@@ -103,7 +103,9 @@ def grow(
         before = os.fstat(file.fileno()).st_size
         if before >= size:
             return before
-        wanted = _rounded(size) - _rounded(before) + _UNIT * (before == 0)  # And a new folder.
+        wanted = _rounded(size) - _rounded(before)
+        if before == 0:  # Its folder may be new too.
+            wanted += _UNIT
         room, counted_at = _recall(root, limit)
         # Where indexes are over the bound already, counting for each of thousands would not help.
         if counted_at is None or (room < wanted and not (kind is Kind.INDEX and room < 0)):
@@ -112,7 +114,8 @@ def grow(
         leeway = _disk(root)[0] // 10 if limit is None and kind is Kind.INFLATED else 0
         short = 0 if kind is Kind.INDEX else _rounded(max(0, wanted - room - leeway))
         is_granted = size - short >= max(least or size, before + 1)
-        _note(root, room - (wanted - short) * is_granted, limit, counted_at)
+        granted = wanted - short if is_granted else 0
+        _note(root, room - granted, limit, counted_at)
         return file.truncate(size - short) if is_granted else before
 
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
@@ -24,13 +25,18 @@ def in_threads(
         return [function(item) for item in items]
     over = threading.Event()
     callers = [*getattr(_this_thread, "callers", ()), over]
-    pool = ThreadPoolExecutor(threads, "", setattr, (_this_thread, "callers", callers))
+    pool = ThreadPoolExecutor(threads, initializer=partial(_work_for, callers))
     try:
         return list(pool.map(function, items))
     finally:
         over.set()
         stop()
         pool.shutdown(cancel_futures=True)
+
+
+def _work_for(callers: list[threading.Event]) -> None:
+    """Note the `in_threads` calls that wait for this thread. Each event is set when one ends."""
+    _this_thread.callers = callers
 
 
 def pause(seconds: float) -> None:

@@ -71,7 +71,8 @@ def decode(
         _warn()
     _place_boxes(jobs, style, crop, is_jpeg)
 
-    if is_alike := bool(style.size and style.channels):
+    if style.size and style.channels:
+        is_alike = True
         size = int(jobs["channels"][0] * jobs["out_height"][0] * jobs["out_width"][0])
         total = size * len(jobs)
         jobs["offset"] = np.arange(0, total, size)

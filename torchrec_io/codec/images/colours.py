@@ -28,7 +28,9 @@ def stored_channels(image: PIL.Image.Image) -> int:
     if _is_bmp32(image):
         return 4
     bands = len(image.getbands())
-    return bands if image.mode in ("RGBA", "LA") else 3 if bands > 2 else 1
+    if image.mode in ("RGBA", "LA"):
+        return bands
+    return 3 if bands > 2 else 1
 
 
 def decode(encoded: bytes, channels: int, shrink: int, style: Style) -> Array:
@@ -145,4 +147,5 @@ def _deep_channels(pixels: Array, image: PIL.Image.Image, channels: int) -> Arra
         colour = np.broadcast_to(colour, (*pixels.shape[:2], 3))
     elif stored > 2:
         colour = (colour @ np.array([[9797], [19234], [3737]]) + 16384) >> 15  # libpng's weights
-    return np.concatenate([colour, alpha][: 2 - channels % 2], axis=2).astype(np.uint16)
+    planes = [colour, alpha] if channels in (2, 4) else [colour]
+    return np.concatenate(planes, axis=2).astype(np.uint16)

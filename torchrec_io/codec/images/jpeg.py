@@ -93,7 +93,9 @@ def _padded(segments: list[_Segment]) -> bytes:
                 parts += [bytes([0xFF, expected]), _FILLER]
         if marker == _START_OF_SCAN:
             restarts = 0
+        elif restarts is not None and marker in _RESTARTS:
+            restarts += 1
         else:
-            restarts = restarts + 1 if restarts is not None and marker in _RESTARTS else None
+            restarts = None
         parts.append(content)
     return b"".join(parts)

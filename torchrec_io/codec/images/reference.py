@@ -11,11 +11,11 @@ _MODES = {1: "L", 2: "La", 3: "RGB", 4: "RGBa"}
 
 
 def read_headers(data: Array, jobs: Array, style: Style) -> None:
-    pass
+    """Take no job, so that Pillow gets them all."""
 
 
 def decode(data: Array, jobs: Array, style: Style, out: Array) -> None:
-    pass
+    """Do nothing, since no job was taken."""
 
 
 def resize(pixels: Array, job: np.void, style: Style, out: Array) -> None:

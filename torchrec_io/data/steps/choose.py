@@ -100,13 +100,15 @@ def samples(
         return Numbering(firsts, counts)
     bounds = offsets_of(counts)
     mask = np.full(bounds[-1], keep is None)
-    for episodes in read(np.flatnonzero(lengths)) if keep is not None else ():
-        for number, episode in episodes.items():
-            kept = _kept(whole.call(keep, "keep", number, episode), whole, number)  # type: ignore[arg-type]
-            mask[bounds[number] : bounds[number + 1]] = kept[firsts[number] :][: counts[number]]
-    for number in np.flatnonzero(counts).tolist() if windows.drops_by_function else ():
-        steps = firsts[number] + np.arange(counts[number])
-        mask[bounds[number] : bounds[number + 1]] &= windows.stay_inside(steps, lengths[number])
+    if keep is not None:
+        for episodes in read(np.flatnonzero(lengths)):
+            for number, episode in episodes.items():
+                kept = _kept(whole.call(keep, "keep", number, episode), whole, number)
+                mask[bounds[number] : bounds[number + 1]] = kept[firsts[number] :][: counts[number]]
+    if windows.drops_by_function:
+        for number in np.flatnonzero(counts).tolist():
+            steps = firsts[number] + np.arange(counts[number])
+            mask[bounds[number] : bounds[number + 1]] &= windows.stay_inside(steps, lengths[number])
     return Numbering(firsts, counts, mask)
 
 

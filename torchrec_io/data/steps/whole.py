@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from ...features.fields import Path, nest
 from ...features.keys import zero_keys
 from ...features.steps.episodes import Episodes, Runs
 from ...features.steps.items import copied, is_image
-from ...features.values import offsets_of, row_of, rows_of, stack
+from ...features.values import offsets_of, rows_of, stack
 from .. import bad_samples
 from ..transfer.tensors import to_array, to_torch
 
@@ -64,13 +65,15 @@ class Whole:
         whole: list[Episode] = [{} for _ in numbers]
         for name, feature in self.features.items():
             values, spec = found[name].values, feature.spec
-            is_array = isinstance(values, np.ndarray) and spec._stacks
-            values = values if is_array or not feature.is_per_step else rows_of(values)
-            for row, episode in enumerate(whole):
-                if not feature.is_per_step:
-                    value = row_of(values, row)
-                elif isinstance(value := values[bounds[row] : bounds[row + 1]], list):  # type: ignore[index]
-                    value = _stacked(value, feature.field.spec)
+            own: list[Any]
+            if not feature.is_per_step:
+                own = rows_of(values)
+            elif isinstance(values, np.ndarray) and spec._stacks:
+                own = [values[start:end] for start, end in pairwise(bounds)]
+            else:
+                steps = rows_of(values)
+                own = [_stacked(steps[a:b], feature.field.spec) for a, b in pairwise(bounds)]
+            for episode, value in zip(whole, own, strict=True):
                 episode[feature.field.path] = value
         size = _size(list(whole[0].values())) / int(lengths[0])
         self._steps_at_once = int(_BYTES_AT_ONCE / (size + 64))
@@ -79,10 +82,11 @@ class Whole:
     def call(self, function: Callable[[Any], Any], name: str, number: int, episode: Episode) -> Any:
         """Give a user's function the episode as nested dicts of tensors, which it may change."""
         nested = nest((path, to_torch(copied(value))) for path, value in episode.items())
-        for path in self._groups if name == "prepare" else ():  # Some may hold only images.
-            branch = nested
-            for part in path:
-                branch = branch.setdefault(part, {})
+        if name == "prepare":  # It may add to a group that holds only images.
+            for path in self._groups:
+                branch = nested
+                for part in path:
+                    branch = branch.setdefault(part, {})
         try:
             return function(nested)
         except Exception as error:

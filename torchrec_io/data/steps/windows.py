@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,7 +33,9 @@ class Windows:
     def __init__(
         self, windows: Mapping[str, Offsets] | None, edge: str | Mapping[str, str]
     ) -> None:
-        if not isinstance(windows := {} if windows is None else windows, Mapping):
+        if windows is None:
+            windows = {}
+        if not isinstance(windows, Mapping):
             raise TypeError(
                 f'windows must be a dict like {{"steps/action": range(16)}}, not {windows!r}.'
             )
@@ -87,25 +90,24 @@ class Windows:
     def stay_inside(self, steps: Array, length: int) -> Array:
         """Return for which steps of an episode the functions with edge="drop" stay inside it."""
         inside = np.ones(len(steps), bool)
-        for name in self._functions if len(steps) else ():
+        lengths = np.full_like(steps, length)
+        for name in self._functions:
             if self.edges[name] == "drop":
-
-                def refuse(name: str = name) -> Array:
-                    raise ValueError(
-                        f'The window of "{name}" is random, so edge="drop" cannot tell which steps '
-                        'are samples. Name the features to drop by, as in edge={"steps/action": '
-                        '"drop"}.'
-                    )
-
-                wanted = steps[:, None] + self._call(
-                    name, steps, np.full_like(steps, length), refuse
-                )
+                offsets = self._call(name, steps, lengths, partial(_refuse_random, name))
+                wanted = steps[:, None] + offsets
                 inside &= ((wanted >= 0) & (wanted < length)).all(axis=1)
         return inside
 
     @property
     def drops_by_function(self) -> bool:
         return any(self.edges[name] == "drop" for name in self._functions)
+
+
+def _refuse_random(name: str) -> Array:
+    raise ValueError(
+        f'The window of "{name}" is random, so edge="drop" cannot tell which steps are samples. '
+        'Name the features to drop by, as in edge={"steps/action": "drop"}.'
+    )
 
 
 def _checked(name: str, offsets: Any) -> Array:

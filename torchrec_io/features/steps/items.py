@@ -39,9 +39,9 @@ def is_sequence(spec: Spec) -> bool:
 def is_image(spec: Spec) -> bool:
     if isinstance(spec, Viewed | Nested):
         return is_image(spec.spec)
-    return (
-        is_image(spec._item) if isinstance(spec, VarLen | FeatureList) else isinstance(spec, Image)
-    )
+    if isinstance(spec, VarLen | FeatureList):
+        return is_image(spec._item)
+    return isinstance(spec, Image)
 
 
 def item_of(spec: Spec) -> Spec | None:
@@ -121,11 +121,11 @@ def _strided(item: Spec, allocate: Allocate) -> Allocate:
 
 
 def _repeated(values: Array, item: Spec, slots: Array, room: Room) -> Array:
+    """Return `values[slots]`: in place, if the steps were decoded into the start of `room`."""
     shape = len(slots), *values.shape[1:]
     if (whole := room.whole) is not None and whole.nbytes == len(slots) * values[0].nbytes:
-        out = _strided(item, lambda shape, dtype: whole.view(dtype).reshape(shape))(
-            shape, values.dtype
-        )
+        in_room = _strided(item, lambda shape, dtype: whole.view(dtype).reshape(shape))
+        out = in_room(shape, values.dtype)
         if (out.ctypes.data, out.strides) == (values.ctypes.data, values.strides):
             moved = np.flatnonzero(slots != np.arange(len(slots)))
             out[moved] = out[slots[moved]]

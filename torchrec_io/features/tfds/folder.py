@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zlib
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -171,7 +172,7 @@ def is_version(location: Location) -> bool:
     return (location / _INFO).open() is not None
 
 
-def _find_version(location: Location, depth: int = 0) -> Location:
+def _find_version(location: Location, is_config: bool = False) -> Location:
     """Go down from a data set's folder, through its only config, to its latest version."""
     if is_version(location):
         return location
@@ -183,11 +184,10 @@ def _find_version(location: Location, depth: int = 0) -> Location:
         if is_version(version):
             return version
     found = {}
-    for child in inside[:100] if depth == 0 else ():
-        try:
-            found[child.basename] = _find_version(child, 1)
-        except FileNotFoundError:
-            continue
+    if not is_config:
+        for child in inside[:100]:
+            with suppress(FileNotFoundError):
+                found[child.basename] = _find_version(child, is_config=True)
     if len(found) > 1:
         raise ValueError(f"{location.name} holds several data sets. Choose one: {list(found)}.")
     if not found:

@@ -134,15 +134,13 @@ class _Reader:
             raise ValueError(f"its features nest more than {_MAX_DEPTH} deep")
         name, content, is_old = _open(node)
         if name == "FeaturesDict":
-            for child, value in sorted(
-                (content if is_old else content.get("features", {})).items()
-            ):
+            children = content if is_old else content.get("features", {})
+            for child, value in sorted(children.items()):
                 self.visit(value, place.inside(child))
         elif name in ("Sequence", "Dataset"):
             place = place._replace(in_dataset=place.in_dataset or name == "Dataset")
-            self.visit(
-                content["feature"], place.repeated(content.get("length", -1 if is_old else 0))
-            )
+            length = content.get("length", -1 if is_old else 0)  # A proto leaves out a 0.
+            self.visit(content["feature"], place.repeated(length))
         elif name == "Translation":
             for language in sorted(content["languages"]):
                 self._leaf("Text", {}, place.inside(language))

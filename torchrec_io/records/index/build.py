@@ -58,7 +58,7 @@ def build_index(
     def target(shard: Source, kind: type[Index] = Index) -> Location:
         if format == "dali":
             return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.idx"
-        return in_folder(folder, shard, kind) if folder else beside(shard, None, kind)
+        return in_folder(folder, shard, kind) if folder else beside(shard, kind=kind)
 
     def build(number: int, report: Report, kind: type[Index] = Index) -> str:
         shard, location = shards[number], target(shards[number], kind)

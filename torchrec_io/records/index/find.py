@@ -107,7 +107,7 @@ class Indexer:
         shard = self.shards[number]
         if self._texts:
             return self._given(shard, self._texts[number])
-        places = [beside(shard, None, self.kind)]
+        places = [beside(shard, kind=self.kind)]
         if folder := self._folder:
             places[:0] = [
                 in_folder(folder, shard, self.kind),

@@ -163,7 +163,8 @@ class Store:
         detail: str,
     ) -> None:
         if (wait := outage.next_wait(failure, patience)) is None:
-            asked = f", as it asks for {failure.retry_after:,.0f} more" * bool(failure.retry_after)
+            more = failure.retry_after
+            asked = f", as it asks for {more:,.0f} more" if more else ""
             raise ConnectionError(
                 f"Gave up on {name} after {outage.seconds:.0f} seconds{asked}: {detail}"
             )

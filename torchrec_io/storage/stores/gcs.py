@@ -38,7 +38,8 @@ class Gcs(Store):
         address = self.fs.url(url).replace("/download/storage/", "/storage/", 1)
 
         async def run() -> Info:
-            async with self._get(address.replace("alt=media", "alt=json"), {}, True) as response:
+            metadata = address.replace("alt=media", "alt=json")
+            async with self._get(metadata, {}, inflate=True) as response:
                 return self.described({**await response.json(content_type=None), "type": "file"})
 
         return sync(self.fs.loop, run)  # type: ignore[no-any-return]
@@ -47,7 +48,7 @@ class Gcs(Store):
         """gcsfs's reads inflate each range of a gzip-encoded object, and ignore Retry-After."""
         http.read(
             self.fs,
-            lambda headers: self._get(self.fs.url(url), headers, False),
+            lambda headers: self._get(self.fs.url(url), headers, inflate=False),
             wanted,
             lambda response: Stamp(response.headers.get("X-Goog-Generation", "")),
         )

@@ -51,9 +51,8 @@ def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> byte
         episodes.append(np.zeros(len(ends), PIECE))
         episodes[-1]["in_shard"] = ~sound
         if records is not None and sound.any():
-            footers[-1][sound] = gathered(records.data, records.ends - FOOTER, records.ends).view(
-                "<u4"
-            )
+            crcs = gathered(records.data, records.ends - FOOTER, records.ends)
+            footers[-1][sound] = crcs.view("<u4")
             episodes[-1][sound] = _add_records(heap, records, before)
         damaged += int((~sound).sum())
         report(scanner.offset - before)

@@ -16,7 +16,10 @@ from ....codec.interface import Array
 from ..format import BODY, Index
 
 PIECE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("crc", "<u4"), ("in_shard", "u1")])
-"""Some bytes of the inflated shard or, if not `in_shard`, of the index's heap."""
+"""Some bytes of the inflated shard or, if not `in_shard`, of the index's heap.
+
+An episode's own piece is always in the heap, so there `in_shard` marks a damaged record instead.
+"""
 
 ENTRY = np.dtype(
     [

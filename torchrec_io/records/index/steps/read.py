@@ -233,7 +233,8 @@ class _Plan:
 
 def _strings(pieces: _Pieces, counts: Array, allocate: Allocate | None) -> Column:
     if allocate is None:
-        return Column(np.stack(pieces[1:], axis=1), pieces.data, counts, common_count(counts))
+        spans = np.stack([pieces.starts, pieces.ends], axis=1)
+        return Column(spans, pieces.data, counts, common_count(counts))
     sizes = pieces.ends - pieces.starts
     ends = np.cumsum(sizes)
     spans = np.stack([ends - sizes, ends], axis=1)
