@@ -117,13 +117,24 @@ def test_what_a_worker_keeps_or_rearranges_arrives_right(dataset):
         assert batch["first"][:, -1].tolist() == [0, 1]
 
 
-def test_a_killed_worker_raises_and_leaks_nothing(dataset):
+def file_behind(tensor):
+    """Return the name of the file that this process has mapped where a tensor lies."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        addresses, _, _, _, _, *name = line.split(maxsplit=5)
+        start, end = (int(address, 16) for address in addresses.split("-"))
+        if start <= tensor.data_ptr() < end:
+            return "".join(name)
+    return ""
+
+
+def test_a_killed_worker_raises_and_leaks_nothing(dataset, tmp_path):
     assert len(list(DataLoader(dataset, 100, num_workers=1))) == 2
     gc.collect()
-    before, shm = open_files(), set(Path("/dev/shm").glob("torchrec*"))
+    before = open_files()
 
     def collate(samples):
         if (batch := default_collate(samples))["id"][0] == 100:
+            (tmp_path / "held").write_text(file_behind(batch["image"]))
             os.kill(os.getpid(), signal.SIGKILL)
         return batch
 
@@ -132,7 +143,9 @@ def test_a_killed_worker_raises_and_leaks_nothing(dataset):
             assert is_intact(batch)
     gc.collect()
     assert open_files() <= before + 4  # The queues close their pipes in their own time.
-    assert set(Path("/dev/shm").glob("torchrec*")) == shm
+    # Shared memory that has a name outlives a process that could not remove it.
+    held = (tmp_path / "held").read_text()
+    assert held.startswith("/") and not Path(held).exists()
 
 
 def test_nothing_is_put_in_dev_shm(dataset, monkeypatch):
@@ -142,9 +155,10 @@ def test_nothing_is_put_in_dev_shm(dataset, monkeypatch):
         None,
         tio.Collate(transform=lambda batch: dict(batch, twice=batch["image"] * 2)),
     ):
-        assert all(
-            map(is_intact, DataLoader(dataset, 50, num_workers=2, collate_fn=collate, timeout=60))
-        )
+        batches = list(DataLoader(dataset, 50, num_workers=2, collate_fn=collate, timeout=60))
+        assert ids(batches) == list(range(200)) and all(map(is_intact, batches))
+        large = [value for batch in batches for name, value in batch.items() if name != "id"]
+        assert set(map(file_behind, large)) == {"/memfd:torchrec_io (deleted)"}
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["parsing", "sending"])
