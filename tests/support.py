@@ -87,6 +87,13 @@ def flip(path, position, mask=0xFF):
     path.write_bytes(content)
 
 
+def flip_quietly(path, position):
+    """Damage a file as a failing disk does, which leaves its time alone."""
+    before = path.stat()
+    flip(path, position)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def plain(value):
     """Turn a sample or a batch into lists and dicts."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):

@@ -23,5 +23,6 @@ def test_idle_memory_is_bounded(monkeypatch):
     held.clear()
     assert 0 < idle_bytes() <= 1 << 28
     for size in range(20, 28):
-        assert len([memory.empty_bytes(1 << size) for _ in range(8)]) == 8
+        held += [memory.empty_bytes(1 << size) for _ in range(8)]
+        held.clear()
     assert idle_bytes() <= 1 << 29

@@ -40,15 +40,19 @@ def batches(path, spec, **options):
     dataset = tio.TFRecordDataset(path, spec, **options)
     stream = tio.TFRecordStream(path, spec, **options)
     batched = tio.TFRecordStream(path, spec, batch_size=4, **options)
-    yield dataset[:]
+    loaders = [
+        DataLoader(batched, None),
+        DataLoader(batched, None, collate_fn=tio.Collate()),
+        tio.Loader(batched),
+        DataLoader(ConcatDataset([dataset]), 4, collate_fn=tio.Collate(features=spec)),
+    ]
     for source in (dataset, Subset(dataset, range(4)), stream, tio.Mixture([stream], [1])):
-        yield from DataLoader(source, 4)
-        yield from DataLoader(source, 4, collate_fn=tio.Collate())
-        yield from tio.Loader(source, 4)
-    yield from DataLoader(batched, None)
-    yield from DataLoader(batched, None, collate_fn=tio.Collate())
-    yield from tio.Loader(batched)
-    yield from DataLoader(ConcatDataset([dataset]), 4, collate_fn=tio.Collate(features=spec))
+        loaders.append(DataLoader(source, 4))
+        loaders.append(DataLoader(source, 4, collate_fn=tio.Collate()))
+        loaders.append(tio.Loader(source, 4))
+    yield dataset[:]
+    for (batch,) in loaders:
+        yield batch
 
 
 @pytest.mark.parametrize("transform", [None, torch.clone])

@@ -231,7 +231,7 @@ def test_resuming_does_not_read_what_was_consumed(tmp_path, monkeypatch, shuffle
         LocalFile, "read_into", lambda s, out, at: sizes.append(len(out)) or read_into(s, out, at)
     )
     assert list(resumed) == expected
-    assert sum(sizes) < 21 * 100_000
+    assert 0 < sum(sizes) < 21 * 100_000
 
 
 def test_shards_of_one_class_each_are_mixed_with_few_open_files(tmp_path, few_files):
@@ -244,7 +244,8 @@ def test_shards_of_one_class_each_are_mixed_with_few_open_files(tmp_path, few_fi
 
 
 @pytest.mark.parametrize("kind", [None, "GZIP"])
-def test_memory_is_bounded_by_buffer_bytes_with_no_copy_on_disk(tmp_path, cache, kind):
+def test_memory_is_bounded_by_buffer_bytes_with_no_copy_on_disk(tmp_path, cache, monkeypatch, kind):
+    monkeypatch.setattr(memory, "_idle", {})  # Blocks from earlier tests would not be counted.
     path = write(tmp_path / "data", [example(x=strings(bytes(50_000)))] * 2000, kind)
     tracemalloc.start()
     try:

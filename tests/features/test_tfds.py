@@ -69,7 +69,7 @@ def test_a_stream_shards_over_ranks_without_a_scan(cache, monkeypatch):
 
 
 def test_select_leaves_the_rest_undecoded(monkeypatch):
-    monkeypatch.delattr(Image, "_decode_blobs")
+    monkeypatch.setattr(Image, "_decode_blobs", lambda *_: pytest.fail("It decoded an image."))
     select = ["steps/action", "steps/observation/state", "episode_metadata"]
     episode = tio.TFRecordDataset.from_tfds(TFDS / "rlds", "train", select=select)[0]
     assert set(episode["steps"]) == {"action", "observation"}

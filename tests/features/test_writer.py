@@ -108,14 +108,18 @@ def test_an_exception_leaves_the_old_file_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "accident",
-    ["os.kill(os.getpid(), 9)", "resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"],
+    ("accident", "status", "said"),
+    [
+        ("os.kill(os.getpid(), 9)", -9, ""),
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))", 1, "File too large"),
+    ],
 )
-def test_a_kill_or_a_full_disk_leaves_nothing_that_reads_as_data(tmp_path, accident):
+def test_a_kill_or_a_full_disk_leaves_nothing_that_reads_as_data(tmp_path, accident, status, said):
     script = f"""import os, resource, torchrec_io as tio
 with tio.TFRecordWriter("t", shard_size=1) as writer:
     writer.write(b"first"); writer.write(b"second"); {accident}; writer.write(bytes(99999))"""
-    assert python("-c", script, cwd=tmp_path, check=False).returncode != 0
+    done = python("-c", script, cwd=tmp_path, check=False)
+    assert done.returncode == status and said in done.stderr
     with pytest.raises(FileNotFoundError):
         tio.TFRecordDataset(tmp_path)
 

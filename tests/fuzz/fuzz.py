@@ -253,3 +253,4 @@ if __name__ == "__main__":
                 raise
             cases += 1
     print(f"{name}: {cases:,} cases, {accepted:,} read, the rest refused")
+    assert accepted, "engines that refuse everything agree too"

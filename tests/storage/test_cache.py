@@ -13,7 +13,7 @@ from crc32c import crc32c
 
 import torchrec_io as tio
 from tests.storage.servers import serve
-from tests.support import example, flip, ids, ints, strings, write
+from tests.support import example, flip, flip_quietly, ids, ints, strings, write
 from torchrec_io.records.scanner import Scanner
 from torchrec_io.storage import inflated, locks, mirror, room
 
@@ -186,10 +186,10 @@ def test_the_bound_covers_inflated_copies(server, compressed, cache, monkeypatch
 
 def test_a_damaged_inflated_copy_is_made_again(compressed, cache):
     dataset = tio.TFRecordDataset(compressed, bytes)
-    for copy in cache.glob("*/inflated-*"):
-        found = copy.stat()
-        flip(copy, 100_000)
-        os.utime(copy, ns=(found.st_atime_ns, found.st_mtime_ns))
+    copies = list(cache.glob("*/inflated-*"))
+    assert len(copies) == 4
+    for copy in copies:
+        flip_quietly(copy, 100_000)
     epoch(dataset)
 
 

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 import time
 import traceback
 from datetime import UTC, datetime
@@ -137,11 +138,24 @@ def test_a_server_that_never_answered_is_given_up_on_soon(tmp_path, waits):
 
 
 def test_a_failure_ends_the_waits_of_the_other_threads():
+    all_have_begun, interrupted = threading.Barrier(3, timeout=60), []
+
+    def wait(seconds):
+        all_have_begun.wait()
+        try:
+            threads.pause(seconds)
+        except InterruptedError:
+            interrupted.append(seconds)
+
     def work(number):
-        return threads.in_threads(threads.pause, [600, 600], 2) if number else 1 / 0
+        if number == 0:
+            all_have_begun.wait()
+            raise ZeroDivisionError
+        threads.in_threads(wait, [30, 30], 2)
 
     with pytest.raises(ZeroDivisionError):
         threads.in_threads(work, [0, 1], 2)
+    assert interrupted == [30, 30]
 
 
 def test_a_signed_url_goes_out_as_it_was_given(tmp_path):

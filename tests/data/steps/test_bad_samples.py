@@ -1,18 +1,9 @@
-import os
-
 import pytest
 
 import torchrec_io as tio
 from tests.data.steps.episodes import payload, pixels, places, png, shards, unbatched
 from tests.records.test_step_index import EXPECTED, LENGTHS, read, steps_of
-from tests.support import flip, plain, strings, write
-
-
-def flip_quietly(path, position):
-    """Damage a file as a failing disk does, which leaves its time alone."""
-    before = path.stat()
-    flip(path, position)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+from tests.support import flip, flip_quietly, plain, strings, write
 
 
 @pytest.fixture
