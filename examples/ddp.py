@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 2 examples/ddp.py --stop-after 10
     torchrun --standalone --nproc-per-node 3 examples/ddp.py
 
-Writes its data and its checkpoint into the current folder.
+Writes its data and checkpoint.pt into the current folder. Delete that checkpoint to start again.
 """
 
 import argparse
@@ -35,6 +35,7 @@ def main(stop_after: int | None) -> None:
                 writer.write({"x": x, "y": x.sum()})
     dist.barrier()
 
+    # With the same global batch, each step has the same samples on any number of ranks.
     dataset = tio.TFRecordDataset(DATA, features)
     loader = tio.Loader(dataset, GLOBAL_BATCH // dist.get_world_size(), shuffle=True, device=device)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
@@ -64,5 +65,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--stop-after", type=int, metavar="STEPS", help="as a preemption would")
-    main(parser.parse_args().stop_after)
+    parser.add_argument("--stop-after", type=int, metavar="STEPS", help="stop early, to resume")
+    args = parser.parse_args()
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        parser.error("start this with torchrun, as --help shows")
+    main(args.stop_after)

@@ -1,10 +1,10 @@
-"""Train on JPEGs with the two ImageNet recipes. Run it again to go on from its checkpoint.
+"""Train on JPEGs as for ImageNet: random crops to train, and centre crops to validate.
 
     python examples/imagenet.py
-    python examples/imagenet.py 'imagenet/train-*' 'imagenet/validation-*' --batch-size 256
+    python examples/imagenet.py 'imagenet/train-*' 'imagenet/validation-*' --checkpoint imagenet.pt
 
-With no files, it writes a small data set of its own. That and checkpoint.pt go into the current
-folder.
+With no files, it writes a small data set of its own into the current folder. Run the same command
+again to go on from its checkpoint. A run on other data needs a checkpoint of its own.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from torch import nn
 
 import torchrec_io as tio
 
-CHECKPOINT, SAVE_EVERY = Path("checkpoint.pt"), 500
+SAVE_EVERY = 500
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 
@@ -28,7 +28,7 @@ def read(files: str, crop: tio.Crop, args: argparse.Namespace) -> tio.TFRecordDa
         "image": tio.Image(size=args.size, crop=crop, channels_last=True, key=args.image),
         "label": tio.Fixed(torch.int64, key=args.label),
     }
-    # A broken image gets a warning and a stand-in, and does not end the run.
+    # A broken image is replaced by another sample, with a warning, and does not end the run.
     return tio.TFRecordDataset(files, features, on_error="replace")
 
 
@@ -74,13 +74,14 @@ def train(train_files: str, validation_files: str, args: argparse.Namespace) -> 
 
     # The loader's state fixes the crops and flips too, so a resumed run sees the same pixels.
     parts = {"model": model, "optimizer": optimizer, "rates": rates, "loader": loader}
-    if CHECKPOINT.exists():
-        for name, state in torch.load(CHECKPOINT, map_location=device).items():
+    if args.checkpoint.exists():
+        for name, state in torch.load(args.checkpoint, map_location=device).items():
             parts[name].load_state_dict(state)
 
     def save() -> None:
-        torch.save({name: part.state_dict() for name, part in parts.items()}, "partial.pt")
-        os.replace("partial.pt", CHECKPOINT)
+        partial = f"{args.checkpoint}.partial"
+        torch.save({name: part.state_dict() for name, part in parts.items()}, partial)
+        os.replace(partial, args.checkpoint)
 
     steps = 0
     while (epoch := loader.epoch) < args.epochs:
@@ -121,11 +122,12 @@ if __name__ == "__main__":
     parser.add_argument("validation", nargs="?", help="likewise")
     parser.add_argument("--image", default="image/encoded", help="the feature with the image")
     parser.add_argument("--label", default="image/class/label", help="the feature with its class")
-    parser.add_argument("--classes", type=int, default=1001, help="ImageNet's count from 1")
+    parser.add_argument("--classes", type=int, default=1001, help="the highest label, plus one")
     parser.add_argument("--size", type=int, default=224, help="of a crop, in pixels")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--stop-after", type=int, metavar="STEPS", help="as a preemption would")
+    parser.add_argument("--checkpoint", type=Path, default="checkpoint.pt", help="to resume from")
+    parser.add_argument("--stop-after", type=int, metavar="STEPS", help="stop early, to resume")
     args = parser.parse_args()
     if args.train and not args.validation:
         parser.error("name the validation files too")

@@ -25,7 +25,7 @@ HISTORY, CHUNK, SIZE = [-1, 0], 8, 64
 
 
 def open_episodes(folder: str, split: str, observation: str, camera: str) -> tio.TFRecordDataset:
-    """Open a data set under the names that all share. Only these features are ever read."""
+    """Open a data set with its action, one observation, and one camera renamed to "frame"."""
     stored = tio.TFRecordDataset.from_tfds(folder, split).features["steps"]["observation"]
     cameras = [name for name, spec in stored.items() if getattr(spec, "dtype", None) == tio.Image()]
     if camera and camera not in stored:
@@ -55,6 +55,7 @@ def scaled(values: torch.Tensor, bounds: torch.Tensor, width: int) -> torch.Tens
 
 
 def standardise(episode: dict, observation: str, bounds: dict, widths: dict) -> dict:
+    """Give all robots' episodes the same names, ranges and widths, so that they share batches."""
     steps = episode["steps"]
     found = {"action": steps["action"], "state": steps["observation"][observation]}
     return {
@@ -120,7 +121,8 @@ def main(args: argparse.Namespace) -> None:
         for name, part in stateful.items():
             part.load_state_dict(saved[name])
 
-    batches = iter(loader)  # It never ends. An epoch here is as many steps as the data sets have.
+    # The mixture never ends, so an epoch here is as many samples as the data sets hold together.
+    batches = iter(loader)
     for epoch in range(first, args.epochs):
         losses = []
         for batch in islice(batches, math.ceil(total / batch_size)):
@@ -161,4 +163,7 @@ def arguments() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    main(arguments())
+    try:
+        main(arguments())
+    except (tio.TFRecordError, FileNotFoundError) as error:
+        raise SystemExit(str(error)) from None

@@ -2,7 +2,8 @@
 
     python examples/segmentation.py [FOLDER]
 
-FOLDER holds images/NAME.jpg and masks/NAME.png. Shards are written into the current folder.
+FOLDER holds images/NAME.jpg and masks/NAME.png. Without it, the script draws pictures of its own.
+Shards are written into pairs/, in the current folder.
 """
 
 import sys
@@ -36,8 +37,11 @@ def make_pictures(folder: Path) -> Path:
 
 def write_shards(folder: Path) -> list[Path]:
     """Store the files as they are. Cropping and resizing happen when they are read."""
+    masks = sorted((folder / "masks").glob("*.png"))
+    if not masks:
+        raise SystemExit(f"There is no {folder}/masks/*.png.\n\n{__doc__}")
     with tio.TFRecordWriter("pairs/train", features, shard_size=3) as writer:
-        for mask in sorted((folder / "masks").glob("*.png")):
+        for mask in masks:
             image = folder / "images" / f"{mask.stem}.jpg"
             writer.write({"image": image.read_bytes(), "mask": mask.read_bytes()})
     return writer.paths

@@ -11,7 +11,7 @@ with tio.TFRecordWriter("spectrograms.tfrecord") as writer:
     for _ in range(70):
         writer.write({"mixture": torch.rand(201 * 21), "speech": torch.rand(201 * 22)})
 
-# As FixedLenSequenceFeature([21], tf.float32, allow_missing=True) reads them.
+# Each list becomes rows of 21 or 22 values, as with TensorFlow's FixedLenSequenceFeature([21]).
 features = {
     "mixture": tio.VarLen(torch.float32, shape=(21,), pad=0),
     "speech": tio.VarLen(torch.float32, shape=(22,), pad=0),

@@ -25,7 +25,7 @@ def scale(sample: dict) -> dict:
 
 
 stream = tio.TFRecordStream("sessions@2", features, interleave=2, transform=scale, batch_size=4)
-print(stream.features)  # element_spec
+print(stream.features)  # As tf.data's element_spec
 for batch in DataLoader(stream, batch_size=None):
     print(batch["price"].tolist(), [row.tolist() for row in batch["clicks"]])
     print(batch["tags"].to_sparse().indices().tolist())
