@@ -4,7 +4,7 @@ import numpy as np
 
 from ..codec.interface import FOOTER, HEADER, Allocate, Column
 from ..records.batch import Records
-from ..records.index.steps.spans import gathered
+from ..records.spans import gathered
 from . import explain
 from .decoder import Decoded
 from .fields import flatten

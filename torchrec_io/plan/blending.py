@@ -11,7 +11,7 @@ import numpy as np
 
 from ..codec.interface import Array
 from ..features.keys import hashed, uniform
-from ..records.index.steps.spans import ramp
+from ..records.spans import ramp
 from . import order
 
 ENDLESS = 2**62

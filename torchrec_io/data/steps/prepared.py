@@ -21,7 +21,7 @@ from ...features.spec import Spec
 from ...features.steps.episodes import Found, Runs
 from ...features.steps.items import LISTED, STACKED, copied
 from ...features.values import Values, form_of, offsets_of, row_of, rows_of
-from ...records.index.steps.spans import gathered
+from ...records.spans import gathered
 from .memo import Memo
 from .whole import Episode, Whole, flattened
 

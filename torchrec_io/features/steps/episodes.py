@@ -12,8 +12,8 @@ from ...codec.interface import Allocate, Array, Column, Key, Kind, ParseError, c
 from ...errors import FeatureError, printable
 from ...records.batch import Records
 from ...records.index.steps.read import Request, StepReader
-from ...records.index.steps.spans import ramp
 from ...records.reader import Reader
+from ...records.spans import ramp
 from .. import explain, origin
 from ..blob import Blob
 from ..fields import Field

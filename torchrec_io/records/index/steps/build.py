@@ -9,11 +9,11 @@ from ....storage.files import Source
 from ....storage.progress import Report
 from ...batch import Records
 from ...scanner import Scanner
+from ...spans import gathered, ramp
 from .. import format as index_format
 from ..checks import first_crc
 from .format import ENTRY, PIECE, StepIndex, after_offsets
 from .outline import Outline, Parts, Unusual, as_usual, outline
-from .spans import gathered, ramp
 
 _CHUNK_BYTES, _CHUNK_RECORDS = 1 << 22, 4096
 _SMALL = 256

@@ -10,13 +10,13 @@ from ....storage import compression
 from ....storage.files import LocalFile, Source
 from ....storage.progress import Report
 from ....storage.threads import in_threads
+from ...spans import gathered
 from .. import format as index_format
 from ..checks import describes
 from ..find import Indexer
 from ..format import BODY, Index
 from .build import build
 from .format import StepIndex
-from .spans import gathered
 
 _CONCURRENT_REQUESTS = 4  # For each shard, of which many are checked at once.
 

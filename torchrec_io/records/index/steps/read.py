@@ -25,10 +25,10 @@ from ....storage.files import LocalFile
 from ....storage.threads import each_file
 from ...batch import Records
 from ...reader import Reader
+from ...spans import gathered, ramp
 from ..offsets import CacheGone, healing
 from .find import StepIndexer
 from .format import ENTRY, PIECE, StepIndex, key_id
-from .spans import gathered, ramp
 
 _T = TypeVar("_T")
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .... import codec
-from ....codec import memory
-from ....codec.interface import Allocate, Array
+from .. import codec
+from ..codec import memory
+from ..codec.interface import Allocate, Array
 
 
 def ramp(counts: Array) -> tuple[Array, Array]:
