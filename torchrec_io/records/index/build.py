@@ -15,8 +15,9 @@ from ...storage.patterns import Files, resolve
 from ...storage.progress import Report, with_progress
 from ..scanner import MAX_RECORD_BYTES, Scanner
 from . import format as index_format
-from .checks import FOLDER, beside, first_crc, in_folder, is_current, open_cached, open_index, stem
+from .checks import first_crc, is_current
 from .format import Index
+from .places import FOLDER, beside, in_folder, open_cached, open_index, stem
 from .steps import build as step_index
 from .steps.format import StepIndex
 

@@ -1,51 +1,16 @@
-"""Where a shard's prebuilt index would be, and whether an index still holds for its shard."""
+"""Whether an index still holds for its shard."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 from ...codec.interface import FOOTER, FRAMING, HEADER, Array
 from ...codec.reference import payload_length
 from ...errors import CorruptRecordError, place
-from ...storage import cache, compression
-from ...storage.files import LocalPath, Location, Source
+from ...storage import compression
+from ...storage.files import Source
 from .format import Index
+from .places import beside, open_index
 
-FOLDER = ".torchrec_io"
 _SPOT_CHECKS = 32
-
-
-def open_index(location: Location, kind: type[Index] = Index) -> Index | None:
-    try:
-        file = location.open()
-        return kind.open(file) if file else None
-    except OSError:  # A server may answer in any way for a file that it does not have.
-        return None
-
-
-def open_cached(path: Path, kind: type[Index]) -> Index | None:
-    try:
-        return open_index(LocalPath(str(path)), kind)
-    except CorruptRecordError:  # Another process replaced it while it was read.
-        return None
-
-
-def digest(text: str) -> str:
-    return cache.digest(text)[:16]
-
-
-def stem(shard: Source) -> str:
-    name = shard.location.basename
-    return name if len(os.fsencode(name)) < 200 else f"{name[:40]}-{digest(name)}"
-
-
-def beside(shard: Source, folder: Location | None = None, kind: type[Index] = Index) -> Location:
-    return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.{kind.suffix}"
-
-
-def in_folder(folder: Location, shard: Source, kind: type[Index] = Index) -> Location:
-    # Shards from several folders can have the same name.
-    return folder / f"{stem(shard)}.{shard.fingerprint:08x}.{kind.suffix}"
 
 
 def _has_same_ends(index: Index, shard: Source) -> bool:

@@ -16,20 +16,9 @@ from ...storage.progress import Report, with_progress
 from ...storage.threads import each_file
 from . import format as index_format
 from .build import encode, scan
-from .checks import (
-    FOLDER,
-    beside,
-    describes,
-    digest,
-    headers_match,
-    in_folder,
-    is_current,
-    open_cached,
-    open_index,
-    refuse_if_cut,
-    stem,
-)
+from .checks import describes, headers_match, is_current, refuse_if_cut
 from .format import Index
+from .places import FOLDER, beside, digest, in_folder, open_cached, open_index, stem
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
 
