@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 from ...errors import TFRecordError, printable
-from ...records.index.format import decode_text
+from ...records.index.text import decode_text
 from ...storage.files import Location
 from ...storage.patterns import Selection, Span, open_all
 

@@ -20,6 +20,7 @@ from .format import Index
 from .places import FOLDER, beside, in_folder, open_cached, open_index, stem
 from .steps import build as step_index
 from .steps.format import StepIndex
+from .text import to_text
 
 
 def build_index(
@@ -69,7 +70,7 @@ def build_index(
                     offsets = np.frombuffer(cached, "<i8", offset=index_format.BODY)
                 else:
                     offsets = scan(shard, max_record_bytes, False, report)[0]
-                content = index_format.to_text(offsets)
+                content = to_text(offsets)
             elif (old := open_index(location, kind)) and is_current(old, shard) and old.is_intact():
                 return location.name
             elif cached := _from_cache(shard, kind):

@@ -19,6 +19,7 @@ from .build import encode, scan
 from .checks import describes, headers_match, is_current, refuse_if_cut
 from .format import Index
 from .places import FOLDER, beside, digest, in_folder, open_cached, open_index, stem
+from .text import from_text
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
 
@@ -180,7 +181,7 @@ class Indexer:
             path = folder / f"text-{digest(f'{file.identity} {file.version} {file.fingerprint}')}"
             if index := self._current(path, shard):
                 return index
-            offsets = index_format.from_text(file)
+            offsets = from_text(file)
             if offsets[-1] == shard.size and headers_match(
                 shard, lambda i: offsets[i : i + 2], len(offsets) - 1
             ):

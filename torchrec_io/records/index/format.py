@@ -1,7 +1,5 @@
-"""One shard's index as a file: our own format (docs/formats.md), and DALI's text."""
+"""One shard's index as a file, in our own format (docs/formats.md)."""
 
-import io
-import json
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +8,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from crc32c import crc32c
 
-from ...codec.interface import FRAMING, Array
-from ...errors import CorruptRecordError
+from ...codec.interface import Array
 from ...storage.files import Source
 
 MAGIC, VERSION = b"TIOINDEX", 1
@@ -103,34 +100,3 @@ def pack(magic: bytes, shard: Source, header: Header) -> bytes:
     """Return a header's bytes, stamped with this copy of the shard."""
     fields = _FIELDS.pack(magic, VERSION, *header._replace(file_version=shard.version))
     return fields + crc32c(fields).to_bytes(4, "little")
-
-
-def to_text(offsets: Array) -> bytes:
-    lines = map("{} {}\n".format, offsets[:-1].tolist(), np.diff(offsets).tolist())
-    return "".join(lines).encode()
-
-
-def from_text(file: Source) -> Array:
-    """Return the offsets in a DALI or tfrecord2idx index, which must list records end to end."""
-    offsets = [0]
-    for number, line in enumerate(decode_text(file.read()).splitlines(), 1):
-        if not (fields := line.split()):
-            continue
-        if len(fields) != 2 or not all(field.isdecimal() and len(field) < 19 for field in fields):
-            problem = f'expected "offset size", but found {line[:40]!r}'
-        elif int(fields[0]) != offsets[-1]:
-            problem = f"the record starts at byte {int(fields[0]):,}, not at {offsets[-1]:,}"
-        elif int(fields[1]) < FRAMING:
-            problem = f"a size of {fields[1]} is less than a record's {FRAMING} framing bytes"
-        else:
-            offsets.append(offsets[-1] + int(fields[1]))
-            continue
-        raise CorruptRecordError(
-            f"{file.name}, line {number}: {problem}. Leave out index= to have an index built."
-        )
-    return np.array(offsets, np.int64)
-
-
-def decode_text(content: bytes) -> str:
-    """Decode a text file as editors and shells save it: with a BOM or not, even as UTF-16."""
-    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
