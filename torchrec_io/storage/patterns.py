@@ -1,25 +1,21 @@
 """From what the user wrote as `files` to a list of shards."""
 
-import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
 from os import PathLike
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ..errors import CorruptRecordError
-from . import kinds, leftovers, shard_names
-from .files import LocalPath, Location, Source, StorageOptions, StrPath
+from . import kinds, leftovers, shard_names, walk
+from .files import Location, Source, StorageOptions, StrPath
 from .locate import locate
 from .shard_names import shard_name
 from .threads import each_file
 
 Files: TypeAlias = StrPath | Iterable[StrPath]
 
-_WILDCARD = re.compile(r"[*?[]")
 _MAX_FOLDERS = 20  # So many are looked into, for the sake of a warning.
 _SHARD_NAME = re.compile(rf"(.*){shard_names.NUMBERING.pattern}([^/\\]*)")
 
@@ -101,7 +97,7 @@ def shards_at(location: Location) -> list[Source]:
             names = [shard_name(prefix, i, count) + suffix for i in range(count)]
             return open_all([location.parent / name for name in names], location.name)
     if matches is None:
-        by_name = {match.name: match for match in _glob(location)}
+        by_name = {match.name: match for match in walk.glob(location)}
         return _shards_among([by_name[name] for name in sorted(by_name)], location)
     if seems := kinds.recognise_folder([match.basename for match in matches]):
         raise FileNotFoundError(f"{location.name} holds no TFRecord files; it seems to be {seems}.")
@@ -118,7 +114,7 @@ def _shards_among(
     folders = [folder for folder in folders if not leftovers.is_tool_folder(folder)]
     partitions = [folder for folder in folders if leftovers.is_partition(folder.basename)]
     if is_folder and partitions and not sources:
-        inside = [found for each in partitions for found in _tree(each, [])]
+        inside = [found for each in partitions for found in walk.tree(each, [])]
         sources = [source for source in _open(leftovers.without_copies(inside)) if source]
         folders = [folder for folder in folders if folder not in partitions]
     everything = f'"{(given / "**").name}"'
@@ -149,63 +145,6 @@ def _has_shards(folder: Location) -> bool:
         return any(leftovers.resembles_shard(child.basename) for child in folder.children() or ())
     except OSError:
         return False
-
-
-def _glob(pattern: Location) -> Iterator[Location]:
-    if not _WILDCARD.search(pattern.name) or pattern.parent.name == pattern.name:
-        return
-    name, parent = pattern.basename, pattern.parent
-    listing = parent.children()
-    folders = (
-        [(parent, listing)]
-        if listing is not None
-        else [(folder, folder.children()) for folder in _glob(parent)]
-    )
-    for folder, children in folders:
-        if children is None:
-            continue
-        if name == "**":
-            yield folder
-            yield from _descendants(folder, children, [])
-        elif not name:
-            yield from children
-        else:
-            for child in children:
-                if child.basename == name or (
-                    fnmatchcase(child.basename, name) and (name[0] in "._" or _is_visible(child))
-                ):
-                    yield child
-
-
-def _is_visible(location: Location) -> bool:
-    return not location.basename.startswith(".") and not leftovers.is_tool_folder(location)
-
-
-def _tree(location: Location, entered: list[str]) -> Iterator[Location]:
-    if (children := location.children()) is None:
-        yield location
-    elif not _leads_back(location, entered):
-        yield location
-        yield from _descendants(location, children, entered)
-
-
-def _descendants(
-    folder: Location, children: list[Location], entered: list[str]
-) -> Iterator[Location]:
-    """Yield all below a folder, through links too. `entered` is the real folders on the way."""
-    if isinstance(folder, LocalPath):
-        entered = [*entered, os.path.realpath(folder.path)]
-    for child in filter(_is_visible, children):
-        yield from _tree(child, entered)
-
-
-def _leads_back(folder: Location, entered: list[str]) -> bool:
-    """Whether it is a link to a folder that the walk is inside of, which would be a circle."""
-    if not isinstance(folder, LocalPath) or not os.path.islink(folder.path):
-        return False
-    target = os.path.realpath(folder.path)
-    inside = [*entered, os.path.realpath(folder.parent.path)]
-    return any(Path(each).is_relative_to(target) for each in inside)
 
 
 def _warn_of_gaps(sources: list[Source]) -> None:
