@@ -13,15 +13,16 @@ from ...errors import TFRecordError, printable
 from ...records.index.text import decode_text
 from ...storage.files import Location
 from ...storage.patterns import Selection, Span, open_all
+from . import slices
 
 _INFO = "dataset_info.json"
 _MAX_INFLATED_TEXT = 1 << 28
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
-_SLICE = re.compile(rf"([\w-]+)(?:\[\s*{_BOUND}\s*(:)?\s*{_BOUND}\s*\])?")
 
 
 class Folder:
+    """One version of a data set, as its `dataset_info.json` describes it."""
+
     def __init__(self, location: Location) -> None:
         self.location = _find_version(location)
         info = self.json(_INFO)
@@ -94,7 +95,7 @@ class Folder:
         ]
 
     def select(self, split: str) -> Selection:
-        """Open the shards that hold a split's records. The syntax and rounding are TFDS's."""
+        """Open the shards that hold the records of a split, or of a sum of slices."""
         shards: dict[tuple[str, int], int] = {}
         spans = []
         for part in str(split).split("+"):
@@ -115,43 +116,16 @@ class Folder:
         return Selection(sources, spans, [self._lengths[name][number] for name, number in shards])
 
     def _parse(self, part: str) -> list[tuple[str, int, int]]:
-        match = _SLICE.fullmatch(part)
-        unreadable = ValueError(
-            f'Cannot read the split {part!r}. Examples: "train", "train[:90%]", "train[10:20]", '
-            '"train[:2shard]", "train+test", "all".'
-        )
-        if match is None:
-            raise unreadable
-        name, low, low_unit, colon, high, high_unit = match.groups()
+        """Return each split that one part of a sum names, with its first record and its end."""
+        name = slices.split_name(part)
         if part != "all" and name not in self._lengths:
-            raise ValueError(
-                f"{self.location.name} has no split {name!r}. It has: {list(self._lengths)}."
-            )
-        for checked in self._lengths if part == "all" else [name]:
+            raise ValueError(f"{self.location.name} has no split {name!r}. It has: {self.splits}.")
+        for checked in self.splits if part == "all" else [name]:
             if not self._lengths[checked]:
                 raise self.broken(_INFO, ValueError(f"the split {checked!r} has no shardLengths"))
         if part == "all":
             return [(name, 0, sum(lengths)) for name, lengths in self._lengths.items()]
-        lengths, unit = self._lengths[name], low_unit or high_unit
-        total = sum(lengths)
-        is_one_shard = unit == "shard" and not high
-        if (part != name and not colon and not is_one_shard) or high_unit not in (None, unit):
-            raise unreadable
-        start: Any
-        stop: Any
-        try:
-            start, stop = (n and (float(n) if unit == "%" else int(n)) for n in (low, high))
-        except ValueError:
-            raise unreadable from None
-        if unit == "shard":
-            stop = stop if colon else start + 1
-            stop = stop or None  # TFDS counts a stop of 0 from the end.
-            return [(name, sum(lengths[: start or 0]), sum(lengths[:stop]))]
-        if unit == "%":
-            start, stop = (None if n is None else round(n * total / 100) for n in (start, stop))
-        if max(abs(start or 0), abs(stop or 0)) > total:
-            raise ValueError(f"The split {part!r} reaches past its {total:,} records.")
-        return [(name, *slice(start, stop).indices(total)[:2])]
+        return [(name, *slices.bounds(part, self._lengths[name]))]
 
     def _shard_name(self, split: str, number: int) -> str:
         count = len(self._lengths[split])
