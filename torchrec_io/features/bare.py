@@ -10,7 +10,7 @@ from .decoder import Decoded
 from .fields import flatten
 from .keys import Keys
 from .origin import Origin, places
-from .spec import Context, Spec
+from .spec import Context, Spec, no_sibling
 from .values import Misfit, offsets_of
 
 
@@ -24,8 +24,7 @@ class BareDecoder:
     def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
         records.load()
         read = places if isinstance(self.features, Origin) else payloads
-        siblings: dict[str, Column] = {}
-        context = Context(allocate, siblings.__getitem__, keys)
+        context = Context(allocate, no_sibling, keys)
         try:
             values = self.features._decode(read(records, allocate), context)
         except Misfit as misfit:

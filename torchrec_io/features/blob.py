@@ -10,7 +10,7 @@ import numpy as np
 from ..codec.interface import Allocate, Array, Column, Kind, Undecodable
 from . import dtypes
 from .keys import zero_keys
-from .spec import Context, Spec, Stored, checked_pad, frozen
+from .spec import Context, Spec, Stored, checked_pad, frozen, no_sibling
 from .values import Flat, Misfit, Values, collect, rows_of, stack
 
 MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
@@ -77,8 +77,7 @@ class Blob(Spec):
         return np.empty((0, *shape), dtypes.DTYPES[self._dtype or "float32"])
 
     def _decode_alone(self, blob: Array) -> Any:
-        siblings: dict[str, Column] = {}
-        context = Context(np.empty, siblings.__getitem__, zero_keys(1))
+        context = Context(np.empty, no_sibling, zero_keys(1))
         return rows_of(self._decode_blobs(blob, np.array([[0, len(blob)]]), context))[0]
 
     def _default(self) -> Any:

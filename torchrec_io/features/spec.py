@@ -31,6 +31,11 @@ class Context(NamedTuple):
     """The record that each row belongs to, where rows are not records."""
 
 
+def no_sibling(name: str) -> Column:
+    """Serves as `Context.sibling` for a value that lies in no Example."""
+    raise KeyError(name)
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Spec(ABC):
     """How one feature is stored, and what it becomes.

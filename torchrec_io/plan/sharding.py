@@ -85,7 +85,7 @@ def by_records(
 
 
 def left_over(
-    spans: Sequence[tuple[int, int, int]], share: Share, worker: int, workers: int, rotation: int
+    spans: Sequence[tuple[int, int, int]], share: Share, worker: int, rotation: int
 ) -> list[Piece]:
     """Return the rank's own records that `drop_last` leaves out. They are its first worker's."""
     total = sum(stop - start for _, start, stop in spans)
@@ -97,6 +97,7 @@ def left_over(
 
 
 def _stretch(spans: Sequence[tuple[int, int, int]], low: int, count: int) -> list[Piece]:
+    """Return `count` records from position `low` on, going round to the first span if need be."""
     high, pieces = low + count, []
     for shard, first, stop in (*spans, *spans):
         if max(low, 0) < min(high, stop - first):

@@ -129,8 +129,9 @@ class Router:
             spans = [spans[i] for i in order.shuffled(len(spans), key)]
         if counts is None:
             return sharding.by_files(spans, this.worker, this.workers), []
-        split = spans, self.share, this.worker, this.workers, key
-        return sharding.by_records(*split), sharding.left_over(*split)
+        share = self.share
+        pieces = sharding.by_records(spans, share, this.worker, this.workers, rotation=key)
+        return pieces, sharding.left_over(spans, share, this.worker, rotation=key)
 
     def _route(self, this: Pass) -> Route:
         (pieces, spares), share = self._pieces(this), self.share

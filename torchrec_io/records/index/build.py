@@ -17,10 +17,10 @@ from ..scanner import MAX_RECORD_BYTES, Scanner
 from . import format as index_format
 from .checks import first_crc, is_current
 from .format import Index
-from .places import FOLDER, beside, in_folder, open_cached, open_index, stem
+from .places import by_name, in_folder, open_cached, open_index
 from .steps import build as step_index
 from .steps.format import StepIndex
-from .text import to_text
+from .text import TEXT_SUFFIX, to_text
 
 
 def build_index(
@@ -59,8 +59,8 @@ def build_index(
 
     def target(shard: Source, kind: type[Index] = Index) -> Location:
         if format == "dali":
-            return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.idx"
-        return in_folder(folder, shard, kind) if folder else beside(shard, kind=kind)
+            return by_name(shard, TEXT_SUFFIX, folder)
+        return in_folder(folder, shard, kind) if folder else by_name(shard, kind.suffix)
 
     def build(number: int, report: Report, kind: type[Index] = Index) -> str:
         shard, location = shards[number], target(shards[number], kind)

@@ -8,7 +8,7 @@ from ...errors import CorruptRecordError, place
 from ...storage import compression
 from ...storage.files import Source
 from .format import Index
-from .places import beside, open_index
+from .places import by_name, open_index
 
 _SPOT_CHECKS = 32
 
@@ -21,12 +21,20 @@ def is_current(index: Index, shard: Source) -> bool:
     return index.header.file_version == shard.version and _has_same_ends(index, shard)
 
 
+def ends_suffice(index: Index, shard: Source) -> bool:
+    """Whether a shard whose size and ends fit an index needs no look at its records.
+
+    The very file that was indexed needs none. Nor does a compressed one, which ends with a
+    checksum of all its content.
+    """
+    return index.header.file_version == shard.version or compression.detect(shard.head) is not None
+
+
 def describes(index: Index, shard: Source) -> bool:
     """Whether an index holds for this file, which may be a copy of the one that was indexed."""
     if not _has_same_ends(index, shard):
         return False
-    # A compressed file ends with a checksum of all its content.
-    if index.header.file_version == shard.version or compression.detect(shard.head):
+    if ends_suffice(index, shard):
         return True
     return headers_match(shard, lambda i: index.offsets(i, 2), index.header.records)
 
@@ -52,7 +60,7 @@ def first_crc(shard: Source, first_end: Array) -> int:
 
 def refuse_if_cut(shard: Source, index: Index | None = None) -> None:
     """A file cut between records is well-formed, so only an index can tell that some are lost."""
-    if (index := index or open_index(beside(shard))) is None:
+    if (index := index or open_index(by_name(shard, Index.suffix))) is None:
         return
     header = index.header
     if shard.size >= header.file_size or not index.is_intact():

@@ -18,8 +18,8 @@ from . import format as index_format
 from .build import encode, scan
 from .checks import describes, headers_match, is_current, refuse_if_cut
 from .format import Index
-from .places import FOLDER, beside, digest, in_folder, open_cached, open_index, stem
-from .text import from_text
+from .places import FOLDER, by_name, digest, in_folder, open_cached, open_index
+from .text import TEXT_SUFFIX, from_text
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
 
@@ -97,22 +97,29 @@ class Indexer:
         shard = self.shards[number]
         if self._texts:
             return self._given(shard, self._texts[number])
-        places = [beside(shard, kind=self.kind)]
-        if folder := self._folder:
-            places[:0] = [
-                in_folder(folder, shard, self.kind),
-                *(beside(shard, f, self.kind) for f in (folder, folder / FOLDER)),
-            ]
-        for location in places:
+        for location in self._places(shard):
             if index := open_index(location, self.kind):
                 if self._describes(index, shard) and self._is_usable(index):
                     return index
                 refuse_if_cut(shard, index)
                 if not (cached and self._cached(shard)):
                     warnings.warn(self._outdated(index), stacklevel=1)
-        if folder and self.kind is Index and (text := (folder / f"{stem(shard)}.idx").open()):
+        folder = self._folder
+        if folder and self.kind is Index and (text := by_name(shard, TEXT_SUFFIX, folder).open()):
             return self._given(shard, text)
         return self._cached(shard) if cached else None
+
+    def _places(self, shard: Source) -> list[Location]:
+        """Return where a prebuilt index may be, in the order of looking."""
+        folder, suffix = self._folder, self.kind.suffix
+        if folder is None:
+            return [by_name(shard, suffix)]
+        return [
+            in_folder(folder, shard, self.kind),
+            by_name(shard, suffix, folder),
+            by_name(shard, suffix, folder / FOLDER),
+            by_name(shard, suffix),
+        ]
 
     def _describes(self, index: Index, shard: Source) -> bool:
         return describes(index, shard)

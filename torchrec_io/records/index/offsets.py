@@ -23,6 +23,18 @@ class CacheGone(Exception):
     """An index or an inflated copy cannot be read any more, and may have to be made again."""
 
 
+def index_gone(table: FileTable, file: int) -> CacheGone:
+    path = table.path(file)
+    return CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")
+
+
+def read_indexes(table: FileTable, files: Array, offsets: Array, sizes: Array, out: Array) -> None:
+    """Fill `out` with these ranges of local index files, or raise `CacheGone`."""
+    status, at = codec.active().read(table, files, offsets, sizes, Check.NOTHING, out)
+    if status != READ_OK:
+        raise index_gone(table, files[at])
+
+
 def healing(read: Callable[[], _T], refill: Callable[[bool], None]) -> _T:
     """Caches get cleared during long jobs. While that is why `read` fails, call `refill(is_last)`.
 
@@ -78,19 +90,11 @@ class Offsets:
         offsets, ends = entries[positions], entries[positions + 1]
         bad = (offsets < 0) | (ends < offsets) | (ends > self._content_sizes[files])
         if np.count_nonzero(bad):
-            raise self._gone(files[bad.argmax()])
+            raise index_gone(self._table, files[bad.argmax()])
         return offsets, ends - offsets
 
     def _read(self, files: Array, firsts: Array, counts: Array) -> Array:
         entries = np.empty(counts.sum(), "<i8")
         ranges = np.array([files, BODY + 8 * firsts, 8 * counts], np.int64)
-        status, at = codec.active().read(
-            self._table, ranges[0], ranges[1], ranges[2], Check.NOTHING, entries.view(np.uint8)
-        )
-        if status != READ_OK:
-            raise self._gone(files[at])
+        read_indexes(self._table, ranges[0], ranges[1], ranges[2], entries.view(np.uint8))
         return entries
-
-    def _gone(self, file: int) -> "CacheGone":
-        path = self._table.path(file)
-        return CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")

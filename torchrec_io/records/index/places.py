@@ -11,7 +11,8 @@ from .format import Index
 FOLDER = ".torchrec_io"
 
 
-def stem(shard: Source) -> str:
+def _stem(shard: Source) -> str:
+    """Return how an index's name begins: the shard's own, shortened if it is near the limit."""
     name = shard.location.basename
     return name if len(os.fsencode(name)) < 200 else f"{name[:40]}-{digest(name)}"
 
@@ -20,13 +21,14 @@ def digest(text: str) -> str:
     return cache.digest(text)[:16]
 
 
-def beside(shard: Source, folder: Location | None = None, kind: type[Index] = Index) -> Location:
-    return (folder or shard.location.parent / FOLDER) / f"{stem(shard)}.{kind.suffix}"
+def by_name(shard: Source, suffix: str, folder: Location | None = None) -> Location:
+    """Return the place of an index that is named after its shard, by default beside that."""
+    return (folder or shard.location.parent / FOLDER) / f"{_stem(shard)}.{suffix}"
 
 
 def in_folder(folder: Location, shard: Source, kind: type[Index] = Index) -> Location:
-    # Shards from several folders can have the same name.
-    return folder / f"{stem(shard)}.{shard.fingerprint:08x}.{kind.suffix}"
+    """Return the place in a folder of indexes, which may serve several shards of one name."""
+    return folder / f"{_stem(shard)}.{shard.fingerprint:08x}.{kind.suffix}"
 
 
 def open_index(location: Location, kind: type[Index] = Index) -> Index | None:

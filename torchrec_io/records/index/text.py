@@ -9,6 +9,8 @@ from ...codec.interface import FRAMING, Array
 from ...errors import CorruptRecordError
 from ...storage.files import Source
 
+TEXT_SUFFIX = "idx"
+
 
 def to_text(offsets: Array) -> bytes:
     lines = map("{} {}\n".format, offsets[:-1].tolist(), np.diff(offsets).tolist())

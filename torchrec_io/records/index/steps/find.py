@@ -6,13 +6,12 @@ import numpy as np
 
 from .... import codec
 from ....codec.interface import FOOTER, READ_OK, Array, Check, FileTable
-from ....storage import compression
 from ....storage.files import LocalFile, Source
 from ....storage.progress import Report
 from ....storage.threads import in_threads
 from ...spans import gathered
 from .. import format as index_format
-from ..checks import describes
+from ..checks import describes, ends_suffice
 from ..find import Indexer
 from ..format import BODY, Index
 from .build import build
@@ -55,8 +54,7 @@ class StepIndexer(Indexer):
 
 
 def _has_same_payloads(index: Index, shard: Source) -> bool:
-    # A compressed file ends with a checksum of all its content.
-    if index.header.file_version == shard.version or compression.detect(shard.head):
+    if ends_suffice(index, shard):
         return True
     assert isinstance(index, StepIndex)
     places = index.offsets(1, index.header.records) - FOOTER

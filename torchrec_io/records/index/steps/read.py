@@ -9,10 +9,8 @@ from .... import codec
 from ....codec import memory
 from ....codec.interface import (
     NO_DATA,
-    READ_OK,
     Allocate,
     Array,
-    Check,
     Column,
     FileTable,
     Key,
@@ -26,7 +24,7 @@ from ....storage.threads import each_file
 from ...batch import Records
 from ...reader import Reader
 from ...spans import gathered, ramp
-from ..offsets import CacheGone, healing
+from ..offsets import healing, index_gone, read_indexes
 from .find import StepIndexer
 from .format import ENTRY, PIECE, StepIndex, key_id
 
@@ -128,7 +126,7 @@ class StepReader:
         ]
 
     def _healing(self, read: Callable[[], _T]) -> _T:
-        return healing(read, lambda is_last: self._open())
+        return healing(read, refill=lambda is_last: self._open())
 
     def _fetch(self, places: Array, shards: Array | None = None) -> tuple[Array, _Pieces]:
         """Read and check the pieces listed at these places, and that `shards` are unchanged."""
@@ -137,13 +135,13 @@ class StepReader:
         order = places.argsort()  # So that each file is opened once, and neighbours are one read.
         files, listed = files[order], np.empty(len(places), PIECE)
         sizes = np.full(len(places), PIECE.itemsize)
-        self._read_indexes(files, positions[order], sizes, listed.view(np.uint8))
+        read_indexes(indexes.table, files, positions[order], sizes, listed.view(np.uint8))
 
         in_shard, sizes = listed["in_shard"] != 0, listed["size"].astype(np.int64)
         offsets = np.where(in_shard, listed["offset"], listed["offset"] + indexes.heap_at[files])
         limits = np.where(in_shard, indexes.content_sizes[files], indexes.table.stamps[files, 1])
         if (outside := (offsets < 0) | (offsets > limits - sizes)).any():
-            raise self._gone(files[outside.argmax()])
+            raise index_gone(indexes.table, files[outside.argmax()])
 
         # The buffer has the pieces of the indexes first, and then those of the shards.
         layout = np.lexsort((offsets, files, in_shard))
@@ -151,7 +149,7 @@ class StepReader:
         ends = np.empty_like(sizes)
         ends[layout] = np.cumsum(sizes[layout])
         data, middle = memory.empty_bytes(int(sizes.sum())), int(sizes[here].sum())
-        self._read_indexes(files[here], offsets[here], sizes[here], data[:middle])
+        read_indexes(indexes.table, files[here], offsets[here], sizes[here], data[:middle])
         if shards is not None:
             # Reading nothing of a shard still shows whether it has changed.
             unread = np.setdiff1d(shards, files[there])
@@ -165,19 +163,9 @@ class StepReader:
             self._reader.sources.vet(int(files[bad[0]]), int(offsets[bad[0]]), int(sizes[bad[0]]))
             raise _Damaged(int(order[bad[0]]))
         if len(bad):
-            raise self._gone(files[bad[0]])
+            raise index_gone(indexes.table, files[bad[0]])
         back = order.argsort()
         return listed[back], _Pieces(data, ends - sizes, ends).where(back)
-
-    def _read_indexes(self, files: Array, offsets: Array, sizes: Array, out: Array) -> None:
-        table = self._indexes.table
-        status, at = codec.active().read(table, files, offsets, sizes, Check.NOTHING, out)
-        if status != READ_OK:
-            raise self._gone(files[at])
-
-    def _gone(self, file: int) -> CacheGone:
-        path = self._indexes.table.path(file)
-        return CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")
 
     def _damage(self, records: Records, plan: "_Plan", piece: int) -> CorruptRecordError:
         key, (row, first) = plan.request.key, plan.origin(piece)
