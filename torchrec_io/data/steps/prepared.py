@@ -10,7 +10,7 @@ A later sample reads just its steps of those arrays. Usually there is no rest.
 
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from .memo import Memo
 from .whole import Episode, Whole, flattened
 
 _SIZE = np.dtype("<i8")
+
+_Read: TypeAlias = Callable[[Array, Array, Array], Array]
+"""Given rows, offsets in the bytes of those rows' episodes, and sizes, returns them end to end."""
 
 
 class Leaf(NamedTuple):
@@ -134,15 +137,18 @@ class Prepared:
         self, episodes: Array, wanted: Mapping[str, Runs | None], stored: Mapping[str, Found]
     ) -> dict[str, Found]:
         """Return what is wanted of these episodes, as `prepare` leaves it."""
-        places, read = self._open(episodes)
-        lengths, at = self._lengths[episodes], places + _SIZE.itemsize
-        offsets, sizes = [places], [np.full(len(episodes), _SIZE.itemsize)]
+        read, lengths = self._open(episodes), self._lengths[episodes]
+        # One read takes the size of each episode's rest, and the wanted steps of each array.
+        owners, offsets = [np.arange(len(episodes))], [np.zeros_like(lengths)]
+        sizes = [np.full_like(lengths, _SIZE.itemsize)]
+        at = sizes[0]  # Where each episode's next array begins and, after the last, its rest.
         for name, step in self._arrays.items():
             if runs := wanted.get(name):
+                owners.append(runs.rows)
                 offsets.append(at[runs.rows] + runs.firsts * step.nbytes)
                 sizes.append(runs.counts * step.nbytes)
             at = at + lengths * step.nbytes
-        data = read(np.concatenate(offsets), np.concatenate(sizes))
+        data = read(np.concatenate(owners), np.concatenate(offsets), np.concatenate(sizes))
         parts = iter(np.split(data, np.cumsum([each.sum() for each in sizes])))
         rest_sizes = next(parts).view(_SIZE)
 
@@ -153,10 +159,10 @@ class Prepared:
                 values[name] = next(parts).copy().view(step.dtype).reshape(shape)
         if len(rows := np.flatnonzero(rest_sizes)):
             _, firsts, inverse = np.unique(episodes[rows], return_index=True, return_inverse=True)
-            data = read(at[rows[firsts]], rest_sizes[rows[firsts]])
-            bounds = offsets_of(rest_sizes[rows[firsts]])
+            once = rows[firsts]  # One row for each episode.
+            data, bounds = read(once, at[once], rest_sizes[once]), offsets_of(rest_sizes[once])
             rests = [pickle.loads(part.data) for part in np.split(data, bounds[1:-1])]
-            by_row = dict(zip(rows.tolist(), map(rests.__getitem__, inverse.tolist()), strict=True))
+            by_row = {row: rests[i] for row, i in zip(rows.tolist(), inverse, strict=True)}
             for name in {name for rest in rests for name in rest}.intersection(wanted):
                 values[name] = _patched(values.get(name), name, wanted[name], by_row)
         return {
@@ -164,28 +170,31 @@ class Prepared:
             for name in wanted
         }
 
-    def _open(self, episodes: Array) -> tuple[Array, Callable[[Array, Array], Array]]:
-        """Prepare those that need it. Return where each one's bytes lie, and what reads them."""
+    def _open(self, episodes: Array) -> _Read:
+        """Prepare those that need it, and return what reads their bytes."""
         places = self._memo.places[episodes]
-        if places.all():
-            return places, self._memo.read
-        missing = np.unique(episodes[places == 0])
-        contents = [part for some in self._whole.read(missing) for part in self._run(some)[1]]
-        if (now := self._memo.places[episodes]).all():
-            return now, self._memo.read
-        # The memo is full. These are read from memory, as if they lay before the start of its file.
-        data = np.frombuffer(b"".join(contents), np.uint8)
-        starts = offsets_of(list(map(len, contents)))[:-1] - len(data) - 1
-        places[places == 0] = starts[missing.searchsorted(episodes[places == 0])]
+        if not places.all():
+            missing = np.unique(episodes[places == 0])
+            contents = [part for some in self._whole.read(missing) for part in self._run(some)[1]]
+            places = self._memo.places[episodes]
+            if not places.all():
+                return self._beside_full_memo(places, missing.searchsorted(episodes), contents)
+        return lambda rows, offsets, sizes: self._memo.read(places[rows] + offsets, sizes)
 
-        def read(offsets: Array, sizes: Array) -> Array:
-            is_kept = offsets >= 0
-            kept = self._memo.read(offsets[is_kept], sizes[is_kept]) if is_kept.any() else data[:0]
-            starts = offsets + len(data) + 1
-            starts[is_kept] = len(data) + offsets_of(sizes[is_kept])[:-1]
-            return gathered(np.concatenate([data, kept]), starts, starts + sizes)
+    def _beside_full_memo(self, places: Array, numbers: Array, contents: list[bytes]) -> _Read:
+        """Read each row from the memo or, if it has no place there, from `contents[its number]`."""
+        fresh = np.frombuffer(b"".join(contents), np.uint8)
+        fresh_starts = offsets_of(list(map(len, contents)))
 
-        return places, read
+        def read(rows: Array, offsets: Array, sizes: Array) -> Array:
+            data, starts = fresh, fresh_starts[numbers[rows]] + offsets
+            if (is_kept := places[rows] != 0).any():
+                kept = self._memo.read((places[rows] + offsets)[is_kept], sizes[is_kept])
+                data = np.concatenate([fresh, kept])
+                starts[is_kept] = len(fresh) + offsets_of(sizes[is_kept])[:-1]
+            return gathered(data, starts, starts + sizes)
+
+        return read
 
 
 def _patched(
