@@ -11,14 +11,15 @@ from ..plan import order
 from ..plan.state import Pass
 
 _SLOTS = 255
+# The columns of row 0: the number of `set` calls, and the epoch that the last one gave.
+_CALLS, _EPOCH = 0, 1
+# The columns of a worker's row: its count of passes, the key of the pass that it is on, whether
+# that began with no epoch set, and otherwise the epoch that it began in.
+_PASSES, _PASS_KEY, _BEGAN_UNSET, _BEGAN_IN = range(4)
 
 
 class Epochs:
-    """Row 0 is the number of `set` calls, and the epoch.
-
-    Each worker has a row of its own: its count of passes, which pass it is on, and the epoch
-    that it began that pass in: whether there was none, and which it was.
-    """
+    """A shared table: row 0 is for `set_epoch`, and each worker has a row of its own."""
 
     def __init__(self) -> None:
         self._cells = torch.zeros((1 + _SLOTS, 4), dtype=torch.int64, device="cpu")
@@ -37,27 +38,31 @@ class Epochs:
             self._cells.share_memory_()
         return self._cells.numpy()
 
+    def _row_of(self, worker: int) -> Any:
+        return self._rows()[1 + worker % _SLOTS]
+
     @property
     def calls(self) -> int:
-        return int(self._rows()[0, 0])
+        return int(self._rows()[0, _CALLS])
 
     def get(self) -> int | None:
-        return int(self._rows()[0, 1]) if self.calls else None
+        return int(self._rows()[0, _EPOCH]) if self.calls else None
 
     def set(self, epoch: int) -> None:
-        self._rows()[0, 1] = epoch
-        self._rows()[0, 0] += 1
+        self._rows()[0, _EPOCH] = epoch
+        self._rows()[0, _CALLS] += 1
 
     def begin(self, worker: int, workers: int) -> Pass:
+        """Start a worker's pass. Until an epoch is set, passes are counted instead."""
         epoch = self._agree(worker) if workers > 1 else self.get()
         if epoch is not None:
             return Pass(epoch, 0, worker, workers)
-        this = Pass(0, int(self._rows()[1 + worker % _SLOTS, 0]), worker, workers)
+        this = Pass(0, int(self._row_of(worker)[_PASSES]), worker, workers)
         self.count(this)
         return this
 
     def count(self, this: Pass) -> None:
-        self._rows()[1 + this.worker % _SLOTS, 0] = this.repeat + 1
+        self._row_of(this.worker)[_PASSES] = this.repeat + 1
 
     def _agree(self, worker: int) -> int | None:
         """Take the epoch of the worker that began this pass first.
@@ -70,7 +75,7 @@ class Epochs:
         if not number:
             return self.get()
         self._begun += 1
-        this_pass = order.key(parent, number[0] - worker, self._begun) >> 1
+        this_pass = order.key(parent, number[0] - worker, self._begun) >> 1  # To fit an int64.
 
         def choices() -> list[tuple[int, int]]:
             rows = self._rows()[1:].tolist()
@@ -79,10 +84,10 @@ class Epochs:
         epoch = self.get()
         own = (True, 0) if epoch is None else (False, epoch)
         is_unset, epoch = next(iter(choices()), own)
-        row = self._rows()[1 + worker % _SLOTS]
-        row[1] = 0  # So that nobody takes the last pass's epoch for this one's.
-        row[2:] = is_unset, epoch
-        row[1] = this_pass
+        row = self._row_of(worker)
+        row[_PASS_KEY] = 0  # So that nobody takes the last pass's epoch for this one's.
+        row[_BEGAN_UNSET], row[_BEGAN_IN] = is_unset, epoch
+        row[_PASS_KEY] = this_pass
         if len(choices()) > 1:
             raise RuntimeError("Call set_epoch before iterating, not while workers are starting.")
         return None if is_unset else epoch

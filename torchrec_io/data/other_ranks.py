@@ -61,8 +61,10 @@ def _as_counts(layout: Mapping[str, Any], position: Any) -> Any:
         return position
     if "streams" in layout:
         drawn, places = position
-        pairs = zip(layout["streams"], places, strict=True)
-        return drawn, [place and (place[0], _as_counts(each, place[1])) for each, place in pairs]
+        return drawn, [
+            None if place is None else (place[0], _as_counts(member, place[1]))
+            for member, place in zip(layout["streams"], places, strict=True)
+        ]
     mark, handed_out = position
     records, size = Mark(*mark).records_read + handed_out, layout["batch_size"] or 1
     return Position(Mark(), -(-records // size) * size)  # Its last batch may have been shorter.

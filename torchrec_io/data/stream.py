@@ -98,9 +98,10 @@ class TFRecordStream(Stream):
         if drop_last and batch_size is None:
             raise ValueError("drop_last needs batch_size. Give both here, or both to the loader.")
         self.transform, self._filter = transform, filter
-        self.batch_size = batch_size and int(batch_size)
+        self.batch_size = None if batch_size is None else int(batch_size)
         self.class_names: dict[str, list[str]] = {}
-        self._ranks, self._balance, skips = Ranks(rank, world_size), balance, on_error == "skip"
+        self._ranks, self._balance = Ranks(rank, world_size), balance
+        skips = on_error == "skip"
         selection = Selection.of(files, storage_options)
         keep_in_cache(selection.shards, cache)
         self._maker = SampleMaker(features, selection.shards)

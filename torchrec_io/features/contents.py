@@ -16,7 +16,7 @@ from .lists import read_strings
 from .values import owner
 
 _NAMED = 10  # So many of a feature's bad images are remembered.
-_PATIENCE = 100  # By this many, other values may lead before the search for images ends.
+_PATIENCE = 100  # The search for images ends once other values outnumber them by this many.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 

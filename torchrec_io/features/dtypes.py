@@ -28,7 +28,7 @@ def name_of(dtype: object) -> str:
         found = np.dtype(dtype) if dtype is not None else None  # type: ignore[call-overload]
     except (TypeError, ValueError):
         found = None
-    if found == BFLOAT16 and found is not None:
+    if found is not None and found == BFLOAT16:
         return "bfloat16"
     if found is None or found.name not in DTYPES:
         raise TypeError(f"{dtype!r} is not a dtype. Use one of {', '.join(DTYPES)}, bytes or str.")
@@ -38,7 +38,7 @@ def name_of(dtype: object) -> str:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fV"
+    return dtype.kind in "fV"  # "V" is the kind of BFLOAT16.
 
 
 def as_array(value: Any) -> Array:
@@ -101,9 +101,9 @@ def convert(array: Array, dtype: np.dtype[Any]) -> tuple[Array, int | None]:
         elif dtype.kind in "iub":
             bad = result != source
         else:
-            bad = (np.isinf(numbers(result)) & np.isfinite(source)) | (
-                real is not source and source.imag != 0
-            )
+            bad = np.isinf(numbers(result)) & np.isfinite(source)
+            if source.dtype.kind == "c" and dtype.kind != "c":
+                bad |= source.imag != 0
     return result, int(bad.argmax()) if bad.any() else None
 
 

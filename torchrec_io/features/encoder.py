@@ -58,7 +58,7 @@ class Encoder:
         return payload or self._encode_unusual(sample)
 
     def _encode_unusual(self, sample: Mapping[str, Any]) -> bytes:
-        """Flatten a sample, or if it is flat already, take each feature in turn."""
+        """Encode what the engine declined: again once it is flat, or else feature by feature."""
         leaves: dict[str, Any] = {}
         for name, value in _leaves(sample):
             if leaves.setdefault(name, value) is not value:
@@ -69,6 +69,7 @@ class Encoder:
         return self._carefully(leaves) if is_unchanged else self.encode(leaves)
 
     def _feature(self, position: int, value: Any) -> bytes:
+        """Encode one value for the engine. A ValueError makes it decline the sample."""
         # An iterator could not be read again, should another value turn out to be unusual.
         if value is None or isinstance(value, Mapping | Iterator):
             raise ValueError
@@ -112,6 +113,7 @@ class Encoder:
 
 
 def _rule(spec: Spec) -> Rule:
+    """Return which values the engine may encode by itself. An empty rule allows none."""
     if not isinstance(spec, Fixed | VarLen) or isinstance(spec.dtype, Spec):
         return Rule()
     low, high = 0, 1

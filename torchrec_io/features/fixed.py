@@ -37,7 +37,8 @@ class Fixed(Spec):
         rule = "dimensions must be positive. Use VarLen where the number of values varies"
         self._set("shape", as_shape(self.shape, is_positive, rule))
         self._set("default", frozen(self.default))
-        if self._kind and self.default is not None:
+        lists.kind_of(self.dtype)  # Raises for a dtype that no list holds.
+        if self.default is not None:
             try:
                 self._default()
             except ValueError as error:

@@ -12,7 +12,7 @@ from ..records.batch import Records
 from .explain import named
 from .fields import Field
 
-# All that a decoder ever spends on looking.
+# A decoder stops looking once it has seen so many records, bytes or new names.
 _RECORDS, _BYTES, _NAMES = 128, 1 << 22, 1000
 
 
@@ -43,9 +43,9 @@ class Watch:
 
     def __init__(self, fields: dict[int, Field], wanted: Iterable[tuple[str, bool]]) -> None:
         self._unseen = fields
-        """By their columns."""
+        """The optional fields that no record has had yet, by their columns."""
         self._names = set(wanted)
-        """Those that need no more thought."""
+        """The names that were asked for, or that have been compared with the unseen ones."""
         self._records, self._bytes, self._max_names = _RECORDS, _BYTES, len(self._names) + _NAMES
 
     @property
@@ -68,10 +68,12 @@ class Watch:
                 places.setdefault((name.decode(errors="replace"), is_list), row)
         new = places.keys() - self._names
         for position, field in list(self._unseen.items()):
-            is_there = (field.key, field.spec._is_list) in places
-            advice = None if is_there else _advice(field, new, places, records)
+            if (field.key, field.spec._is_list) in places:
+                self._unseen.pop(position, None)
+                continue
+            advice = _advice(field, new, places, records)
             # Of threads that race, only one gets the field.
-            if (is_there or advice) and self._unseen.pop(position, None) and advice:
+            if advice and self._unseen.pop(position, None):
                 warnings.warn(advice, stacklevel=1)
         self._names |= new
 

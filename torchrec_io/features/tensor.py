@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -36,7 +36,19 @@ _TYPES = {
     23: ("uint64", "uint64_val"),
 }
 _NUMBERS = {name: number for number, (name, _) in _TYPES.items()}
+_CONTENT, _STRING_VAL = 4, 8  # The numbers of two of TensorProto's fields.
 _NOT_A_TENSOR = "is no serialized tensor. For an array saved with tobytes(), use Raw."
+
+
+class _Layout(NamedTuple):
+    """A tensor as TensorFlow writes it: a dtype, a shape, and then its numbers as they lie."""
+
+    header: bytes
+    """All that comes before the numbers."""
+    size: int
+    """Of the whole, header included."""
+    dtype: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,7 +111,7 @@ class SerializedTensor(Blob):
         ):
             return b""
         size = math.prod(self.shape) * dtypes.DTYPES[self.dtype].itemsize
-        return _header(self.dtype, self.shape) + b"\x22" + wire.varint(size)
+        return _header(self.dtype, self.shape) + wire.heading(_CONTENT, size)
 
     def _decode(self, column: Column, context: Context) -> Values:
         if not column.is_stripped:
@@ -117,15 +129,15 @@ class SerializedTensor(Blob):
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         starts, ends = spans.T.copy()
         # Nearly always, all have the same few bytes in front of their numbers.
-        layout = common_count(ends - starts) and _plain_layout(data[starts[0] : ends[0]])
-        if layout and self._accepts(*layout[1:]):
-            size, dtype, shape = layout
+        layout = _plain_layout(data[starts[0] : ends[0]]) if common_count(ends - starts) else None
+        if layout and self._accepts(layout.dtype, layout.shape):
+            size = len(layout.header)
             headers = np.empty((len(spans), size), np.uint8)
             codec.active().gather(data, starts, starts + size, headers)
             if headers.tobytes() == headers[0].tobytes() * len(spans):
                 out = context.allocate((len(data) - headers.size,), headers.dtype)
                 codec.active().gather(data, starts + size, ends, out)
-                return as_arrays(out, dtype, (len(spans), *shape))
+                return as_arrays(out, layout.dtype, (len(spans), *layout.shape))
         sharers = 1 if context.owners is None else int(np.bincount(context.owners).max())
         decode = functools.partial(self._decode_one, sharers=sharers)
         return each_blob(decode, data, spans, context.allocate)
@@ -166,7 +178,8 @@ class SerializedTensor(Blob):
                 "Raise max_fill_bytes= to read it."
             )
         if dtype == "bytes":
-            return self._strings(values + (values[-1:] or [b""]) * (count - len(values)), shape)
+            last = values[-1] if values else b""
+            return self._strings(values + [last] * (count - len(values)), shape)
         out = np.zeros(count, values.dtype)
         if len(values):
             out[: len(values)], out[len(values) :] = values, values[-1]
@@ -183,12 +196,12 @@ class SerializedTensor(Blob):
     def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
         if self.dtype in ("bytes", "str") or (self.dtype is None and lists.is_text(value)):
             strings, shape = lists.write_strings(value, self.dtype == "str")
-            dtype, body = "bytes", b"".join(wire.field(8, string) for string in strings)
+            dtype, body = "bytes", b"".join(wire.field(_STRING_VAL, string) for string in strings)
         else:
             array = dtypes.as_array(value)
             dtype = self.dtype or dtypes.name_of(array.dtype.newbyteorder("="))
             array, shape = dtypes.for_writing(array, dtypes.DTYPES[dtype]), array.shape
-            body = wire.field(4, array.tobytes()) if array.size else b""
+            body = wire.field(_CONTENT, array.tobytes()) if array.size else b""
         self._check_shape(shape)
         return _header(dtype, shape) + body
 
@@ -235,20 +248,21 @@ def _numbers(field: Any, dtype: str) -> Array:
     return values
 
 
-def _plain_layout(blob: Array) -> tuple[int, str, tuple[int, ...]] | None:
-    """If the blob is a dtype, a shape and content, return where that starts, and the other two."""
+def _plain_layout(blob: Array) -> _Layout | None:
+    """Return a tensor's layout, if it is a dtype, a shape and content, and nothing else."""
     head = blob[:144].tobytes()
+    # It begins with the dtype's tag and number, and the shape's tag and its length in one byte.
     if len(head) < 4 or head[0] != 0x08 or head[2] != 0x12 or head[3] > 127:
         return None
     layout = _layout_after(head[: 4 + head[3]])
-    if layout is None or not head.startswith(layout[0]) or len(blob) != layout[1]:
+    if layout is None or not head.startswith(layout.header) or len(blob) != layout.size:
         return None
-    return len(layout[0]), layout[2], layout[3]
+    return layout
 
 
 @functools.lru_cache(maxsize=256)
-def _layout_after(fields: bytes) -> tuple[bytes, int, str, tuple[int, ...]] | None:
-    """Return the header and the length that a tensor starting with these two fields should have."""
+def _layout_after(fields: bytes) -> _Layout | None:
+    """Return the layout that a tensor should have if it begins with this dtype and shape."""
     try:
         _, dtype, shape = parse(fields)
     except ValueError:
@@ -256,5 +270,5 @@ def _layout_after(fields: bytes) -> tuple[bytes, int, str, tuple[int, ...]] | No
     if dtype == "bytes":
         return None
     size = math.prod(shape) * dtypes.DTYPES[dtype].itemsize
-    header = fields + b"\x22" + wire.varint(size)
-    return (header, len(header) + size, dtype, shape) if size else None
+    header = fields + wire.heading(_CONTENT, size)
+    return _Layout(header, len(header) + size, dtype, shape) if size else None

@@ -20,11 +20,12 @@ def varint(number: int) -> bytes:
 
 def field(number: int, body: bytes) -> bytes:
     """Encode a string, a message or a packed list."""
-    return _heading(number, len(body)) + body
+    return heading(number, len(body)) + body
 
 
 @lru_cache(maxsize=4096)
-def _heading(number: int, size: int) -> bytes:
+def heading(number: int, size: int) -> bytes:
+    """Return what comes before the body of a field."""
     return varint(number << 3 | 2) + varint(size)
 
 

@@ -19,6 +19,8 @@ _SMALL = 1 << 12
 
 
 class Blend:
+    """One pass over members of these sizes. `total` is its count of samples."""
+
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], stop: str, key: int) -> None:
         self._key, self._weights = key, np.array(weights) / max(weights)
         self._limits = np.array([ENDLESS if size and stop == "never" else size for size in sizes])
@@ -40,6 +42,7 @@ class Blend:
         return members[chosen], counts[chosen]
 
     def _counts(self, time: float, more: int) -> Array:
+        """Return about how many samples each member has given by a time, and `more` than that."""
         counts: Array = (time * self._weights).astype(np.int64) + more
         return counts.clip(0, self._limits)
 

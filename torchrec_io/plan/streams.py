@@ -21,7 +21,7 @@ _STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
 
 @dataclass
 class Router:
-    """The fields are `TFRecordStream`'s arguments."""
+    """Gives each reader its route through the shards. The fields are `TFRecordStream`'s."""
 
     selection: Selection
     indexer: Indexer
@@ -105,7 +105,16 @@ class Router:
     def stand_ins(self, this: Pass) -> Records:
         """Return the first of a reader's records, to repeat in place of ones that are bad."""
         pieces = self._route(this).spares
-        route = Route(pieces, 1, _STAND_INS, _STAND_IN_BYTES, None, None, [], False)
+        route = Route(
+            pieces,
+            interleave=1,
+            window_records=_STAND_INS,
+            window_bytes=_STAND_IN_BYTES,
+            shuffle_key=None,
+            quota=None,
+            spares=[],
+            repeats=False,
+        )
         windows = self._follow(route, None, NO_HELPERS)
         while windows.advance(1) and windows.position.handed_out:  # To the end of one window.
             pass

@@ -31,12 +31,12 @@ Download: TypeAlias = Callable[[int, int, Callable[[bytes], object]], None]
 
 
 class Mirrors(room.Tenant):
-    """Those of one dataset."""
+    """What the mirrors of one dataset share: when to leave the cache alone for a while."""
 
     full_until = 0.0
-    """Till then, no room is asked for."""
+    """The cache had no room, so none is asked for until this time."""
     broken_until = 0.0
-    """Till then, nothing is written."""
+    """A write failed, so nothing is written until this time."""
 
 
 class Mirror:
@@ -133,6 +133,7 @@ class Mirror:
             is_held[offset // PAGE - first :][: len(sound)] = sound
         except OSError:
             is_held = np.zeros(end - first, bool)
+        # Where each run of pages that are not held begins and ends.
         edges = first + np.flatnonzero(np.diff(is_held, prepend=True, append=True))
         for start, stop in (PAGE * edges).reshape(-1, 2).tolist():
             stop = min(stop, self._size)

@@ -123,10 +123,10 @@ class RemoteFile(Source):
         version = int.from_bytes(hashlib.sha256(mark.encode()).digest()[:7])
         super().__init__(location, info.size or 0, version)
         self._info, self._checked_at = info, time.time()
-        self._tags = {value for _, value in info.marks}  # That responses may bear.
+        self._tags = {value for _, value in info.marks}  # Those that a response may bear.
         self._places = {place for place, _ in info.marks}
         self._is_stamped = self._ignores_range = False
-        self._session = os.urandom(8).hex()  # Which its workers share.
+        self._session = os.urandom(8).hex()  # Workers inherit it, and so share a download.
         self._is_web = isinstance(location.store, Web)
         if self._is_web and any(self._places):
             _ = self.fingerprint  # To know the file by, if a later redirect leads elsewhere.

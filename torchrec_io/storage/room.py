@@ -106,16 +106,16 @@ def grow(
         wanted = _rounded(size) - _rounded(before)
         if before == 0:  # Its folder may be new too.
             wanted += _UNIT
-        room, counted_at = _recall(root, limit)
+        room, counted_at = _read_ledger(root, limit)
         # Where indexes are over the bound already, counting for each of thousands would not help.
         if counted_at is None or (room < wanted and not (kind is Kind.INDEX and room < 0)):
-            room, counted_at = _make(root, limit, wanted, kind, tenant), time.time()
+            room, counted_at = _make_room(root, limit, wanted, kind, tenant), time.time()
         # The last tenth of the disk is kept free of all that a run can do without.
         leeway = _disk(root)[0] // 10 if limit is None and kind is Kind.INFLATED else 0
         short = 0 if kind is Kind.INDEX else _rounded(max(0, wanted - room - leeway))
         is_granted = size - short >= max(least or size, before + 1)
         granted = wanted - short if is_granted else 0
-        _note(root, room - granted, limit, counted_at)
+        _write_ledger(root, room - granted, limit, counted_at)
         return file.truncate(size - short) if is_granted else before
 
 
@@ -125,7 +125,7 @@ def evictable(root: Path, tenant: Tenant) -> int:
     return sum(f.size - f.unwritten for f in _survey(root)[0] if tenant.may_evict(f, kind, now))
 
 
-def _make(root: Path, limit: int | None, wanted: int, kind: Kind, tenant: Tenant) -> int:
+def _make_room(root: Path, limit: int | None, wanted: int, kind: Kind, tenant: Tenant) -> int:
     """Evict, least recently used first, until there is room or nothing may go. Returns the room."""
     (files, folders), (total, free), now = _survey(root), _disk(root), time.time()
     room = free - sum(file.unwritten for file in files)
@@ -195,8 +195,11 @@ def _listing(folder: str | Path) -> list[os.DirEntry[str]]:
         return []
 
 
-def _recall(root: Path, limit: int | None) -> tuple[int, float | None]:
-    """Return the room that was left just now, since a count takes a look at every file."""
+def _read_ledger(root: Path, limit: int | None) -> tuple[int, float | None]:
+    """Return the room that is left and when it was counted, or None for that if it is not recent.
+
+    The ledger spares each writer a count of its own, which takes a look at every file.
+    """
     with suppress(OSError, struct.error):
         room, under, counted_at = _LEDGER.unpack((root / _LEDGER_NAME).read_bytes())
         is_recent = 0 <= time.time() - counted_at < _LEDGER_SECONDS
@@ -205,7 +208,7 @@ def _recall(root: Path, limit: int | None) -> tuple[int, float | None]:
     return 0, None
 
 
-def _note(root: Path, room: int, limit: int | None, counted_at: float) -> None:
+def _write_ledger(root: Path, room: int, limit: int | None, counted_at: float) -> None:
     # Not truncated first, which some file systems answer by flushing the file.
     with (
         suppress(OSError),

@@ -42,8 +42,8 @@ class Whole:
     def first(self, skips: bool) -> tuple[int, Episode] | None:
         """Return the first episode that has steps, and its number."""
         for episodes in self.read(np.flatnonzero(self.episodes.lengths), skips):
-            for first in episodes.items():
-                return first
+            if episodes:
+                return next(iter(episodes.items()))
         return None
 
     def _skipping(self, numbers: Array) -> dict[int, Episode]:

@@ -91,7 +91,7 @@ class Episodes:
             part = self.lengths[start : start + _EPISODES_AT_ONCE]
             part[:] = self._count(self.records(start + np.arange(len(part))))
         if len(self.lengths) and not self.lengths.any():
-            self._refuse_wrong_names()
+            self._warn_of_wrong_names()
 
     def records(self, episodes: Array) -> Records:
         return self._reader.locate(episodes if self._numbers is None else self._numbers[episodes])
@@ -130,8 +130,8 @@ class Episodes:
             )
         return lengths
 
-    def _refuse_wrong_names(self) -> None:
-        """No episode has a step. Is that because the specs name what the episodes do not hold?"""
+    def _warn_of_wrong_names(self) -> None:
+        """Given that no episode has a step, warn if the first has none of the per-step keys."""
         first = self.records(np.zeros(1, np.int64))
         entries, is_damaged = self._entries(first)
         has_a_key = any(entries["key"][0, self._columns[each.key]] for each in self._per_step)
@@ -191,7 +191,11 @@ class Episodes:
 
 
 def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:
-    """Stored values go into the result's memory if it may be a view of them. Images go nowhere."""
+    """Return what allocates for a feature's stored values.
+
+    They go into the result's memory if it may be a view of them. Images need none, since they are
+    decoded from where they were read.
+    """
     if is_image(spec):
         return None
     return allocate if spec._stacks else memory.empty

@@ -50,7 +50,7 @@ def item_of(spec: Spec) -> Spec | None:
         return None if spec.lengths else item_of(spec.spec)
     if isinstance(spec, Viewed):
         inner = item_of(spec.spec)
-        return inner and Viewed(inner, spec.dtype)
+        return None if inner is None else Viewed(inner, spec.dtype)
     assert isinstance(spec, VarLen | FeatureList)
     item = spec._item
     if isinstance(item, EncodedTensor) and item.shape_key:

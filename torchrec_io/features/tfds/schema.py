@@ -103,10 +103,9 @@ def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Schem
         features = reader.census().features()
         for key, spec in features.items():
             # A name cannot be both a feature and a group.
-            nests = not any(key[:at] in features for at, c in enumerate(key) if c == "/")
-            reader.schema.fields.append(
-                Field(tuple(key.split("/")) if nests else (key,), key, as_text(spec))
-            )
+            groups = [key[:at] for at, letter in enumerate(key) if letter == "/"]
+            path = (key,) if any(group in features for group in groups) else tuple(key.split("/"))
+            reader.schema.fields.append(Field(path, key, as_text(spec)))
             reader.schema.label_files[key] = f"{key.replace('/', '-')}.labels.txt"
         return reader.schema
     try:

@@ -45,7 +45,7 @@ class Hub(Store):
         return {**super().__getstate__(), "_not_before": 0.0, "_shortcuts": {}}
 
     def connect(self, options: dict[str, Any]) -> Any:
-        _ = self._web.fs
+        _ = self._web.fs  # So that a missing aiohttp shows now.
         return super().connect(options)
 
     def forget(self) -> None:
@@ -93,7 +93,9 @@ class Hub(Store):
             sent = credentials if shortcut.startswith(f"{self.fs.endpoint}/") else {}
             try:
                 # It leads to one version, whose stamp the Hub gave with the redirect.
-                http.read(self._web.fs, lambda h: self._web.get(shortcut, sent | h), wanted, _none)
+                http.read(
+                    self._web.fs, lambda h: self._web.get(shortcut, sent | h), wanted, _no_stamp
+                )
                 return
             except Exception as error:
                 if self.classify(error).kind is ConnectionError:
@@ -114,5 +116,5 @@ def _stamp(response: Any) -> Stamp:
     return Stamp(http.stamp_of(response).tag.strip('"'))
 
 
-def _none(response: Any) -> Stamp:
+def _no_stamp(response: Any) -> Stamp:
     return Stamp("")

@@ -67,4 +67,4 @@ class S3(Store):
 def _quoted(tag: str | None) -> str:
     """Some implementations of S3 leave out the quotes in listings."""
     bare = (tag or "").removeprefix("W/").strip('"')
-    return bare and f'"{bare}"'
+    return f'"{bare}"' if bare else ""
