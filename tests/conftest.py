@@ -15,6 +15,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+# Tests hand closures to workers, which only a fork can do. Python 3.14 no longer forks by default.
+multiprocessing.set_start_method("fork", force=True)
 multiprocessing.set_forkserver_preload(["torch"])
 
 # No client may look for real credentials or a metadata server.
