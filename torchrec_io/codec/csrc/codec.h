@@ -74,6 +74,8 @@ void start_parser(Parser *parser);
  * kind or uses a rare encoding (groups, a key twice, a value in several parts): the reference
  * engine then reads the batch, or says what is wrong with it. */
 bool parse_record(Parser *parser, const uint8_t *record, int64_t size);
+/* Follows the last record, on the same thread. */
+void finish_parsing(void);
 
 /* ---- spans.c ---- */
 

@@ -22,7 +22,7 @@
 #define CPU_HAS_CRC (getauxval(AT_HWCAP) & HWCAP_CRC32)
 #endif
 
-enum { LANE = 512 };
+enum { LANE = 512, MAX_LANES = 6 };
 
 static uint32_t slices[8][256];  /* [n][b]: the state after byte b and n zero bytes. */
 static uint32_t skips[4][256];   /* [n][b]: what LANE zero bytes make of b in byte n of a state. */
@@ -50,19 +50,22 @@ static inline uint64_t skip_lane(uint64_t crc) {
            skips[3][(crc >> 24) & 255];
 }
 
+/* The instruction takes three cycles, but one to three can start in each, so several lanes run at
+ * once. A CRC is linear, which lets the lanes be joined afterwards. */
+HARDWARE static inline uint64_t add_lanes(uint64_t crc, const uint8_t *p, int count) {
+    uint64_t lanes[MAX_LANES] = {crc};
+    for (int i = 0; i < LANE; i += 8)
+        for (int n = 0; n < count; n++) lanes[n] = CRC_WORD(lanes[n], load64(p + n * LANE + i));
+    crc = lanes[0];
+    for (int n = 1; n < count; n++) crc = skip_lane(crc) ^ lanes[n];
+    return crc;
+}
+
 HARDWARE static uint32_t hardware_crc(const uint8_t *p, size_t size) {
     uint64_t crc = ~0u;
-    /* The instruction takes three cycles but can start every cycle, so three lanes run at once.
-     * A CRC is linear, which lets the lanes be joined afterwards. */
-    for (; size >= 3 * LANE; p += 3 * LANE, size -= 3 * LANE) {
-        uint64_t second = 0, third = 0;
-        for (int i = 0; i < LANE; i += 8) {
-            crc = CRC_WORD(crc, load64(p + i));
-            second = CRC_WORD(second, load64(p + LANE + i));
-            third = CRC_WORD(third, load64(p + 2 * LANE + i));
-        }
-        crc = skip_lane(skip_lane(crc) ^ second) ^ third;
-    }
+    for (; size >= MAX_LANES * LANE; p += MAX_LANES * LANE, size -= MAX_LANES * LANE)
+        crc = add_lanes(crc, p, MAX_LANES);
+    for (; size >= 3 * LANE; p += 3 * LANE, size -= 3 * LANE) crc = add_lanes(crc, p, 3);
     for (; size >= 8; p += 8, size -= 8) crc = CRC_WORD(crc, load64(p));
     while (size--) crc = CRC_BYTE(crc, *p++);
     return ~(uint32_t)crc;

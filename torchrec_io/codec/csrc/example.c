@@ -25,7 +25,6 @@ static void copy_past_cache(uint8_t *out, const uint8_t *in, int64_t size) {
     for (out += head, in += head, size -= head; size >= 64; out += 64, in += 64, size -= 64)
         for (int i = 0; i < 4; i++)
             _mm_stream_si128((__m128i *)out + i, _mm_loadu_si128((const __m128i *)in + i));
-    _mm_sfence();
 #endif
     memcpy(out, in, size);
 }
@@ -149,6 +148,12 @@ void start_parser(Parser *p) {
         while (p->slots[slot & p->mask]) slot++;
         p->slots[slot & p->mask] = c;
     }
+}
+
+void finish_parsing(void) {
+#ifdef __SSE2__
+    _mm_sfence(); /* Other threads must see what was stored past the cache. */
+#endif
 }
 
 /* ---- Records ---- */

@@ -321,6 +321,7 @@ static PyObject *py_parse(PyObject *self, PyObject *args) {
         Py_BEGIN_ALLOW_THREADS
         ok = in_files ? !read_ranges(ranges, check, &job.parser, source[5].buf, source[5].len, &at)
                       : check_records(records, check, &job.parser) < 0;
+        finish_parsing();
         Py_END_ALLOW_THREADS
         result = ok ? report(&job) : Py_NewRef(Py_None);
     }
