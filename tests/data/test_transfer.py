@@ -97,7 +97,8 @@ def test_every_kind_of_value_arrives(links, load):
 
 
 @ALL_WAYS
-def test_a_batch_is_copied_then_waited_for_then_recorded(links, images, load):
+def test_a_batch_is_copied_then_waited_for_then_recorded(links, images, load, bundles_of):
+    bundles_of(1)
     loader = load(images, 10)
     for batch in (*loader, *loader):
         assert is_intact(batch)
@@ -123,8 +124,9 @@ def test_the_next_batch_and_no_more_is_copied_off_the_loops_thread(links, images
 @pytest.mark.parametrize("way", ["threads", "inline"])
 @pytest.mark.parametrize("kind", [tio.TFRecordDataset, tio.TFRecordStream])
 def test_large_tensors_are_parsed_straight_into_pinned_memory(
-    links, tmp_path, monkeypatch, way, kind
+    links, tmp_path, monkeypatch, way, kind, bundles_of
 ):
+    bundles_of(3)
     on_host, view = [], packing.view
     monkeypatch.setattr(packing, "view", lambda at, slot: on_host.append(slot[3]) or view(at, slot))
     assert all(map(is_intact, WAYS[way](kind(write_images(tmp_path), FEATURES), 10)))
@@ -133,13 +135,17 @@ def test_large_tensors_are_parsed_straight_into_pinned_memory(
 
 @ALL_WAYS
 @pytest.mark.parametrize("bound", [None, 2_000_000])
-def test_a_block_is_not_reused_before_its_copy_ends(links, images, monkeypatch, load, bound):
+def test_a_block_is_not_reused_before_its_copy_ends(
+    links, images, monkeypatch, load, bound, bundles_of
+):
+    bundles_of(2)
     monkeypatch.setattr(pinned, "MAX_BYTES", bound or pinned.MAX_BYTES)
     copy = Pretend.copy
 
     def copy_pageable_at_once(link, sources):  # As CUDA does.
         link.is_stalled, blocks = True, {block.data_ptr() for block in link.blocks}
-        return copy(link, [s if s.data_ptr() in blocks else s.clone() for s in sources])
+        is_pinned = [source.untyped_storage().data_ptr() in blocks for source in sources]
+        return copy(link, [s if p else s.clone() for s, p in zip(sources, is_pinned, strict=True)])
 
     monkeypatch.setattr(Pretend, "copy", copy_pageable_at_once)
     batches = list(load(images, 10))

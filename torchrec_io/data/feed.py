@@ -19,10 +19,19 @@ from .batch.rows import Lazy
 from .randomness import once
 
 
+class Stretch(NamedTuple):
+    """Which of some records a job reads. The job after it goes on where it ends."""
+
+    job_of: "Callable[[slice], Job]"
+    rows: slice
+
+
 class Job(NamedTuple):
     samples: Callable[[Allocate], Sequence[Any]]
     """Reads, checks and decodes. A sample is transformed when it is taken from the result."""
     keys: Keys
+    stretch: Stretch | None = None
+    """Set if nothing changes when it is read with its neighbours."""
 
 
 class Plan(ABC):

@@ -68,6 +68,10 @@ class Indexed(Dataset[Any], ABC):
     def _fetcher(self, indices: Array) -> Fetch:
         return lambda rows, keys, allocate: self._sound_samples(indices[rows], keys, allocate)
 
+    def _reads_batches_together(self) -> bool:
+        """Whether its jobs may have a `Stretch`."""
+        return False
+
     def _sound_samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
         if not self._replaces:
             return self._samples(indices, keys, allocate)
@@ -104,6 +108,12 @@ def fetcher(dataset: Any, indices: Array) -> Fetch:
     if _is_ours(dataset):
         return dataset._fetcher(indices)  # type: ignore[no-any-return]
     return lambda rows, keys, allocate: _fetch_foreign(dataset, indices[rows].tolist(), keys)
+
+
+def reads_batches_together(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return reads_batches_together(dataset.dataset)
+    return _is_ours(dataset) and dataset._reads_batches_together()
 
 
 def _is_ours(dataset: Any) -> bool:

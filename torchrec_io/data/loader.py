@@ -222,9 +222,7 @@ class Loader:
         if not (threads or self._workers):
             return _marking_last(send(item)[0] for item in items)
         # One at a time, so that the device holds only this batch and the next.
-        return sender.map(
-            (partial(send, *marked) for marked in _marking_last(items)), depth=1, bursts=False
-        )
+        return sender.map((partial(send, *marked) for marked in _marking_last(items)), depth=1)
 
 
 def _default_threads() -> int:

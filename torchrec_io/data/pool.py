@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -18,7 +18,6 @@ from ..storage.threads import Helpers
 
 _T = TypeVar("_T")
 _END = object()
-_BURST_SECONDS, _MAX_BURST = 0.005, 6
 _CLOSE_SECONDS, _PAUSE_SECONDS = 1, 10
 
 
@@ -32,15 +31,10 @@ class Pool:
         self._requests: SimpleQueue[SimpleQueue[Any]] = SimpleQueue()
         self._replies: deque[SimpleQueue[Any]] = deque()
         self._threads: list[threading.Thread] = []
-        self._job_seconds, self._extra = _BURST_SECONDS, 0  # A running mean; jobs beyond `depth`.
         self.helpers = Helpers(self._submit, threads, self._lend_a_hand)
 
-    def map(self, jobs: Iterator[Callable[[], _T]], depth: int, bursts: bool) -> Iterator[_T]:
-        """Start the threads, once, and give each job's result, with up to `depth` under way.
-
-        Waking the loop costs a fifth of a quick job. With `bursts`, more of those are under way,
-        and a loop that has to wait sleeps until several are done.
-        """
+    def map(self, jobs: Iterator[Callable[[], _T]], depth: int) -> Iterator[_T]:
+        """Start the threads, once, and give each job's result, with up to `depth` under way."""
         with interrupts_held():
             for _ in range(self.helpers.width):
                 self._threads.append(threading.Thread(None, self._work, "torchrec_io", daemon=True))
@@ -48,22 +42,19 @@ class Pool:
         for _ in range(depth):
             self._request()
         self._tasks.put(partial(self._take_turn, jobs))
-        return self._results(depth, bursts)
+        return self._results()
 
-    def _results(self, depth: int, bursts: bool) -> Iterator[Any]:
+    def _results(self) -> Iterator[Any]:
         while not self._is_closed:
             if os.getpid() != self._pid:
                 raise RuntimeError("A fork has no copy of a running loop's threads. Start another.")
-            if bursts and self._replies[0].empty():
-                self._await_burst(depth)
             result, error = self._replies[0].get()
             self._replies.popleft()
             if error is not None:
                 raise error
             if result is _END:
                 return
-            if len(self._replies) < depth + self._extra:
-                self._request()
+            self._request()
             yield result
             del result
 
@@ -81,16 +72,6 @@ class Pool:
             if threading.current_thread() not in self._threads and not sys.is_finalizing():
                 while self._threads:
                     self._threads.pop().join(deadline - time.monotonic())
-
-    def _await_burst(self, depth: int) -> None:
-        count = min(int(_BURST_SECONDS / self._job_seconds), _MAX_BURST)
-        self._extra = count if count > 1 else 0
-        while len(self._replies) < depth + self._extra:
-            self._request()
-        if count > 1:
-            with suppress(Empty):
-                last = self._replies[count - 1]
-                last.put(last.get(timeout=_BURST_SECONDS))
 
     def _request(self) -> None:
         self._replies.append(reply := SimpleQueue[Any]())
@@ -126,18 +107,13 @@ class Pool:
         reply = self._requests.get()
         with _busy[threading.get_ident()]:
             try:
-                try:
-                    job = None if self._is_closed else next(jobs, None)
-                finally:  # After the end too, since the loop may be waiting for a whole burst.
-                    self._tasks.put(partial(self._take_turn, jobs))
-                began = time.perf_counter()
-                result = job() if job else _END
+                job = None if self._is_closed else next(jobs, None)
                 if job:
-                    self._job_seconds += (time.perf_counter() - began - self._job_seconds) / 4
-                reply.put((result, None))
+                    self._tasks.put(partial(self._take_turn, jobs))
+                reply.put((job() if job else _END, None))
             except BaseException as error:
                 reply.put((None, error))
-            job = result = None
+            job = None
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ..plan.sharding import Balance, Share
 from ..plan.state import Pass
 from ..storage.threads import Helpers
 from . import indexed
-from .feed import Feed, Job, Plan, interleaved
+from .feed import Feed, Job, Plan, Stretch, interleaved
 from .randomness import once
 from .ranks import Ranks
 
@@ -134,7 +134,15 @@ class Sampler(_Numbered):
             key = order.key("order", self.seed, this.epoch)
             indices = order.permute(positions, len(self.dataset), key)
         key = order.key("samples", self.seed, this.epoch)
-        return partial(_job, indexed.fetcher(self.dataset, indices), indices, key)
+        job_of = partial(_job, indexed.fetcher(self.dataset, indices), indices, key)
+        if not (self.batch_size and indexed.reads_batches_together(self.dataset)):
+            return job_of
+
+        def with_stretch(rows: slice) -> Job:
+            samples, keys, _ = job_of(rows)
+            return Job(samples, keys, Stretch(job_of, rows))
+
+        return with_stretch
 
 
 @dataclass

@@ -21,6 +21,7 @@ from . import randomness
 from .batch import batcher
 from .batch.collate import Collate
 from .batch.rows import made, realised
+from .bundles import Bundler, Planned, read_together
 from .feed import Feed, Job
 from .pool import Pool, interrupts_held
 from .transfer import handoff, torch_compat
@@ -55,17 +56,23 @@ class Work(IterableDataset[Any]):
 
     def in_threads(self, pool: Pool | None, prefetch: int, to: Transfer | None) -> Iterator[Item]:
         """Without a pool, the work is done by whoever asks for an item."""
+        allocate = to.allocate if to else memory.empty
 
-        def run(items: Callable[[Allocate], Iterator[Item]]) -> Iterator[Item]:
-            if to is None:
-                return items(memory.empty)
-            return (item._replace(content=to.stage(item.content)) for item in items(to.allocate))
+        def run(bundle: list[Planned]) -> Iterator[Item]:
+            jobs, positions = zip(*bundle, strict=True)
+            for job, places in zip(read_together(jobs, allocate), positions, strict=True):
+                for item in self._items(0, job, places, allocate):
+                    yield item._replace(content=to.stage(item.content)) if to else item
 
         if pool is None:
-            return chain.from_iterable(map(run, self._jobs(0, NO_HELPERS)))
-        jobs = (partial(_until_error, run(items)) for items in self._jobs(0, pool.helpers))
+            return chain.from_iterable(run([planned]) for planned in self._plan(0, NO_HELPERS))
+        bundler = Bundler()
+        tasks = (
+            partial(bundler.timed, lambda bundle: _until_error(run(bundle)), bundle)
+            for bundle in bundler.bundles(self._plan(0, pool.helpers))
+        )
         # The Loader holds one more, to know whether a batch is the last.
-        return chain.from_iterable(pool.map(jobs, pool.helpers.width + prefetch - 1, bursts=True))
+        return chain.from_iterable(pool.map(tasks, pool.helpers.width + prefetch - 1))
 
     def in_workers(self, prefetch: int, stack: ExitStack) -> Iterator[Item]:
         loader = DataLoader(
@@ -93,20 +100,20 @@ class Work(IterableDataset[Any]):
         assert info is not None
         # A fork has the modes of the thread that it came from.
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            for items in self._jobs(info.id, NO_HELPERS):
-                for item in items(handoff.allocator()):
+            for job, places in self._plan(info.id, NO_HELPERS):
+                for item in self._items(info.id, job, places, handoff.allocator()):
                     keys = randomness.portable(item.keys) if self.defers_transform else None
                     yield item.content, item.worker, as_tuples(item.place), keys
 
-    def _jobs(self, turn: int, helpers: Helpers) -> Iterator[Callable[[Allocate], Iterator[Item]]]:
+    def _plan(self, turn: int, helpers: Helpers) -> Iterator[Planned]:
         worker, position = self.starts[turn]
-        plan = self.feed.plan(Pass(self.epoch, 0, worker, len(self.starts)), position, helpers)
-        for job, positions in plan.jobs():
-            yield partial(self._items, job, worker, positions)
+        this = Pass(self.epoch, 0, worker, len(self.starts))
+        yield from self.feed.plan(this, position, helpers).jobs()
 
     def _items(
-        self, job: Job, worker: int, places: Sequence[Any], allocate: Allocate
+        self, turn: int, job: Job, places: Sequence[Any], allocate: Allocate
     ) -> Iterator[Item]:
+        worker = self.starts[turn][0]
         seeds = get_worker_info() is not None
         if seeds:
             _seed(job.keys)

@@ -26,6 +26,10 @@ class Flat:
     def __getitem__(self, row: int) -> Array:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
+    def part(self, rows: slice) -> "Flat":
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        return Flat(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
 
 Values: TypeAlias = Array | Flat | list[Any]
 """Which of the three it is depends on the data. A spec's `_batch` gives the one it promises."""

@@ -34,7 +34,8 @@ class SampleMaker:
             self._decoder = BareDecoder(features)
         elif features is not bytes:
             self._decoder = SpecDecoder(features)  # type: ignore[arg-type]
-        fields = [] if features is None or features is bytes else flatten(features)  # type: ignore[arg-type]
+        self.has_specs = features is not None and features is not bytes
+        fields = flatten(features) if self.has_specs else []  # type: ignore[arg-type]
         self.can_be_undecodable = any(_holds_encoded_values(field.spec) for field in fields)
 
     @property

@@ -2,7 +2,9 @@
 
 import threading
 import weakref
+from bisect import bisect
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +15,12 @@ from .gpu import Link
 
 MAX_BYTES = 1 << 32
 _MIN_BLOCK = 1 << 12
+_address = attrgetter("address")
 
 
 class _Block:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self.array = tensor, tensor.numpy()
+        self.tensor, self.array, self.address = tensor, tensor.numpy(), tensor.data_ptr()
         self.lease: Callable[[], Array | None] = lambda: None
         self.event: Any = None  # Follows the last copy from it.
 
@@ -41,7 +44,7 @@ class Pinned:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._by_size: dict[int, list[_Block]] = {}
-        self._by_address: dict[int, _Block] = {}
+        self._by_address: list[_Block] = []  # Replaced whole, so that `adopt` needs no lock.
         self._lock = threading.Lock()
         self.nbytes = 0
 
@@ -56,16 +59,20 @@ class Pinned:
             if block is None:
                 block = _Block(self._link.pinned(capacity))
                 self._by_size.setdefault(capacity, []).append(block)
-                self._by_address[block.tensor.data_ptr()] = block
+                self._by_address = sorted([*self._by_address, block], key=_address)
                 self.nbytes += capacity
             array = memory.view_of(block.array, size)
             block.lease, block.event = weakref.ref(array), None
         return Buffer(block.tensor[:size], block, array), array
 
     def adopt(self, tensor: torch.Tensor) -> Buffer | None:
-        """Return the buffer that a tensor fills the beginning of, if it lies in a block."""
-        block = self._by_address.get(tensor.data_ptr())
-        return Buffer(block.tensor[: tensor.nbytes], block, tensor) if block else None
+        """Return the buffer that a tensor fills, if it lies in a block."""
+        address, blocks = tensor.data_ptr(), self._by_address
+        if at := bisect(blocks, address, key=_address):
+            block = blocks[at - 1]
+            if (start := address - block.address) < len(block.array):
+                return Buffer(block.tensor[start : start + tensor.nbytes], block, tensor)
+        return None
 
     def _is_free(self, block: _Block) -> bool:
         return block.lease() is None and (not block.event or self._link.has_passed(block.event))
