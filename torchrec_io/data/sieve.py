@@ -17,7 +17,8 @@ import numpy as np
 from ..codec.interface import Allocate, Array
 from ..errors import TFRecordError
 from ..plan.windows import Windows
-from ..records.batch import Records, Scattered
+from ..records.batch import Records
+from ..records.scattered import Scattered
 from ..storage.threads import Ahead, Helpers
 from . import bad_samples
 from .batch.rows import Lazy, Row, Transform, apply, plain, with_specs

@@ -16,8 +16,9 @@ import numpy as np
 
 from ..codec.interface import Array
 from ..errors import CorruptRecordError
-from ..records.batch import Records, Scattered, join
+from ..records.batch import Records
 from ..records.cursor import Cursor, Piece, Shards
+from ..records.scattered import Scattered, join
 from ..storage.progress import Progress
 from ..storage.threads import FOR_REQUESTS, Helpers
 from . import order

@@ -11,7 +11,6 @@ from ..codec.interface import (
     FOOTER,
     FRAMING,
     HEADER,
-    NO_DATA,
     Allocate,
     Array,
     Check,
@@ -119,54 +118,6 @@ class Records:
             f"{self.place(i)}: the index has a record of {expected:,} bytes here, but the file has "
             f"{found}. If the file was rewritten, run build_index again. Otherwise: {WAY_OUT}"
         )
-
-
-class Scattered(Records):
-    """Records in several buffers. They are copied into one when they are first used."""
-
-    def __init__(self, buffers: list[Array], owners: Array, table: Array, names: Sequence[str]):
-        super().__init__(NO_DATA, table, names)
-        self.buffers, self.owners = buffers, owners
-
-    @classmethod
-    def of(cls, parts: Sequence[Records]) -> "Scattered":
-        buffers: list[Array] = []
-        owners = []
-        for part in parts:
-            if isinstance(part, Scattered) and part.buffers:
-                owners.append(part.owners + len(buffers))
-                buffers += part.buffers
-            else:
-                owners.append(np.full(len(part), len(buffers), np.int64))
-                buffers.append(part.data)
-        table = np.concatenate([part.table for part in parts], axis=1)
-        return cls(buffers, np.concatenate(owners), table, parts[0].names)
-
-    def __getitem__(self, which: slice | Array) -> Records:
-        if not self.buffers:
-            return super().__getitem__(which)
-        table = np.ascontiguousarray(self.table[:, which])
-        chosen = Scattered(self.buffers, self.owners[which].copy(), table, self.names)
-        chosen.pending = self.pending
-        return chosen
-
-    def _source(self) -> InMemory | InFiles:
-        self._gather()
-        return super()._source()
-
-    def load(self) -> None:
-        self._gather()
-        super().load()
-
-    def _gather(self) -> None:
-        if self.buffers:
-            room = room_for(self)
-            codec.active().collect(self.buffers, self.owners, self.starts, self.ends, room.data)
-            self.data, self.table, self.buffers = room.data, room.table, []
-
-
-def join(parts: Sequence[Records]) -> Records:
-    return parts[0] if len(parts) == 1 else Scattered.of(parts)
 
 
 def room_for(records: Records) -> Records:

@@ -15,10 +15,11 @@ from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.patterns import Selection
 from ..storage.threads import Ahead, Helpers, each_file
-from .batch import WAY_OUT, Records, Scattered
+from .batch import WAY_OUT, Records
 from .index.checks import refuse_if_cut
 from .index.format import Index
 from .scanner import Scanner
+from .scattered import Scattered
 
 _LARGE = 1 << 20  # A remote record of this size takes longer to download than a request does.
 
