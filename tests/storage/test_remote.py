@@ -315,6 +315,11 @@ def test_any_answer_about_a_missing_index_means_that_there_is_none(server):
     assert ids(tio.TFRecordDataset(f"{server.url}/data/part-00000", ID)) == ALL[:150]
 
 
+def test_an_index_that_cannot_be_uploaded_says_so_once(server):
+    with pytest.raises(PermissionError, match=r"^Cannot write \S+: PermissionError: HTTP is read-"):
+        tio.build_index(f"{server.url}/data/part-00000")
+
+
 def test_a_password_that_breaks_its_url_is_not_repeated(server):
     with pytest.raises(ValueError, match="Percent-encode") as caught:
         tio.TFRecordStream(server.url.replace("//", "//user:hunter/2@"))

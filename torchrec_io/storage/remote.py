@@ -111,7 +111,10 @@ class RemotePath(Location):
         return [self._child(name, found[name]) for name in sorted(found)] or None
 
     def write(self, content: bytes) -> None:
-        self.store.call(self.name, lambda: self.store.write(self.url, content))
+        try:
+            self.store.call(self.name, lambda: self.store.write(self.url, content))
+        except OSError as error:  # The caller says what was being done.
+            raise type(error)(str(error).removeprefix(f"Cannot read {self.name}: ")) from None
 
 
 class RemoteFile(Source):
