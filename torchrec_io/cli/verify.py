@@ -14,7 +14,7 @@ from operator import itemgetter
 from typing import Any
 
 from ..errors import CorruptRecordError, TFRecordError
-from ..records.batch import WAY_OUT, Records
+from ..records.batch import Records, without_advice
 from ..records.index.checks import refuse_if_cut
 from ..records.scanner import Scanner
 from ..storage.files import Source
@@ -65,7 +65,7 @@ def _verify(
         result["decoded"] = Counter(images=0, tensors=0)
 
     def note(error: Exception | str, record: int, offset: int) -> None:
-        message = str(error).removesuffix(WAY_OUT).rstrip()
+        message = without_advice(error)
         result["damage"].append({"record": record, "offset": offset, "message": message})
 
     def decode(records: Records, decodables: Decodables) -> None:

@@ -12,6 +12,9 @@ def use_hardware_crc(hardware: bool, /) -> bool:
 def scan(data: Array, ends: Array, /) -> int:
     """Store the ends of the records that `data` begins with, and return how many."""
 
+def scan_cached(path: bytes, offset: int, file_size: int, max_bytes: int, ends: Array, /) -> int:
+    """Like `scan`, for records from `offset` on that the page cache holds."""
+
 def check(data: Array, starts: Array, ends: Array, check: int, /) -> int:
     """Return the first record that fails the check, or -1."""
 

@@ -18,6 +18,7 @@ FRAMING = HEADER + FOOTER
 
 # What `Engine.read` returns, besides an errno.
 READ_OK, READ_CHANGED, READ_DAMAGED = 0, -1, -2
+NOT_OPEN = -1
 
 
 class Check(IntEnum):
@@ -85,10 +86,15 @@ class FileTable:
     def __init__(self, files: Iterable[tuple[str, int, int]]) -> None:
         paths, stamps = bytearray(), []
         for path, size, mtime_ns in files:
-            stamps.append((len(paths), size, mtime_ns))
+            stamps.append((len(paths), size, mtime_ns, NOT_OPEN))
             paths += os.fsencode(path) + b"\0"
         self.paths = bytes(paths)
-        self.stamps = np.array(stamps, np.int64)
+        self.stamps = np.array(stamps, np.int64).reshape(-1, 4)
+
+    @property
+    def descriptors(self) -> Array:
+        """Where a file is already open, an engine may read through this, and leaves it open."""
+        return self.stamps[:, 3]
 
     def path(self, file: int) -> str:
         start = int(self.stamps[file, 0])
@@ -160,6 +166,12 @@ class Engine(Protocol):
     def scan(self, data: Array, limit: int) -> Array:
         """Return the ends of up to `limit` whole records with sound headers at the start."""
 
+    def scan_cached(self, table: FileTable, offset: int, limit: int, max_bytes: int) -> Array:
+        """Like `scan`, from an offset in the table's first file, and reading only headers.
+
+        It stops once the records reach `max_bytes`, and at one that may not be in the page cache.
+        """
+
     def check(self, data: Array, starts: Array, ends: Array, level: Check) -> int | None:
         """Return the first record that fails the check."""
 
@@ -168,8 +180,7 @@ class Engine(Protocol):
     ) -> tuple[int, int]:
         """Read and check ranges, end to end into `out`. Return a status, and the range it is of.
 
-        Only a few files are open at a time, and none after the call. So any number of them can be
-        read, and nothing is left to share across a fork.
+        It opens only a few files at a time, and closes them, so any number can be read.
         """
 
     def gather(self, data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:

@@ -43,6 +43,12 @@ def scan(data: Array, limit: int) -> Array:
     return ends[: _native.scan(data, ends)]
 
 
+def scan_cached(table: FileTable, offset: int, limit: int, max_bytes: int) -> Array:
+    ends = np.empty(limit, np.int64)
+    path, size = table.paths[: table.paths.index(0)], int(table.stamps[0, 1])
+    return ends[: _native.scan_cached(path, offset, size, max_bytes, ends)]
+
+
 def check(data: Array, starts: Array, ends: Array, level: Check) -> int | None:
     bad = _native.check(data, starts, ends, level)
     return None if bad < 0 else bad

@@ -85,6 +85,10 @@ def scan(data: Array, limit: int) -> Array:
     return np.array(ends, np.int64)
 
 
+def scan_cached(table: FileTable, offset: int, limit: int, max_bytes: int) -> Array:
+    return np.empty(0, np.int64)  # It cannot tell what is cached.
+
+
 def check(data: Array, starts: Array, ends: Array, level: Check) -> int | None:
     for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
         if not _is_sound(data[start:end], level):
@@ -114,7 +118,7 @@ def read(
                 now = os.fstat(file.fileno())
         except OSError as error:
             return error.errno or errno.EIO, ranges[0]
-        _, size, mtime_ns = table.stamps[number].tolist()
+        _, size, mtime_ns, _ = table.stamps[number].tolist()
         if size not in (-1, now.st_size) or mtime_ns not in (-1, now.st_mtime_ns):
             return READ_CHANGED, ranges[0]
         if status != READ_OK:

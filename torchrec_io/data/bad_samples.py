@@ -1,12 +1,11 @@
 """What `on_error` does about a damaged record, or a value that cannot be decoded."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
 from ..errors import CorruptRecordError, TFRecordError, UndecodableError
-from ..records.batch import WAY_OUT
+from ..records.batch import warn_of, without_advice
 from .batch.rows import Lazy
 
 _T = TypeVar("_T")
@@ -25,18 +24,10 @@ def attempt(make: Callable[[], _T]) -> _T | TFRecordError:
         return error
 
 
-def warn(action: str, error: TFRecordError) -> None:
-    warnings.warn(f"{action}: {_without_advice(error)}", stacklevel=1)
-
-
-def _without_advice(error: TFRecordError) -> str:
-    return str(error).removesuffix(WAY_OUT).rstrip()
-
-
 def too_many(last: TFRecordError) -> TFRecordError:
     cause = "data is damaged" if isinstance(last, CorruptRecordError) else "spec is wrong"
     return type(last)(
-        f"{_without_advice(last)} So are the other samples that were tried, "
+        f"{without_advice(last)} So are the other samples that were tried, "
         f"up to {MAX_RUN} in a row, so the {cause} and on_error does not pass over them."
     )
 
@@ -64,5 +55,5 @@ def replacing(
         else:
             raise too_many(errors[0])
         if errors:
-            warn(action, errors[0])
+            warn_of(action, errors[0])
     return Lazy(lambda row: singles[row][0], count)

@@ -17,7 +17,7 @@ import numpy as np
 from ..codec.interface import Allocate, Array
 from ..errors import TFRecordError
 from ..plan.windows import Windows
-from ..records.batch import Records
+from ..records.batch import Records, warn_of
 from ..records.scattered import Scattered
 from ..storage.threads import Ahead, Helpers
 from . import bad_samples
@@ -94,7 +94,7 @@ class Sieve(Plan):
                 self._bad_in_a_row += 1
                 if self._bad_in_a_row == bad_samples.MAX_RUN:
                     raise bad_samples.too_many(outcome)
-                bad_samples.warn("Skipped", outcome)
+                warn_of("Skipped", outcome)
                 continue
             self._bad_in_a_row = 0
             if outcome is not None:

@@ -9,6 +9,7 @@ from ..records.batch import Records
 from ..records.cursor import Piece, Shards
 from ..records.index.find import Indexer
 from ..records.index.format import Index
+from ..records.scattered import ShardReader
 from ..storage.patterns import Selection
 from ..storage.threads import FOR_REQUESTS, NO_HELPERS, Helpers
 from . import order, sharding
@@ -123,9 +124,8 @@ class Router:
     def _follow(self, route: Route, position: Any, helpers: Helpers) -> Windows:
         sources = self.selection.shards
         names = [source.name for source in sources]
-        shards = Shards(
-            self.selection, names, self.indexes, self.max_record_bytes, self.skips, self.verify
-        )
+        limit, reader = self.max_record_bytes, ShardReader(sources)
+        shards = Shards(self.selection, names, self.indexes, limit, self.skips, self.verify, reader)
         is_remote = any(source.location.is_remote for source in sources)
         return Windows(shards, route, position, FOR_REQUESTS if is_remote else helpers)
 

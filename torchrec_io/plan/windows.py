@@ -18,7 +18,7 @@ from ..codec.interface import Array
 from ..errors import CorruptRecordError
 from ..records.batch import Records
 from ..records.cursor import Cursor, Piece, Shards
-from ..records.scattered import Scattered, join
+from ..records.scattered import join
 from ..storage.progress import Progress
 from ..storage.threads import FOR_REQUESTS, Helpers
 from . import order
@@ -64,8 +64,6 @@ class Window(NamedTuple):
     records: Records
     start: Mark
     end: Mark
-    is_hollow: bool
-    """Whether the bytes of its large records are still to be read."""
 
 
 @dataclass
@@ -100,12 +98,13 @@ class _Filler:
             -(-route.window_records // route.interleave),
             -(-route.window_bytes // route.interleave),
         )
-        self._is_lazy = False
+        self._is_first_remote = False
         self._begin()
 
     @property
-    def _is_hollow(self) -> bool:
-        return self._is_lazy or self._consumed > 0
+    def _is_lazy(self) -> bool:
+        """Whether to leave the coming window's bytes for the jobs to read."""
+        return self._is_first_remote or self._consumed > 0
 
     def _begin(self) -> None:
         cursors = tuple((piece, cursor.position) for piece, cursor in self._cursors)
@@ -126,13 +125,12 @@ class _Filler:
             parts = cursor.take(
                 min(self._turn[0], most - self._count, wanted),
                 min(self._turn[1], most_bytes - self._bytes),
-                hollow=self._is_hollow,
+                self._is_lazy,
             )
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
-            if (
-                self._helpers is FOR_REQUESTS
-            ):  # A local read is best parsed by the core that made it.
+            # A local read is best parsed by the core that made it.
+            if self._helpers is FOR_REQUESTS:
                 self._read_ahead(self._helpers.width)
             self._turns.append(parts)
             for part in parts:
@@ -153,7 +151,7 @@ class _Filler:
                 self._coming[piece] = Cursor(self._shards, self._pieces[piece])
             cursors.append(self._coming[piece])
         for cursor in cursors:
-            cursor.read_ahead(*self._turn, self._is_hollow, self._helpers)
+            cursor.read_ahead(*self._turn, self._is_lazy, self._helpers)
 
     def _open_cursors(self) -> bool:
         route, own = self._route, len(self._route.pieces)
@@ -178,7 +176,7 @@ class _Filler:
 
         Its order depends only on its records' sizes, so large ones are taken by their headers.
         """
-        route, self._is_lazy = self._route, True
+        route, self._is_first_remote = self._route, True
         with Progress("Filling the shuffle buffer", route.window_bytes) as bar:
             for percent in range(1, 101):
                 self.fill(percent / 100)
@@ -194,13 +192,11 @@ class _Filler:
         records, ranking = join(parts), self._ranking()
         if ranking is not None:
             records = records[ranking]
-        if 0 < self._consumed < len(records) and not self._is_lazy:
-            self._shards.fill_hollow(Scattered.of([records[self._consumed :]]))
         start, self._consumed = self._start, max(0, self._consumed - len(records))
         self._number += 1
         self._begin()
-        is_hollow, self._is_lazy = self._is_lazy, False
-        return Window(records, start, self._start, is_hollow)
+        self._is_first_remote = False
+        return Window(records, start, self._start)
 
     def _ranking(self) -> Array | None:
         if self._route.shuffle_key is not None:
@@ -220,7 +216,6 @@ class Windows:
         self._filler = _Filler(shards, route, start, helpers)
         self._fills_early = route.shuffle_key is not None
         self._is_remote = any(shard.location.is_remote for shard in shards.selection.shards)
-        self._shards = shards
         self._window: Window | None = None
         self._size = 0  # Of the window.
         self._first = self._handed_out = start.handed_out  # The stretch of it that is not yet cut.
@@ -273,10 +268,7 @@ class Windows:
 
     def _set_aside(self) -> None:
         if self._window is not None and self._first < self._handed_out:
-            part = self._window.records[self._first : self._handed_out]
-            if self._window.is_hollow:
-                self._shards.fill_hollow(Scattered.of([part]))
-            self._parts.append(part)
+            self._parts.append(self._window.records[self._first : self._handed_out])
             self._first = self._handed_out
 
     def _next_window(self) -> bool:

@@ -1,5 +1,6 @@
 """Records in memory, each knowing where it came from."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ WAY_OUT = (
     "`torchrec-io verify` lists every damaged place."
 )
 
+_SCRATCH = 1 << 18
 
 START, END, FILE, NUMBER, OFFSET = ROWS = range(5)
 
@@ -125,7 +127,21 @@ def room_for(records: Records) -> Records:
     table, sizes = records.table.copy(), records.sizes
     np.cumsum(sizes, out=table[END])
     table[START] = table[END] - sizes
-    return Records(memory.empty_bytes(int(table[END, -1:].sum())), table, records.names)
+    return Records(memory.empty_bytes(int(sizes.sum())), table, records.names)
+
+
+def scratch_for(count: int, largest: int) -> Array:
+    """Return the scratch space for `InFiles`: for the largest record, or for many small ones."""
+    return memory.empty_bytes(max(largest, min(_SCRATCH, largest * count)))
+
+
+def warn_of(action: str, error: TFRecordError) -> None:
+    """Say what `on_error` has done about a record."""
+    warnings.warn(f"{action}: {without_advice(error)}", stacklevel=1)
+
+
+def without_advice(error: Exception | str) -> str:
+    return str(error).removesuffix(WAY_OUT).rstrip()
 
 
 def too_large(where: str, length: int, limit: int) -> TFRecordError:

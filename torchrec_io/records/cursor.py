@@ -1,25 +1,22 @@
 """Reading one stretch of one shard, in order."""
 
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
 
 from ..codec.interface import Array
 from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.patterns import Selection
-from ..storage.threads import Ahead, Helpers, each_file
-from .batch import WAY_OUT, Records
+from ..storage.threads import Ahead, Helpers
+from .batch import Records, warn_of
 from .index.checks import refuse_if_cut
 from .index.format import Index
 from .scanner import Scanner
-from .scattered import Scattered
+from .scattered import Scattered, ShardReader
 
 _LARGE = 1 << 20  # A remote record of this size takes longer to download than a request does.
 
@@ -44,25 +41,14 @@ class Shards:
     max_record_bytes: int
     skip_damage: bool
     verify: bool
+    reader: ShardReader
 
-    def can_be_hollow(self, shard: int) -> bool:
+    def can_wait(self, shard: int) -> bool:
         """Whether records can be taken by their headers alone, and their bytes fetched later."""
         source = self.selection.shards[shard]
         if self.skip_damage or detect(source.head):
             return False
         return not source.location.is_remote or (payload_length(source.head) or 0) >= _LARGE
-
-    def fill_hollow(self, records: Scattered) -> None:
-        hollow = set(filter(self.can_be_hollow, set(records.files.tolist())))
-        rows = records.owners, records.starts, records.ends, records.files, records.offsets
-
-        def fill(row: list[int]) -> None:
-            owner, start, end, shard, offset = row
-            if shard in hollow:
-                self.selection.shards[shard].read_into(records.buffers[owner][start:end], offset)
-
-        is_remote = any(self.selection.shards[shard].location.is_remote for shard in hollow)
-        each_file(fill, np.transpose(rows).tolist(), is_remote)
 
     def count(self, shard: int) -> int | None:
         if self.selection.counts is not None:
@@ -87,7 +73,7 @@ class Cursor:
         self.position = Place(*position) if position else None
         self.ended = False
 
-    def read_ahead(self, count: int, max_bytes: int, hollow: bool, helpers: Helpers) -> None:
+    def read_ahead(self, count: int, max_bytes: int, is_lazy: bool, helpers: Helpers) -> None:
         """Have a helper open the shard, and read and inflate for the next `take`."""
 
         def read() -> Scanner:
@@ -95,7 +81,8 @@ class Cursor:
             wanted = count * self._piece.sharers
             if self._piece.stop is not None:
                 wanted = min(wanted, self._piece.stop - scanner.number)
-            if not (hollow and self._shards.can_be_hollow(self._piece.shard)):
+            can_wait = self._shards.can_wait(self._piece.shard)
+            if not (can_wait and (is_lazy or scanner.seems_cached)):
                 scanner.read_ahead(wanted, max_bytes)
             elif scanner.source.location.is_remote:
                 scanner.read_headers_ahead(wanted, max_bytes * self._piece.sharers)
@@ -103,13 +90,15 @@ class Cursor:
 
         self._reading = self._reading or Ahead(read, helpers)
 
-    def take(self, count: int, max_bytes: int, hollow: bool) -> list[Records]:
-        """Return `count` records: fewer if they reach `max_bytes`, or if the piece ends."""
+    def take(self, count: int, max_bytes: int, is_lazy: bool) -> list[Records]:
+        """Return `count` records: fewer if they reach `max_bytes`, or if the piece ends.
+
+        `is_lazy` says that their bytes are better left until they are used, if they can wait.
+        """
         if self._reading is not None:
             self._scanner, self._reading = self._reading.result(), None
         scanner = self._scanner = self._scanner or self._open()
-        shard, _, stop, sharers, turn = self._piece
-        take = scanner.take_hollow if hollow and self._shards.can_be_hollow(shard) else scanner.take
+        _, _, stop, sharers, turn = self._piece
         parts = []
         while count > 0 and max_bytes > 0 and not self.ended:
             # Up to and including this reader's last wanted record.
@@ -117,21 +106,22 @@ class Cursor:
             if stop is not None:
                 wanted = min(wanted, stop - scanner.number)
             try:
-                records = take(wanted, max_bytes, self._shards.names, shard) if wanted > 0 else None
+                records = self._next(scanner, wanted, max_bytes, is_lazy) if wanted > 0 else None
             except CorruptRecordError as error:
                 self._pass_over(scanner, error)
                 continue
             if records is None:
                 self._end(scanner)
                 continue
-            if sharers > 1:  # Copied, so as not to hold the others' records in memory.
-                first = (turn - int(records.numbers[0])) % sharers
-                records = Scattered.of([records[first::sharers]])
-                records.load()
+            if sharers > 1:
+                records = records[(turn - int(records.numbers[0])) % sharers :: sharers]
+                if len(records.data):  # Copied, so as not to hold the others' records in memory.
+                    records = Scattered.of([records])
+                    records.load()
             if self._shards.skip_damage and self._shards.verify:
                 good, damaged = records.sift()
                 for i in damaged:
-                    _warn(records.damage(i))
+                    warn_of("Skipped", records.damage(i))
                 records = good
             if len(records):
                 parts.append(records)
@@ -140,6 +130,16 @@ class Cursor:
             self._end(scanner)
         self.position = Place(scanner.number, scanner.offset)
         return parts
+
+    def _next(self, scanner: Scanner, count: int, max_bytes: int, is_lazy: bool) -> Records | None:
+        shards, shard = self._shards, self._piece.shard
+        if (is_lazy or scanner.seems_cached) and shards.can_wait(shard):
+            records = scanner.take_cached(count, max_bytes, shards.names, shard)
+            if records is None and is_lazy:
+                records = scanner.take_headers(count, max_bytes, shards.names, shard)
+            if records is not None:
+                return Scattered.unread(records, shards.reader)
+        return scanner.take(count, max_bytes, shards.names, shard)
 
     def _open(self) -> Scanner:
         shard, start = self._piece[:2]
@@ -173,7 +173,7 @@ class Cursor:
     def _warn_or_raise(self, error: CorruptRecordError) -> None:
         if not self._shards.skip_damage:
             raise error
-        _warn(error)
+        warn_of("Skipped", error)
 
     def _pass_over(self, scanner: Scanner, error: CorruptRecordError) -> None:
         if not self._shards.skip_damage:
@@ -185,7 +185,7 @@ class Cursor:
         if self._piece.stop is not None and (known := self._offsets(0, sys.maxsize)) is not None:
             scanner.number = max(scanner.number, int(known[:-1].searchsorted(scanner.offset)))
         if is_own:
-            _warn(error)
+            warn_of("Skipped", error)
 
     def _end(self, scanner: Scanner) -> None:
         """Finish, checking the count that the plan relied on against the file."""
@@ -216,7 +216,3 @@ class Cursor:
             f"{place(scanner.source.name, scanner.number, scanner.offset)}: the file has {found} "
             f"records, but its index says {count}. Restore the file, or run build_index again."
         )
-
-
-def _warn(error: CorruptRecordError) -> None:
-    warnings.warn(f"Skipped: {str(error).removesuffix(WAY_OUT).rstrip()}", stacklevel=1)

@@ -5,19 +5,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..codec import memory
 from ..codec.interface import FRAMING, NO_DATA, Array, Check, InFiles, InMemory
 from ..errors import CorruptRecordError
 from ..storage.patterns import Selection
 from ..storage.threads import each_file
-from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, Records, room_for, too_large
+from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, Records, room_for, scratch_for, too_large
 from .index.find import Indexer
 from .index.offsets import Offsets, healing
 from .sources import Copying, Sources
 
 _T = TypeVar("_T")
-
-_SCRATCH = 1 << 18
 
 
 class Reader:
@@ -122,13 +119,8 @@ class Located(Records):
             self.load()
             return super()._source()
         self._reader._admit(self, self._largest)
-        sizes = self.ends
-        size = max(
-            min(self._largest, self._reader._limit + FRAMING),
-            min(_SCRATCH, self._largest * len(sizes)),
-        )
-        offsets = sources.local_offsets(self)
-        return InFiles(sources.table, self.files, offsets, sizes, memory.empty_bytes(size))
+        scratch = scratch_for(len(self), min(self._largest, self._reader._limit + FRAMING))
+        return InFiles(sources.table, self.files, sources.local_offsets(self), self.ends, scratch)
 
     def load(self) -> None:
         if not self.pending:

@@ -11,13 +11,15 @@ from ..codec.interface import FRAMING, HEADER, NO_DATA, Array
 from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
 from ..storage import compression, kinds
-from ..storage.files import Source
+from ..storage.files import LocalFile, Source
 from . import resync
 from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, WAY_OUT, Records, too_large
 
 MAX_RECORD_BYTES = 2**31
 
 _SEARCH = 1 << 24  # How far past a damaged header to look at once.
+_WORTH_A_CALL = 1 << 14  # Smaller records are read more quickly many at a time.
+_MAX_CACHED = 4096
 
 
 class Scanner:
@@ -30,6 +32,7 @@ class Scanner:
     Attributes:
         number: The number of the next record.
         offset: Where it begins, after inflating.
+        seems_cached: Whether `take_cached` is still worth trying.
     """
 
     def __init__(
@@ -43,6 +46,8 @@ class Scanner:
         self.source = source
         self.number, self.offset = number, offset
         self.compression = compression.detect(source.head)
+        is_large = (payload_length(source.head) or 0) >= _WORTH_A_CALL
+        self.seems_cached = is_large and isinstance(source, LocalFile)
         self._limit = max_record_bytes
         self._buffer = NO_DATA  # The bytes from `offset` on, as far as they have been read.
         self._typical = 0  # A generous guess at the size of a record.
@@ -85,7 +90,7 @@ class Scanner:
         self._fill_for(count, max_bytes)
 
     def read_headers_ahead(self, count: int, max_bytes: int) -> None:
-        """The same for `take_hollow`."""
+        """The same for `take_headers`."""
         offset, stop = self.offset, min(self.offset + max_bytes, self.source.size)
         while count > 0 and offset < stop:
             if offset not in self._headers:
@@ -98,18 +103,37 @@ class Scanner:
         # The record that reaches `max_bytes` is taken whole.
         self._fill(min(count * self._typical, max_bytes + self._typical, 1 << 26))
 
-    def take_hollow(
+    def take_headers(
         self, count: int, max_bytes: int, names: Sequence[str], file: int
     ) -> Records | None:
-        """Like `take` on a plain file, but reads only headers. The records' bytes are not set."""
+        """Like `take` on a plain file, but reads only headers. The records have no `data`."""
         number, offset, ends = self.number, self.offset, [0]
         while len(ends) <= count and ends[-1] < max_bytes and (size := self._next_size(HEADER)):
             self._advance(size, 1)
             ends.append(self.offset - offset)
         if len(ends) == 1:
             return None
-        data = np.empty(ends[-1], np.uint8)
-        return self._records(data, np.array(ends[1:]), number, offset, names, file)
+        return self._records(NO_DATA, np.array(ends[1:]), number, offset, names, file)
+
+    def take_cached(
+        self, count: int, max_bytes: int, names: Sequence[str], file: int
+    ) -> Records | None:
+        """Like `take_headers`, for large records in the page cache. None leaves it to `take`.
+
+        The page cache then serves as the buffer, and whoever parses a record reads it. Anything
+        else is better read from front to back.
+        """
+        if not self.seems_cached or not isinstance(self.source, LocalFile):
+            return None
+        most = min(count, _MAX_CACHED)
+        ends = codec.active().scan_cached(self.source.table, self.offset, most, max_bytes)
+        ends = self._within_limit(ends)
+        self.seems_cached = len(ends) > 0 and ends[-1] >= _WORTH_A_CALL * len(ends)
+        if not len(ends):
+            return None
+        records = self._records(NO_DATA, ends, self.number, self.offset, names, file)
+        self._advance(int(ends[-1]), len(ends))
+        return records
 
     def _records(
         self,
@@ -165,7 +189,9 @@ class Scanner:
             self._failure = None
 
     def _scan(self, count: int) -> Array:
-        ends = codec.active().scan(self._buffer, count)
+        return self._within_limit(codec.active().scan(self._buffer, count))
+
+    def _within_limit(self, ends: Array) -> Array:
         if len(ends) and ends[-1] > self._limit:
             over = np.flatnonzero(np.diff(ends, prepend=0) - FRAMING > self._limit)
             return ends[: over[0]] if len(over) else ends

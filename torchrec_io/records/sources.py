@@ -18,6 +18,7 @@ from ..storage.files import LocalFile, Source
 from ..storage.progress import Report, with_progress
 from ..storage.threads import in_threads
 from .batch import Records
+from .descriptors import OpenFiles
 from .index.offsets import CacheGone
 
 _CONCURRENT_REQUESTS = 64
@@ -64,13 +65,18 @@ class Sources:
             shifts.append(file.mirror.shift if file.mirror else 0)
             if file.mirror or number in self.compressed:
                 self._entries.append(os.path.dirname(stamps[-1][0]))
-        self.table = FileTable(stamps) if len(stamps) == len(shards) else None
+        self.table: FileTable | None = None
+        if len(stamps) == len(shards):
+            # The cache must be able to free what it evicts, so its files are never kept open.
+            self.table = FileTable(stamps) if self._entries else OpenFiles(stamps)
         self._shifts, self.has_mirrors = np.array(shifts, np.int64), any(shifts)
         self._touch_at = 0.0
         self.admit(np.zeros(0, np.int64))
 
     def admit(self, files: Array) -> None:
         """Precedes any read of these shards."""
+        if isinstance(self.table, OpenFiles):
+            self.table.expect(files)
         if self.compressed:
             for number in self.compressed.intersection(files.tolist()):
                 self._shards[number].check_unchanged()
@@ -146,7 +152,9 @@ class Sources:
         in_threads(lambda task: task(), tasks, _CONCURRENT_REQUESTS)
         starts, ends, offsets = records.starts, records.ends, records.offsets
         for _, offset, span, members in groups:
-            for i in members if len(members) > 1 else ():
+            if len(members) == 1:  # It was read in place.
+                continue
+            for i in members:
                 part = span[offsets[i] - offset :]
                 records.data[starts[i] : ends[i]] = part[: ends[i] - starts[i]]
 

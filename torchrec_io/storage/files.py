@@ -171,6 +171,11 @@ class LocalFile(Source):
     def identity(self) -> str:
         return os.path.realpath(self.location.path)
 
+    @property
+    def table(self) -> FileTable:
+        self._table = self._table or FileTable([(self.location.path, self.size, self.version)])
+        return self._table
+
     def check_unchanged(self) -> None:
         now = os.stat(self.location.path)
         if (now.st_size, now.st_mtime_ns) != (self.size, self.version):
@@ -182,9 +187,8 @@ class LocalFile(Source):
 
     def try_read_into(self, out: Array, offset: int) -> int:
         """Return the engine's status, which is 0 for success."""
-        self._table = self._table or FileTable([(self.location.path, self.size, self.version)])
         files, offsets, sizes = np.array([[0], [offset], [len(out)]], np.int64)
-        return codec.active().read(self._table, files, offsets, sizes, Check.NOTHING, out)[0]
+        return codec.active().read(self.table, files, offsets, sizes, Check.NOTHING, out)[0]
 
     def failure(self, status: int) -> Exception:
         """Word what an engine's `read` returned for this file."""

@@ -95,10 +95,23 @@ uint64_t fingerprint64(const uint8_t *data, uint64_t size);
 
 enum { HEADER = 12, FOOTER = 4 };
 enum { CHECK_NOTHING, CHECK_HEADERS, CHECK_PAYLOADS };
+
+/* Returns the length in a header, or -1 if that fails its checksum or is over `most`. */
+int64_t payload_length(const uint8_t *header, int64_t most);
+/* Stores the ends of the whole records with sound headers that `data` begins with. */
+int64_t scan_records(const uint8_t *data, int64_t size, int64_t *ends, int64_t capacity);
+/* Checks a record, and parses it if there is a parser. */
+bool accept_record(const uint8_t *record, int64_t size, int check, Parser *parser);
+/* Returns the first record that is not accepted, or -1. */
+int64_t check_records(Records records, int check, Parser *parser);
+
+/* ---- files.c ---- */
+
 enum { READ_OK = 0, READ_CHANGED = -1, READ_DAMAGED = -2 }; /* Anything else is an errno. */
 
-/* `path` is an offset into a block of C strings. A size or time of -1 is not compared. */
-typedef struct { int64_t path, size, mtime_ns; } File;
+/* `path` is an offset into a block of C strings. A size or time of -1 is not compared. Unless `fd`
+ * is -1, it is the file, which Python keeps open. */
+typedef struct { int64_t path, size, mtime_ns, fd; } File;
 
 /* Range i is sizes[i] bytes at offsets[i] in the file table[files[i]]. */
 typedef struct {
@@ -108,12 +121,12 @@ typedef struct {
     int64_t count;
 } Ranges;
 
-/* Stores the ends of the whole records with sound headers that `data` begins with. */
-int64_t scan_records(const uint8_t *data, int64_t size, int64_t *ends, int64_t capacity);
-/* Checks the records, and parses them if there is a parser. Returns the first to fail, or -1. */
-int64_t check_records(Records records, int check, Parser *parser);
 /* Reads and checks the ranges, end to end into `out`. With a parser, it parses them too, and
  * `out` is scratch space that need only hold the largest. On failure, `*at` is the range. */
 int read_ranges(Ranges ranges, int check, Parser *parser, uint8_t *out, int64_t room, int64_t *at);
+/* Like scan_records, from `offset` in a file, until the records reach `max_bytes`. It reads only
+ * headers, and stops at a record that the page cache does not seem to hold. */
+int64_t scan_cached(const char *path, int64_t offset, int64_t file_size, int64_t max_bytes,
+                    int64_t *ends, int64_t capacity);
 
 #endif

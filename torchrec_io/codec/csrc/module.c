@@ -66,6 +66,19 @@ static PyObject *py_scan(PyObject *self, PyObject *args) {
     return finish(PyLong_FromLongLong(count), b, 2);
 }
 
+static PyObject *py_scan_cached(PyObject *self, PyObject *args) {
+    const char *path;
+    long long offset, file_size, max_bytes;
+    Py_buffer b;
+    if (!PyArg_ParseTuple(args, "yLLLw*", &path, &offset, &file_size, &max_bytes, &b)) return NULL;
+    int64_t count = COUNT(b, int64_t);
+    if (offset < 0 || file_size < 0 || !HOLDS(b, int64_t, count)) return finish(misfit(), &b, 1);
+    Py_BEGIN_ALLOW_THREADS
+    count = scan_cached(path, offset, file_size, max_bytes, b.buf, count);
+    Py_END_ALLOW_THREADS
+    return finish(PyLong_FromLongLong(count), &b, 1);
+}
+
 static PyObject *py_check(PyObject *self, PyObject *args) {
     Py_buffer b[3];
     Records r;
@@ -341,7 +354,8 @@ static PyMethodDef methods[] = {
     METHOD(crc32c),    METHOD(use_hardware_crc), METHOD(scan),    METHOD(check),
     METHOD(read),      METHOD(gather),           METHOD(parse),   METHOD(hash_buckets),
     METHOD(checksums), METHOD(split_fields),     METHOD(strings), METHOD(split),
-    METHOD(collect),   METHOD(encode),           METHOD(framed),  {NULL},
+    METHOD(collect),   METHOD(encode),           METHOD(framed),  METHOD(scan_cached),
+    {NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
