@@ -12,8 +12,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from ..codec.images.formats import format_of
 from ..errors import place
-from ..features.image import format_of
 from . import data, record
 from .command import OK, counted, position, positive
 

@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 
 from ..codec import images, memory
-from ..codec.images.formats import format_of, opened
+from ..codec.images.formats import opened
 from ..codec.images.plan import FILTERS, Style
 from ..codec.interface import Allocate, Array
 from . import dtypes
@@ -16,8 +16,6 @@ from .blob import Blob, misfit
 from .crop import Crop
 from .spec import Context, as_shape, is_positive
 from .values import Misfit, Values
-
-__all__ = ["Image", "format_of"]
 
 _CHANNELS = {"RGB": 3, "RGBA": 4, "L": 1, "LA": 2, "P": 1, None: None}
 _CHANNELS |= {"I;16": 1, "LA;16": 2, "RGB;16": 3, "RGBA;16": 4}
