@@ -1,14 +1,16 @@
 import os
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset
 
 import torchrec_io as tio
-from tests.features.expected import SPECS
+from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ID, example, flip, id_batches, ids, ints, numbered, plain, write
 from torchrec_io.data import bundles
+from torchrec_io.data.batch.maker import _ignores_neighbours
 from torchrec_io.records.batch import Records
 
 
@@ -33,17 +35,28 @@ def test_neighbouring_batches_are_parsed_in_one_call(paths, bundles_of, parsed, 
     assert parsed == [24, 24, 8, 5]
 
 
-@pytest.mark.parametrize("collate_fn", [None, lambda rows: [dict(row) for row in rows]])
+@pytest.mark.parametrize("kind", ["dataset", "stream", "batched stream"])
 @pytest.mark.parametrize("size", [1, 2, 5])
-def test_a_bundle_changes_no_batch_and_no_state(bundles_of, engine, size, collate_fn):
-    dataset = tio.TFRecordDataset([FIXTURES / "specs.tfrecord"] * 4, SPECS)
+def test_a_bundle_changes_no_batch_and_no_state(bundles_of, parsed, engine, size, kind):
+    files = [FIXTURES / "specs.tfrecord"] * 4
+    specs = {name: spec for name, spec in SPECS.items() if _ignores_neighbours(spec)}
+    assert len(specs) > 10
+    collate = tio.Collate(transform=lambda batch: (describe(batch), tio.rng().random()))
 
     def run(threads):
-        loader = tio.Loader(dataset, size, shuffle=True, threads=threads, collate_fn=collate_fn)
-        return [(repr(plain(batch)), loader.state_dict()) for batch in loader]
+        options = {"threads": threads, "collate_fn": collate}
+        if kind == "dataset":
+            loader = tio.Loader(tio.TFRecordDataset(files, specs), size, shuffle=True, **options)
+        else:
+            inside = size if kind == "batched stream" else None
+            stream = tio.TFRecordStream(files, specs, shuffle=True, batch_size=inside)
+            loader = tio.Loader(stream, size, **options)
+        return [(batch, loader.state_dict()) for batch in loader]
 
     bundles_of(4)
-    assert run(2) == run(0)
+    bundled, calls = run(2), len(parsed)
+    assert calls < len(bundled)
+    assert bundled == run(0)
 
 
 def test_without_specs_a_batch_has_only_its_own_keys(tmp_path, bundles_of):
@@ -51,6 +64,17 @@ def test_without_specs_a_batch_has_only_its_own_keys(tmp_path, bundles_of):
     path = write(tmp_path / "data", [example(a=ints(1)), example(a=ints(2, 3), b=ints(4))])
     dataset = tio.TFRecordDataset(path)
     assert plain(list(tio.Loader(dataset, 1))) == plain(list(tio.Loader(dataset, 1, threads=0)))
+
+
+def test_an_empty_batch_of_tensors_does_not_take_its_neighbours_shape(tmp_path, bundles_of):
+    bundles_of(2)
+    features = {"a": tio.VarLen(tio.SerializedTensor(torch.int32, (None,)))}
+    with tio.TFRecordWriter(tmp_path / "data", features) as writer:
+        writer.write({"a": []})
+        writer.write({"a": [torch.ones(3, dtype=torch.int32)]})
+    dataset = tio.TFRecordDataset(tmp_path / "data", features)
+    shapes = [batch["a"].values.shape for batch in tio.Loader(dataset, 1)]
+    assert shapes == [dataset[[0]]["a"].values.shape, (1, 3)]
 
 
 def test_editing_a_batch_in_place_changes_no_other(paths, bundles_of):
@@ -81,15 +105,28 @@ def test_the_batches_before_a_bad_one_in_its_bundle_arrive(tmp_path, bundles_of,
 
 
 @pytest.mark.parametrize(
-    ("cpu", "wall", "expected"),
-    [(1e-5, 1e-5, 12), (0.0014, 0.0014, 4), (0.0014, 0.006, 4), (0.01, 0.01, 1), (1e-5, 0.1, 1)],
+    ("cpu", "wall", "size", "expected"),
+    [
+        (1e-5, 1e-5, 0, 16),
+        (1e-5, 1e-5, 3_000_000, 4),
+        (0.0018, 0.0018, 0, 5),
+        (0.0018, 0.008, 0, 5),
+        (0.02, 0.02, 0, 1),
+        (1e-5, 0.1, 0, 1),
+    ],
 )
-def test_a_bundle_is_sized_by_the_time_that_jobs_take(monkeypatch, cpu, wall, expected):
-    done = []
+def test_a_bundle_is_sized_by_what_its_jobs_take(monkeypatch, cpu, wall, size, expected):
+    done, sizes = [], []
     clocks = {"thread_time": lambda: len(done) * cpu, "perf_counter": lambda: len(done) * wall}
     monkeypatch.setattr(bundles, "time", SimpleNamespace(**clocks))
-    bundler, sizes = bundles.Bundler(), []
-    for bundle in bundler.bundles(iter(range(300))):
+
+    def work(bundle, allocate):
+        allocate((len(bundle), size), np.dtype(np.uint8))
+        done.extend(bundle)
         sizes.append(len(bundle))
-        bundler.timed(done.extend, bundle)
-    assert (sizes[0], sizes[-2], done) == (1, expected, list(range(300)))
+
+    bundler = bundles.Bundler(np.empty)
+    for bundle in bundler.bundles(iter(range(300))):
+        bundler.run(work, bundle)
+    assert (sizes[0], sizes[-2], max(sizes)) == (1, expected, expected)
+    assert done == list(range(300))

@@ -4,14 +4,14 @@ Handing a job to a thread, and the Python around its native call, cost about the
 small the job is. That part holds the GIL, so it limits how many threads are of any use.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import count, groupby
+from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
-from ..codec.interface import Allocate
-from .batch.rows import split
+from ..codec.interface import Allocate, Array
+from .batch import batcher
 from .feed import Job
 
 _T = TypeVar("_T")
@@ -19,18 +19,21 @@ _T = TypeVar("_T")
 Planned: TypeAlias = tuple[Job, Sequence[Any]]
 """A job, and the position after each of its items."""
 
-_MAX_JOBS = 12
-_TIMED_EVERY = 8  # After so many that are all timed.
-_CPU_SECONDS = 0.006  # What can be parsed in this time also bounds a bundle's memory.
+# A bundle stays within all of these.
+_MAX_JOBS = 16
+_BYTES = 14_000_000
+_CPU_SECONDS = 0.01
 _WALL_SECONDS = 0.05  # For jobs that wait. It allows for waiting for the GIL, 5 ms at a time.
+
+_MEASURE_EVERY = 8  # After so many that are all measured.
 
 
 class Bundler:
-    """Sizes each bundle by how long the ones before it took. Threads share one."""
+    """Sizes each bundle by what the ones before it took. Threads share one."""
 
-    def __init__(self) -> None:
-        self._share = 1.0  # A running mean of how much of a bundle's time one job takes.
-        self._numbers = count()
+    def __init__(self, allocate: Allocate) -> None:
+        self._allocate, self._numbers = allocate, count()
+        self._share = 1.0  # How much of a bundle one job takes up.
 
     def bundles(self, jobs: Iterator[Planned]) -> Iterator[list[Planned]]:
         bundle: list[Planned] = []
@@ -49,38 +52,35 @@ class Bundler:
         if bundle:
             yield bundle
 
-    def timed(self, run: Callable[[list[Planned]], _T], bundle: list[Planned]) -> _T:
+    def run(self, work: Callable[[list[Planned], Allocate], _T], bundle: list[Planned]) -> _T:
         # Reading a thread's clock invites the scheduler to take its core while it holds the GIL.
-        if (number := next(self._numbers)) >= _TIMED_EVERY and number % _TIMED_EVERY:
-            return run(bundle)
+        if (number := next(self._numbers)) >= _MEASURE_EVERY and number % _MEASURE_EVERY:
+            return work(bundle, self._allocate)
+        sizes = []
+
+        def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
+            sizes.append(math.prod(shape) * dtype.itemsize)
+            return self._allocate(shape, dtype)
+
         cpu, wall = time.thread_time(), time.perf_counter()
-        result = run(bundle)
+        result = work(bundle, allocate)
         cpu, wall = time.thread_time() - cpu, time.perf_counter() - wall
-        share = max(cpu / _CPU_SECONDS, wall / _WALL_SECONDS) / len(bundle)
-        self._share = (self._share + min(share, 1)) / 2
+        share = max(sum(sizes) / _BYTES, cpu / _CPU_SECONDS, wall / _WALL_SECONDS) / len(bundle)
+        # Bundles shrink at once, and grow by steps.
+        self._share = max(share, min(self._share, 1) / 4)
         return result
 
 
-def read_together(jobs: Sequence[Job], allocate: Allocate) -> Iterator[Job]:
-    """Read and parse neighbouring batches in one call, and yield jobs that have little left to do.
+def batched_together(jobs: list[Job], allocate: Allocate) -> list[Any] | None:
+    """Return the batches of jobs whose parts share a `job_of`, read and parsed in one call.
 
-    Their arrays are parts of the same allocations.
+    Their arrays are views of the same allocations. None says to do the jobs one at a time.
     """
-    for job_of, group in groupby(jobs, lambda job: job.stretch and job.stretch.job_of):
-        neighbours = list(group)
-        rows = [job.stretch.rows for job in neighbours if job.stretch]
-        if job_of is None or len(rows) == 1:
-            yield from neighbours
-            continue
-        try:
-            samples = job_of(slice(rows[0].start, rows[-1].stop)).samples(allocate)
-        except Exception:  # One at a time, the error comes with its own batch.
-            yield from neighbours
-            continue
-        parts = split(samples, [each.stop - each.start for each in rows])
-        for job, part in zip(neighbours, parts, strict=True):
-            yield Job(partial(_given, part), job.keys)
-
-
-def _given(samples: Sequence[Any], allocate: Allocate) -> Sequence[Any]:
-    return samples
+    parts = [job.part for job in jobs if job.part]
+    if len(parts) < 2:
+        return None
+    try:
+        samples = parts[0].job_of([part.records for part in parts]).samples(allocate)
+        return batcher.collate_several(samples, [part.size for part in parts], allocate)
+    except Exception:  # One at a time, the error comes with its own batch.
+        return None

@@ -69,7 +69,6 @@ class TFRecordDataset(Indexed):
         self._replaces = on_error == "replace"
         selection = Selection.of(files, storage_options)
         keep_in_cache(selection.shards, cache)
-        self._is_remote = any(shard.location.is_remote for shard in selection.shards)
         self.transform = transform
         self.class_names: dict[str, list[str]] = {}
         self._maker = SampleMaker(features, selection.shards)
@@ -127,9 +126,7 @@ class TFRecordDataset(Indexed):
         )
 
     def _reads_batches_together(self) -> bool:
-        # Without specs, what a batch holds depends on the records that it is read with. A remote
-        # read that fails has already been tried for minutes, and must not be tried again.
-        return self._maker.has_specs and not (self.transform or self._replaces or self._is_remote)
+        return self._maker.reads_batches_together and not (self.transform or self._replaces)
 
     def _fields(self) -> list[Field]:
         return [] if self.features is bytes else flatten(self.features)

@@ -19,19 +19,21 @@ from .batch.rows import Lazy
 from .randomness import once
 
 
-class Stretch(NamedTuple):
-    """Which of some records a job reads. The job after it goes on where it ends."""
+class Part(NamedTuple):
+    """A job's records, which can be read in one call with those of the jobs next to it."""
 
-    job_of: "Callable[[slice], Job]"
-    rows: slice
+    job_of: "Callable[[list[Any]], Job]"
+    """Gives the job for the `records` of several. Neighbours that can be joined share this."""
+    records: Any
+    size: int
 
 
 class Job(NamedTuple):
     samples: Callable[[Allocate], Sequence[Any]]
     """Reads, checks and decodes. A sample is transformed when it is taken from the result."""
     keys: Keys
-    stretch: Stretch | None = None
-    """Set if nothing changes when it is read with its neighbours."""
+    part: Part | None = None
+    """Set if its samples are the same whichever others they are read with."""
 
 
 class Plan(ABC):

@@ -69,7 +69,7 @@ class Indexed(Dataset[Any], ABC):
         return lambda rows, keys, allocate: self._sound_samples(indices[rows], keys, allocate)
 
     def _reads_batches_together(self) -> bool:
-        """Whether its jobs may have a `Stretch`."""
+        """Whether its jobs may have a `Part`."""
         return False
 
     def _sound_samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:

@@ -180,9 +180,7 @@ class Loader:
             self._feed.split(loop.position, workers),
             feed_collates=isinstance(self.dataset, Stream) and bool(self.dataset.batch_size),
             collate_fn=collate,
-            defers_transform=bool(
-                transfer and isinstance(collate, Collate) and not collate._is_overridden
-            ),
+            has_device=transfer is not None,
         )
         with ExitStack() as stack:
             stack.callback(bookmark.leave, loop)

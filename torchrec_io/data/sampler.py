@@ -15,7 +15,7 @@ from ..plan.sharding import Balance, Share
 from ..plan.state import Pass
 from ..storage.threads import Helpers
 from . import indexed
-from .feed import Feed, Job, Plan, Stretch, interleaved
+from .feed import Feed, Job, Part, Plan, interleaved
 from .randomness import once
 from .ranks import Ranks
 
@@ -70,7 +70,8 @@ class _Numbered(Feed):
         """Yield what makes each of a worker's steps, and the position after it."""
         share, total = self.share, self._total()
         for block in share.positions(done, total, self._steps_at_once(share, this.workers)):
-            first = (this.worker - -(-done // share.stride)) % this.workers
+            step = -(-done // share.stride)
+            first = (this.worker - step) % this.workers
             own, size = block[first :: this.workers], block.shape[1]
             if len(own):
                 jobs = self._jobs(own.ravel(), this)
@@ -138,11 +139,14 @@ class Sampler(_Numbered):
         if not (self.batch_size and indexed.reads_batches_together(self.dataset)):
             return job_of
 
-        def with_stretch(rows: slice) -> Job:
-            samples, keys, _ = job_of(rows)
-            return Job(samples, keys, Stretch(job_of, rows))
+        def joined(rows: list[slice]) -> Job:
+            return job_of(slice(rows[0].start, rows[-1].stop))
 
-        return with_stretch
+        def as_part(rows: slice) -> Job:
+            samples, keys, _ = job_of(rows)
+            return Job(samples, keys, Part(joined, rows, rows.stop - rows.start))
+
+        return as_part
 
 
 @dataclass
@@ -195,7 +199,9 @@ class Blender(_Numbered):
             makers[member] = partial(_job, fetch, counts[own], key)
 
         def job(rows: slice) -> Job:
-            present, firsts, owners, sizes = np.unique(members[rows], True, True, True)
+            present, firsts, owners, sizes = np.unique(
+                members[rows], return_index=True, return_inverse=True, return_counts=True
+            )
             parts = zip(present.tolist(), ranks[rows][firsts].tolist(), sizes.tolist(), strict=True)
             return interleaved([makers[m](slice(at, at + size)) for m, at, size in parts], owners)
 

@@ -13,11 +13,12 @@ from ..plan.state import Pass
 from ..plan.streams import Router
 from ..plan.windows import Windows
 from ..records.batch import Records
+from ..records.scattered import join
 from ..storage.threads import NO_HELPERS, Ahead, Helpers
 from . import bad_samples
 from .batch.maker import SampleMaker
 from .batch.rows import Transform
-from .feed import Feed, Job, Plan
+from .feed import Feed, Job, Part, Plan
 from .randomness import once
 from .sieve import Sieve
 
@@ -45,7 +46,7 @@ class StreamFeed(Feed):
         return self.router.layout(workers)
 
     def plan(self, this: Pass, position: Any, helpers: Helpers) -> Plan:
-        router, keep = self.router, self.filter
+        router, keep, transform = self.router, self.filter, self.stream.transform
         must_keep_step = router.share.must_keep_step
         if keep and must_keep_step and not this.is_endless:
             raise ValueError(
@@ -67,12 +68,13 @@ class StreamFeed(Feed):
                 lambda records, keys: self._samples(records, lambda: keys, memory.empty, None),
                 router.skips,
                 keep,
-                self.stream.transform,
+                transform,
             )
         samples = self._transformed
         if meets_bad_values:
             samples = partial(self._in_step, Ahead(partial(router.stand_ins, this), NO_HELPERS))
-        return _StreamPlan(windows, self.batch_size, router.drop_last, keys_of, samples)
+        has_parts = self.maker.reads_batches_together and not (meets_bad_values or transform)
+        return _StreamPlan(windows, self.batch_size, router.drop_last, keys_of, samples, has_parts)
 
     def _samples(
         self, records: Records, keys: Keys, allocate: Allocate, transform: Transform | None
@@ -107,6 +109,7 @@ class _StreamPlan(Plan):
     drop_last: bool
     keys_of: Callable[[Array, Array], Array]
     samples: Callable[[Records, Keys, Allocate], Sequence[Any]]
+    has_parts: bool
 
     def advance(self) -> bool:
         wanted = self.batch_size or 1
@@ -120,12 +123,22 @@ class _StreamPlan(Plan):
         return self.batch_size is not None or self.windows.is_full
 
     def cut(self) -> Job:
-        return self._job(self.windows.cut())
+        records = self.windows.cut()
+        samples, keys, _ = self._job(records)
+        part = (
+            Part(self._joined, records, len(records))
+            if self.has_parts and self.batch_size
+            else None
+        )
+        return Job(samples, keys, part)
 
     def jobs(self) -> Iterator[tuple[Job, Sequence[Any]]]:
         if self.batch_size is not None:
             return super().jobs()
         return ((self._job(records), positions) for records, positions in self.windows.blocks())
+
+    def _joined(self, parts: list[Records]) -> Job:
+        return self._job(join(parts))
 
     def _job(self, records: Records) -> Job:
         # Keys outlive their job. They must not keep its buffer from being reused while it is hot.

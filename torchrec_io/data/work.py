@@ -1,11 +1,11 @@
 """A Loader's jobs, and the threads or worker processes that run them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from . import randomness
 from .batch import batcher
 from .batch.collate import Collate
 from .batch.rows import made, realised
-from .bundles import Bundler, Planned, read_together
+from .bundles import Bundler, Planned, batched_together
 from .feed import Feed, Job
 from .pool import Pool, interrupts_held
 from .transfer import handoff, torch_compat
@@ -50,27 +50,31 @@ class Work(IterableDataset[Any]):
     starts: list[tuple[int, Any]]
     """Each worker and its position, in the order in which they are asked."""
     feed_collates: bool
-    collate_fn: Callable[[Any], Any]
-    defers_transform: bool
-    """Whether `Collate`'s transform is left for the device."""
+    collate_fn: Any
+    has_device: bool
+
+    def __post_init__(self) -> None:
+        collate = self.collate_fn
+        self._has_plain_collate = isinstance(collate, Collate) and not collate._is_overridden
+        self.defers_transform = self.has_device and self._has_plain_collate
+        """Whether `Collate`'s transform is left for the device."""
 
     def in_threads(self, pool: Pool | None, prefetch: int, to: Transfer | None) -> Iterator[Item]:
         """Without a pool, the work is done by whoever asks for an item."""
         allocate = to.allocate if to else memory.empty
 
-        def run(bundle: list[Planned]) -> Iterator[Item]:
-            jobs, positions = zip(*bundle, strict=True)
-            for job, places in zip(read_together(jobs, allocate), positions, strict=True):
-                for item in self._items(0, job, places, allocate):
-                    yield item._replace(content=to.stage(item.content)) if to else item
+        def items(bundle: list[Planned], allocate: Allocate) -> Iterator[Item]:
+            for item in self._bundled_items(bundle, allocate):
+                yield item._replace(content=to.stage(item.content)) if to else item
+
+        def work(bundle: list[Planned], allocate: Allocate) -> Iterator[Item]:
+            return _until_error(items(bundle, allocate))
 
         if pool is None:
-            return chain.from_iterable(run([planned]) for planned in self._plan(0, NO_HELPERS))
-        bundler = Bundler()
-        tasks = (
-            partial(bundler.timed, lambda bundle: _until_error(run(bundle)), bundle)
-            for bundle in bundler.bundles(self._plan(0, pool.helpers))
-        )
+            return chain.from_iterable(items([job], allocate) for job in self._plan(0, NO_HELPERS))
+        bundler = Bundler(allocate)
+        bundles = bundler.bundles(self._plan(0, pool.helpers))
+        tasks = (partial(bundler.run, work, bundle) for bundle in bundles)
         # The Loader holds one more, to know whether a batch is the last.
         return chain.from_iterable(pool.map(tasks, pool.helpers.width + prefetch - 1))
 
@@ -110,6 +114,17 @@ class Work(IterableDataset[Any]):
         this = Pass(self.epoch, 0, worker, len(self.starts))
         yield from self.feed.plan(this, position, helpers).jobs()
 
+    def _bundled_items(self, bundle: list[Planned], allocate: Allocate) -> Iterator[Item]:
+        for _, group in groupby(bundle, lambda planned: planned[0].part and planned[0].part.job_of):
+            neighbours = list(group)
+            jobs = [job for job, _ in neighbours]
+            if self._has_plain_collate and (batches := batched_together(jobs, allocate)):
+                for batch, (job, places) in zip(batches, neighbours, strict=True):
+                    yield Item(self._finish(batch, job.keys), 0, places[0], job.keys)
+            else:
+                for job, places in neighbours:
+                    yield from self._items(0, job, places, allocate)
+
     def _items(
         self, turn: int, job: Job, places: Sequence[Any], allocate: Allocate
     ) -> Iterator[Item]:
@@ -123,7 +138,7 @@ class Work(IterableDataset[Any]):
             return
         samples = job.samples(memory.empty)
         for row, place in enumerate(places):
-            keys = partial(_up_to, job.keys, row)
+            keys = partial(_key_of, job.keys, row)
             if seeds and len(places) > 1:  # So that it does not matter where a block begins.
                 _seed(keys)
             yield Item(self._collate(realised(samples[row]), keys, allocate), worker, place, keys)
@@ -133,18 +148,21 @@ class Work(IterableDataset[Any]):
         collate = self.collate_fn
         if self.feed_collates:
             content = batcher.collate(content, allocate)
-        if not isinstance(collate, Collate) or collate._is_overridden:
+        if not self._has_plain_collate:
             return randomness.call(collate, keys, None, "collate_fn", content)
         if self.feed.batch_size and not self.feed_collates:
             content = batcher.collate(content, allocate, collate._fields)
-        return content if self.defers_transform else collate._destination.finish(content, keys)
+        return self._finish(content, keys)
+
+    def _finish(self, batch: Any, keys: Keys) -> Any:
+        return batch if self.defers_transform else self.collate_fn._destination.finish(batch, keys)
 
 
 def _seed(keys: Keys) -> None:
     randomness.seed_globals(order.key("globals", int(keys()[-1])))
 
 
-def _up_to(keys: Keys, row: int) -> Any:
+def _key_of(keys: Keys, row: int) -> Any:
     return keys()[row : row + 1]
 
 

@@ -13,7 +13,7 @@ from .keys import Keys
 from .origin import Origin, places
 from .spec import Context, Features
 from .spelling import Watch
-from .values import Flat, Misfit, Values
+from .values import Misfit, Values
 
 
 @dataclass(slots=True)
@@ -23,11 +23,6 @@ class Decoded:
     records: Records
     fields: list[Field]
     columns: list[Values]
-
-    def part(self, rows: slice) -> "Decoded":
-        """Return some of the records. Their arrays are views."""
-        columns = [c.part(rows) if isinstance(c, Flat) else c[rows] for c in self.columns]
-        return Decoded(self.records[rows], self.fields, columns)
 
 
 class Decoder(Protocol):

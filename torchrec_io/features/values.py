@@ -26,10 +26,6 @@ class Flat:
     def __getitem__(self, row: int) -> Array:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
 
-    def part(self, rows: slice) -> "Flat":
-        offsets = self.offsets[rows.start : rows.stop + 1]
-        return Flat(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
-
 
 Values: TypeAlias = Array | Flat | list[Any]
 """Which of the three it is depends on the data. A spec's `_batch` gives the one it promises."""
@@ -58,6 +54,13 @@ class Misfit(Exception):
 def row_of(values: Values, row: int) -> Any:
     # The ellipsis keeps a single number an array, and a view.
     return values[row, ...] if isinstance(values, np.ndarray) else values[row]
+
+
+def part_of(values: Values, rows: slice) -> Values:
+    if not isinstance(values, Flat):
+        return values[rows]
+    offsets = values.offsets[rows.start : rows.stop + 1]
+    return Flat(values.values[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
 def rows_of(values: Values) -> list[Any]:

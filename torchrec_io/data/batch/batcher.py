@@ -1,7 +1,7 @@
 """From samples to a batch, by their specs. Importing this teaches `default_collate` to do so."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, groupby, pairwise
 from operator import attrgetter
 from types import NoneType
 from typing import Any, NamedTuple
@@ -19,10 +19,10 @@ from ...features.lists import is_text
 from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec
 from ...features.tfds.specs import StepImages
-from ...features.values import Misfit, Values, row_of, stack
+from ...features.values import Misfit, Values, part_of, row_of, stack
 from ...records.batch import Records
 from ..transfer import handoff, torch_compat
-from ..transfer.tensors import is_plain, to_array, to_torch
+from ..transfer.tensors import is_plain, to_array, to_tensor, to_torch
 from .bare import BARE, unmarked
 from .rows import Block, Row, Rows, Sample
 
@@ -64,6 +64,29 @@ def collate(samples: Sequence[Any], allocate: Allocate, fields: Sequence[Field] 
     return handoff.Collated(batch) if is_ambiguous else batch
 
 
+def collate_several(samples: Sequence[Any], sizes: list[int], allocate: Allocate) -> list[Any]:
+    """Return what `collate` would for consecutive parts of a block's untouched rows."""
+    block = samples.whole_block() if isinstance(samples, Rows) else None
+    if block is None:
+        raise TypeError("Only untouched rows can be cut into batches.")
+    decoded, columns = block.give_away(), []
+    parts = [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
+    for field, values in zip(decoded.fields, decoded.columns, strict=True):
+        batch = field.spec._batch
+        # Rows of one shape need no padding, so a part of their batch is the batch of that part.
+        if type(values) is np.ndarray and type(whole := batch(values, allocate)) is np.ndarray:
+            columns.append([to_tensor(whole[part]) for part in parts])
+        else:
+            columns.append([to_torch(batch(part_of(values, part), allocate)) for part in parts])
+    paths = [field.path for field in decoded.fields]
+    return [_nested(zip(paths, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _nested(values: Iterable[tuple[Path, Any]]) -> Any:
+    batch = nest(values)
+    return handoff.Collated(batch) if type(batch) is list else batch
+
+
 def _by_specs(
     fields: Sequence[Field],
     columns: list[Values],
@@ -77,8 +100,7 @@ def _by_specs(
         except Misfit as misfit:
             records, misfit.row = source(misfit.row)
             raise explain.misfit_error(records, field, misfit) from None
-    result = nest(batch)
-    return handoff.Collated(result) if type(result) is list else result
+    return _nested(batch)
 
 
 class _Pick(NamedTuple):

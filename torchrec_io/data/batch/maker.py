@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from ... import codec
 from ...codec.interface import Allocate, Kind
 from ...features.bare import BareDecoder
+from ...features.blob import Blob
 from ...features.decoder import Decoder, SpecDecoder
 from ...features.fields import flatten
 from ...features.fixed import Fixed
@@ -34,9 +35,14 @@ class SampleMaker:
             self._decoder = BareDecoder(features)
         elif features is not bytes:
             self._decoder = SpecDecoder(features)  # type: ignore[arg-type]
-        self.has_specs = features is not None and features is not bytes
-        fields = flatten(features) if self.has_specs else []  # type: ignore[arg-type]
-        self.can_be_undecodable = any(_holds_encoded_values(field.spec) for field in fields)
+        fields = [] if features is None or features is bytes else flatten(features)  # type: ignore[arg-type]
+        specs = [field.spec for field in fields]
+        # A remote read that fails has been tried for minutes, and must not be tried again.
+        is_local = not any(shard.location.is_remote for shard in shards)
+        self.reads_batches_together = (
+            bool(specs) and is_local and all(map(_ignores_neighbours, specs))
+        )
+        self.can_be_undecodable = any(map(_holds_encoded_values, specs))
 
     @property
     def features(self) -> Any:
@@ -61,8 +67,23 @@ class SampleMaker:
         )
 
 
+def _inner(spec: Any) -> Any:
+    return getattr(spec, "_item", None) or getattr(spec, "spec", None)
+
+
+def _ignores_neighbours(spec: Any) -> bool:
+    """Whether a sample is the same whichever records it is decoded with.
+
+    An empty sequence of tensors or images takes the shape of those beside it.
+    """
+    inner = _inner(spec)
+    if inner is None or isinstance(inner, Hash):
+        return True
+    return not isinstance(inner, Blob) and _ignores_neighbours(inner)
+
+
 def _holds_encoded_values(spec: Any) -> bool:
     """Whether a spec decodes what a bytes value holds, as `Image` does and `Raw` does not."""
-    if inner := getattr(spec, "_item", None) or getattr(spec, "spec", None):
+    if inner := _inner(spec):
         return _holds_encoded_values(inner)
     return spec._kind is Kind.BYTES and not isinstance(spec, Fixed | Raw | Hash)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, Sequence
 from copy import deepcopy
-from itertools import accumulate, pairwise, repeat
+from itertools import repeat
 from typing import Any, TypeAlias
 
 from ...codec import memory
@@ -24,11 +24,11 @@ Decode: TypeAlias = Callable[[Allocate], Decoded]
 class Block:
     """Some samples, decoded together."""
 
-    def __init__(self, count: int, decoded: Decoded, decode: Decode, copies: bool) -> None:
+    def __init__(self, count: int, decode: Decode, allocate: Allocate, copies: bool) -> None:
         """With `copies`, a sample has memory of its own, so that keeping it keeps no others."""
         self._count, self._decode, self._copies = count, decode, copies
-        self._decoded: Decoded | None = decoded
-        self.fields = decoded.fields
+        self._decoded: Decoded | None = decode(allocate)
+        self.fields = self._decoded.fields
 
     def __len__(self) -> int:
         return self._count
@@ -52,14 +52,6 @@ class Block:
         """Let the arrays become a batch. Should a row be wanted later, it is decoded again."""
         decoded, self._decoded = self.decoded, None
         return decoded
-
-    def part(self, rows: slice) -> "Block":
-        whole = self._decode
-
-        def decode(allocate: Allocate) -> Decoded:
-            return whole(allocate).part(rows)
-
-        return Block(rows.stop - rows.start, self.decoded.part(rows), decode, self._copies)
 
 
 def _own(value: Any) -> Any:
@@ -244,15 +236,6 @@ def made(samples: Sequence[Any]) -> Sequence[Any]:
     return [samples.make(i) for i in range(len(samples))] if type(samples) is Lazy else samples
 
 
-def split(samples: Sequence[Any], sizes: list[int]) -> list[Sequence[Any]]:
-    """Cut samples into parts of these sizes. Untouched rows stay in their arrays."""
-    parts = [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
-    if type(samples) is Rows and (block := samples.whole_block()) is not None:
-        return [Rows(block.part(part)) for part in parts]
-    whole = made(samples)
-    return [whole[part] for part in parts]
-
-
 def samples_of(
     count: int,
     decode: Decode,
@@ -265,8 +248,8 @@ def samples_of(
     if not count:
         return []
     if transform is None:
-        return Rows(Block(count, decode(allocate), decode, copies))
-    block = Block(count, decode(memory.empty), decode, copies)
+        return Rows(Block(count, decode, allocate, copies))
+    block = Block(count, decode, memory.empty, copies)
 
     def make(row: int) -> Any:
         sample = apply(transform, "transform", block.sample(row), keys, row, block.decoded.records)
