@@ -96,7 +96,7 @@ class _Epochs:
         return self._epoch()
 
 
-def _text_index(file: str) -> str:
+def text_index(file: str) -> str:
     return str(Path(file).parent / ".dali" / f"{Path(file).name}.idx")
 
 
@@ -113,7 +113,7 @@ def dali(workload: Workload, files: list[str]) -> Iterable[Any]:
 
     @pipeline_def(batch_size=workload.batch_size, num_threads=CORES, device_id=None)
     def pipeline() -> Any:
-        indexes = list(map(_text_index, files))
+        indexes = list(map(text_index, files))
         found = fn.readers.tfrecord(path=files, index_path=indexes, features=features, name="in")
         for name, f in workload.features.items():
             if f.form == "raw":
@@ -164,7 +164,7 @@ def read_and_crc(workload: Workload, files: list[str]) -> Iterable[Any]:
 
     table, plans = FileTable((file, -1, -1) for file in files), []
     for number, file in enumerate(files):
-        offsets, sizes = np.loadtxt(_text_index(file), np.int64, ndmin=2).T.copy()
+        offsets, sizes = np.loadtxt(text_index(file), np.int64, ndmin=2).T.copy()
         step, numbers = max(1, (1 << 19) // int(sizes.max())), np.full(len(sizes), number)
         parts = [slice(at, at + step) for at in range(0, len(sizes), step)]
         plans.append([(numbers[part], offsets[part], sizes[part]) for part in parts])

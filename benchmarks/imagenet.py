@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from .contenders import CORES, _text_index
+from .contenders import CORES, text_index
 from .workloads import SHARDS
 
 BATCH, SIZE, FRACTION = 64, 224, 0.875
@@ -137,7 +137,7 @@ def dali(files: list[str], training: bool, antialias: bool) -> Batches:
     def pipeline() -> Any:
         found = fn.readers.tfrecord(
             path=files,
-            index_path=list(map(_text_index, files)),
+            index_path=list(map(text_index, files)),
             features=features,
             random_shuffle=True,
             initial_fill=SHUFFLE_BUFFER,

@@ -4,11 +4,8 @@ import argparse
 import itertools
 import multiprocessing
 import os
-import re
 import shutil
 import statistics
-import subprocess
-import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -25,14 +22,7 @@ from .speed import as_numpy
 
 RECIPES = {"training": True, "evaluation": False}
 PROFILED = "Loader, shuffled"
-# By the name of the library that the CPU is in. All else counts as Python: NumPy and torch too.
-# libc includes the dynamic linker, in which libjpeg looks up its thread-local variables.
-PARTS = {
-    "libjpeg": "libjpeg",
-    "our C": r"_native\.",
-    "libc": r"lib[cm][.-]|ld-",
-    "kernel": r"\[kernel",
-}
+PARTS = ("libjpeg", "our C", "libc", "kernel")
 
 _batches: imagenet.Batches  # Each pipeline has a process of its own, and this is its state.
 
@@ -91,22 +81,6 @@ def rate(seconds: float) -> float:
     return take(seconds)
 
 
-def profile(process: ProcessPoolExecutor, pid: int, seconds: float) -> dict[str, float]:
-    """Return each part's share of a process's CPU time, in percent, as perf samples it."""
-    with tempfile.TemporaryDirectory() as folder:
-        running = process.submit(rate, seconds)
-        record = ["perf", "record", "-q", "-o", "samples", "-F", "2999", "-p", str(pid)]
-        subprocess.run([*record, "sleep", str(seconds)], cwd=folder, check=True)
-        running.result()
-        report = ["perf", "report", "-i", "samples", "--stdio", "-q", "-F", "sample,dso"]
-        text = subprocess.run(report, cwd=folder, check=True, capture_output=True, text=True).stdout
-    samples = dict.fromkeys([*PARTS, "Python"], 0)
-    for count, library in re.findall(r"^\s*(\d+)\s+(\S+)", text, re.MULTILINE):
-        part = next((part for part, name in PARTS.items() if re.match(name, library)), "Python")
-        samples[part] += int(count)
-    return {part: round(100 * count / sum(samples.values()), 2) for part, count in samples.items()}
-
-
 def run(
     recipe: str, processes: dict[str, ProcessPoolExecutor], files: list[str], args: Any
 ) -> dict[str, Any]:
@@ -125,7 +99,9 @@ def run(
             results[name]["runs"].append(round(process.submit(rate, args.seconds).result(), 1))
     if training and PROFILED in processes and shutil.which("perf"):
         measure.settle()
-        results[PROFILED]["profile"] = profile(processes[PROFILED], pids[PROFILED], 5)
+        running = processes[PROFILED].submit(rate, 5)
+        results[PROFILED]["profile"] = measure.cpu_shares([pids[PROFILED]], 5, PARTS)
+        running.result()
     for name, process in processes.items():
         process.submit(stop).result()
         median = statistics.median(results[name]["runs"])

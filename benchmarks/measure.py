@@ -5,8 +5,10 @@ import multiprocessing
 import os
 import platform
 import re
+import subprocess
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -14,6 +16,15 @@ from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
 DATA = Path(os.environ.get("BENCHMARK_DATA") or Path(tempfile.gettempdir(), "torchrec_io-bench"))
+
+# libc includes the dynamic linker, in which libjpeg looks up its thread-local variables.
+_LIBRARIES = {
+    "libjpeg": "libjpeg",
+    "isal": "isal_",
+    "our C": r"_native\.",
+    "libc": r"lib[cm][.-]|ld-",
+    "kernel": r"\[kernel|\[vdso",
+}
 
 
 def megabytes(field: str, pid: int | str = "self") -> float:
@@ -47,6 +58,22 @@ def settle() -> None:
         time.sleep(0.1)
         if busy_ticks() - before <= 2:
             return
+
+
+def cpu_shares(pids: list[Any], seconds: float, parts: Sequence[str]) -> dict[str, float]:
+    """Return each part's share of some processes' CPU time, in percent. "Python" is the rest."""
+    with tempfile.TemporaryDirectory() as folder:
+        # The whole machine is sampled, since following processes fails when a thread ends.
+        record = ["perf", "record", "-q", "-a", "-o", "samples", "-F", "2999"]
+        subprocess.run([*record, "sleep", str(seconds)], cwd=folder, check=True)
+        report = ["perf", "report", "-i", "samples", "--stdio", "-q", "-F", "sample,dso"]
+        report += ["--pid", ",".join(map(str, pids))]
+        text = subprocess.run(report, cwd=folder, check=True, capture_output=True, text=True).stdout
+    samples = dict.fromkeys([*parts, "Python"], 0)
+    for count, library in re.findall(r"^\s*(\d+)\s+(\S+)", text, re.MULTILINE):
+        part = next((part for part in parts if re.match(_LIBRARIES[part], library)), "Python")
+        samples[part] += int(count)
+    return {part: round(100 * count / sum(samples.values()), 2) for part, count in samples.items()}
 
 
 def machine() -> dict[str, Any]:

@@ -70,31 +70,6 @@ def indexing(folder: Path) -> dict[str, Any]:
     return {"clicks_gb_per_s": round(statistics.median(rates), 1)}
 
 
-def cold(folder: Path) -> dict[str, Any]:
-    """Records a second in the first two seconds after the page cache has dropped the files."""
-    results = {}
-    for name in ("raw images", "tensors"):
-        workload = workloads.WORKLOADS[name]
-        files = workloads.prepare(name, measure.DATA, MEGABYTES)
-        features = workloads.specs(workload)
-        dataset = tio.Loader(
-            tio.TFRecordDataset(files, features), workload.batch_size, shuffle=True
-        )
-        stream = tio.Loader(tio.TFRecordStream(files, features, shuffle=True), workload.batch_size)
-        for kind, loader in (("dataset", dataset), ("stream", stream)):
-            os.sync()
-            for path in files:
-                with open(path, "rb") as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            count, start = 0, time.perf_counter()
-            for batch in loader:
-                count += len(batch["image"])
-                if time.perf_counter() - start > 2:
-                    break
-            results[f"{name}, shuffled {kind}"] = round(count / (time.perf_counter() - start))
-    return results
-
-
 def epochs(folder: Path) -> dict[str, Any]:
     """Megabytes after each of 20 epochs: this process's, and its workers' private memory."""
     from torch.utils.data import DataLoader
@@ -197,7 +172,6 @@ CASES: dict[str, tuple[Any, ...]] = {
     "100 million": (size, 10**8, 100),
     "10,000 shards": (size, 10**7, 10_000),
     "indexing": (indexing,),
-    "cold": (cold,),
     "epochs": (epochs,),
     "mixing": (mixing,),
     "remote": (remote,),
