@@ -52,7 +52,9 @@ class Hub(Store):
         self._not_before = time.monotonic()
 
     def info(self, url: str) -> Info:
-        if not self.fs.resolve_path(url).path:
+        resolved = self.fs.resolve_path(url)
+        # Older releases of huggingface_hub have only `path_in_repo`, which a bucket lacks.
+        if not (resolved.path if hasattr(resolved, "path") else resolved.path_in_repo):
             return Info(True)
         folder, _, name = url.rpartition("/")
         if (info := self._entries(folder).get(name)) is None:
