@@ -122,6 +122,6 @@ class Ragged:
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
-torch.export.register_dataclass(Ragged, serialized_type_name="torchrec_io.Ragged")
+torch_compat.register_dataclass(Ragged, "torchrec_io.Ragged")
 torch.serialization.add_safe_globals([Ragged])
 torch_compat.move_with_ddp(Ragged)

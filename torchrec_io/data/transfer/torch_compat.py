@@ -1,6 +1,8 @@
 """Every use of a private part of PyTorch."""
 
 import copy
+import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +40,20 @@ def register_like(kind: type, plain: type) -> None:
         return plain(zip(names, values, strict=True) if plain is dict else values)
 
     _pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
+
+
+def register_dataclass(kind: type, saved_name: str) -> None:
+    """Make a dataclass a pytree node that an exported program can take."""
+    # PyTorch 2.6 warns of a deprecated call of its own.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        torch.export.register_dataclass(kind, serialized_type_name=saved_name)
+    if torch.__version__ < "2.13":  # Older releases may look in a second registry.
+        from torch.fx._pytree import register_pytree_flatten_spec
+
+        names = [field.name for field in dataclasses.fields(kind)]
+        register_pytree_flatten_spec(
+            kind, lambda tree, spec: [getattr(tree, name) for name in names]
+        )
 
 
 def move_with_ddp(kind: type) -> None:
