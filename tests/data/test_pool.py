@@ -204,6 +204,7 @@ def test_no_python_runs_when_a_batch_is_let_go(tmp_path, workers):
 
 def test_python_exits_cleanly_with_a_loop_to_a_device_still_open(paths):
     script = """import sys, torch, torchrec_io as tio
+torch.multiprocessing.set_start_method("fork")
 busy = lambda _: (torch.rand(200, 200) @ torch.rand(200, 200)).sum()
 dataset = tio.TFRecordDataset(sys.argv[1], transform=busy)
 loops = [iter(tio.Loader(dataset, 8, device="meta", num_workers=n)) for n in (1, 0)]
