@@ -1,17 +1,16 @@
 """The ImageNet benchmark's tables, each as a header and rows."""
 
-import json
 import math
 from statistics import median
 from typing import Any
 
 from .imagenet import PIPELINES
 from .images import PROFILED
-from .measure import RESULTS
+from .measure import load
 
 
 def tables() -> dict[str, tuple[list[str], list[list[Any]]]]:
-    recipes = json.loads((RESULTS / "images.json").read_text())["recipes"]
+    recipes = load("images")["recipes"]
     peers = [name for name, pipeline in PIPELINES.items() if pipeline.is_peer]
     dali = [name for name in peers if name.startswith("DALI")]
 

@@ -85,6 +85,10 @@ def machine() -> dict[str, Any]:
     return {"cpu": cpu[0] if cpu else "", "cores": len(os.sched_getaffinity(0)), **versions}
 
 
+def load(name: str) -> dict[str, Any]:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
 def save(path: Path, results: dict[str, Any]) -> None:
     path.parent.mkdir(exist_ok=True)
     text = json.dumps({"machine": machine(), **results}, indent=1)

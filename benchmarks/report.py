@@ -1,6 +1,5 @@
 """Draws the chart and fills the tables in the docs from the JSON: `python -m benchmarks.report`."""
 
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -9,11 +8,13 @@ from typing import Any
 
 from . import images_report, robots_report
 from .contenders import CONTENDERS, LIMIT
-from .measure import RESULTS
+from .measure import RESULTS, load
+from .speed import BUSY_STEP
 from .workloads import PLAIN
 
 DOCS = RESULTS.parent.parent / "docs"
-SPEED = json.loads((RESULTS / "speed.json").read_text())["workloads"]
+SPEED = load("speed")["workloads"]
+PROFILES, DISKS = load("profiles")["contenders"], load("disks")
 WORKERS, STREAM = "DataLoader, shuffled, 2 workers", "DataLoader, batched stream, 2 workers"
 
 
@@ -43,6 +44,14 @@ def target_row(path: str, target: float, found: dict[str, float]) -> list[str]:
     return [path, f"{target:g}", ", ".join(cells)]
 
 
+def python_share_row() -> list[str]:
+    cells = []
+    for name, shares in PROFILES["Loader, shuffled"].items():
+        cell = f"{name} {shares['Python']:.1f}%"
+        cells.append(cell if shares["Python"] < 10 else f"**{cell}**")
+    return ["`Loader`, shuffled: Python's share of the CPU time", "Under 10%", ", ".join(cells)]
+
+
 def targets() -> str:
     def on(contender: str, workloads: Iterable[str] = PLAIN) -> dict[str, float]:
         return {name: speedup(name, contender) for name in workloads}
@@ -50,28 +59,65 @@ def targets() -> str:
     def mean(contender: str) -> dict[str, float]:
         return {"": geometric_mean(on(contender).values())}
 
-    own = {name: rate(name, WORKERS) / rate(name, "DataLoader, shuffled") for name in PLAIN}
-    limit = {name: rate(name, "Loader") / rate(name, LIMIT) for name in ("spectrograms", "tensors")}
+    def over(case: str, ours: str, other: str) -> dict[str, float]:
+        return {"": median(DISKS[case][ours]) / median(DISKS[case][other])}
+
+    large, shapes = ["spectrograms", "tensors"], ["ragged", "sequences", "random keys"]
+    limit = {name: rate(name, "Loader") / rate(name, LIMIT) for name in large}
+    bound = PLAIN["tokens"].batch_size / BUSY_STEP
+    busy = {"tokens": rate("tokens", "Loader, shuffled", "busy_runs") / bound}
     memory = {
         name: found["tf.data"]["peak_mb"] / found.get("Loader", found["Loader, stream"])["peak_mb"]
         for name, found in SPEED.items()
     }
     rows = [
         ("`Loader`, in order", 3, on("Loader")),
-        ("The same, geometric mean", 5, mean("Loader")),
-        ("`Loader`, shuffled", 2.5, on("Loader, shuffled")),
-        ("The same, geometric mean", 3.5, mean("Loader, shuffled")),
-        ("DataLoader, shuffled, no workers", 1.3, on("DataLoader, shuffled")),
+        ("The same, geometric mean", 5.5, mean("Loader")),
+        ("`Loader`, shuffled", 3, on("Loader, shuffled")),
+        ("The same, geometric mean", 4.5, mean("Loader, shuffled")),
         ("DataLoader, shuffled, 2 workers", 1.5, on(WORKERS)),
-        ("The same, over our rate with no workers", 0.9, own),
+        ("DataLoader, shuffled, no workers", 1.3, on("DataLoader, shuffled")),
         ("DataLoader, batched stream, 2 workers", 2, on(STREAM, [*PLAIN, "GZIP"])),
-        ("`Loader`, other shapes of data", 2, on("Loader", ["ragged", "sequences", "random keys"])),
-        ("`Loader`, hashing", 2, on("Loader", ["string ids"])),
+        ("`Loader`, stream", 3, on("Loader, stream", ["GZIP"])),
+        ("`Loader`, shuffled stream of large records", 2, on("Loader, shuffled stream", large)),
+        ("`Loader`, other shapes of data", 2, on("Loader", [*shapes, "string ids"])),
         ("`Loader`, decoding", 1, on("Loader", ["JPEG"])),
         ("`Loader`, over read and CRC alone", 0.6, limit),
+        (
+            "Cold and shuffled, over plain `pread`",
+            2.5,
+            over("cold", "Loader, shuffled", "plain pread"),
+        ),
+        ("2,000 shards, over four", 0.8, over("many shards", "2,000 shards", "4 shards")),
+        ("With a busy step, over the most that it allows", 0.85, busy),
         ("tf.data's peak memory, over `Loader`'s", 1, memory),
     ]
-    return table(["Path", "Target", "Measured"], [target_row(*row) for row in rows])
+    lines = [*(target_row(*row) for row in rows), python_share_row()]
+    return table(["Path", "Target", "Measured"], lines)
+
+
+def profiles() -> str:
+    rows = [
+        [f"{contender}: {workload}", *(f"{share:.0f}" for share in shares.values())]
+        for contender, found in PROFILES.items()
+        for workload, shares in found.items()
+    ]
+    return table(["Percent of CPU time", *PROFILES["Loader"]["tokens"]], rows)
+
+
+def threads() -> str:
+    """If Python takes 1/n of the CPU time, n threads keep the GIL busy."""
+    training = load("images")["recipes"]["training"]["Loader, shuffled"]["profile"]
+    rows = [["ImageNet training", "", int(100 / training["Python"])]]
+    for name in PLAIN:
+        shares = [PROFILES[order][name]["Python"] for order in ("Loader", "Loader, shuffled")]
+        rows.append([name, *(int(100 / share) for share in shares)])
+    return table(["Threads at which the GIL is always held", "In order", "Shuffled"], rows)
+
+
+def disks(case: str) -> str:
+    rows = [[name, thousands(median(runs))] for name, runs in DISKS[case].items()]
+    return table(["", "Thousands of records a second"], rows)
 
 
 def by_contender(cell: Any, workloads: Iterable[str], needs: str = "runs") -> str:
@@ -88,7 +134,7 @@ def thousands(value: float) -> str:
 
 
 def writing() -> str:
-    found = json.loads((RESULTS / "writing.json").read_text())["workloads"]
+    found = load("writing")["workloads"]
     rows = []
     for workload, runs in found.items():
         ours, *peers = rates = [median(each) for each in runs.values()]
@@ -97,7 +143,7 @@ def writing() -> str:
 
 
 def cache() -> str:
-    found = json.loads((RESULTS / "cache.json").read_text())["workloads"]
+    found = load("cache")["workloads"]
 
     def over_local(case: dict[str, Any]) -> float:
         return math.floor(100 * median(case["cached"]) / median(case["local"])) / 100
@@ -118,7 +164,7 @@ def cache() -> str:
 
 
 def gpu() -> str:
-    found = json.loads((RESULTS / "gpu.json").read_text())["workloads"]
+    found = load("gpu")["workloads"]
     ways = next(iter(found.values()))["ways"]
 
     def cell(way: dict[str, Any] | None) -> str:
@@ -129,7 +175,7 @@ def gpu() -> str:
 
 
 def tables() -> dict[str, str]:
-    scale = json.loads((RESULTS / "scale.json").read_text())
+    scale = load("scale")
     busy = [name for name in SPEED if "busy_runs" in SPEED[name]["tf.data"]]
     sizes = [
         [
@@ -165,7 +211,10 @@ def tables() -> dict[str, str]:
             ["Records", "Shards", "Index, s", "Open, s", "First batch, s", "A worker, MB"], sizes
         ),
         "epochs": table(["MB after epoch", "1", "2", "10", "20"], epochs),
-        "cold": table(["", "Records a second"], [[k, f"{v:,}"] for k, v in scale["cold"].items()]),
+        "cold": disks("cold"),
+        "shards": disks("many shards"),
+        "profiles": profiles(),
+        "threads": threads(),
         "mixing": table(["", "Classes in a batch of 256"], scale["mixing"].items()),
         "gpu": gpu(),
         "writing": writing(),
@@ -178,8 +227,8 @@ def tables() -> dict[str, str]:
 
 def whole_jobs() -> dict[str, float]:
     """Return `Loader`'s rate on each job, shuffled, as a multiple of the fastest peer's."""
-    recipes = json.loads((RESULTS / "images.json").read_text())["recipes"]
-    robots = json.loads((RESULTS / "robots.json").read_text())["rates"]
+    recipes = load("images")["recipes"]
+    robots = load("robots")["rates"]
 
     def over_peers(found: dict[str, Any], ours: str) -> float:
         rates = {name: median(each["runs"]) for name, each in found.items()}

@@ -1,16 +1,15 @@
 """The robot benchmark's tables, each as a header and rows."""
 
-import json
 import math
 from statistics import median
 from typing import Any
 
-from .measure import RESULTS
+from .measure import load
 from .robots import ANTIALIASED, LARGE_BUFFER, OURS, SMALL_BUFFER
 
 
 def tables() -> dict[str, tuple[list[str], list[list[Any]]]]:
-    results = json.loads((RESULTS / "robots.json").read_text())
+    results = load("robots")
     rates = {name: median(found["runs"]) for name, found in results["rates"].items()}
     sizes, bytes_read = results["sizes"], results["bytes_read"]
     base, large, small = sizes.values()
