@@ -1,5 +1,6 @@
 """What is read, and when, depends on the page cache. What is delivered must not."""
 
+import errno
 import os
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 import torchrec_io as tio
 from tests.support import example, flip, framed, ids, ints, strings, write
-from torchrec_io.codec.interface import FileTable
+from torchrec_io.codec.interface import Check, FileTable
 from torchrec_io.records.scanner import Scanner
 
 native = pytest.importorskip("torchrec_io.codec.native")
@@ -24,10 +25,10 @@ def payloads(numbers):
     return [example(id=ints(n), blob=strings(blob(n))) for n in numbers]
 
 
-def drop(path, offset=0):
+def drop(path):
     with open(path, "rb") as file:
         os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def scan(path, offset=0, limit=100, max_bytes=2**40):
@@ -108,3 +109,16 @@ def test_cold_files_give_the_same_batches(paths, few_files):
         for path in paths:
             drop(path)
         assert checked_ids(tio.Loader(data, 50, **options)) == warm
+
+
+def test_a_cold_read_fails_at_a_missing_file_only_after_those_before_it(paths):
+    """The cache of remote files relies on that, to fetch only what is missing."""
+    sizes = np.array([len(framed(payload)) for payload in payloads(range(20))])
+    order = np.arange(20)[::-1]
+    files, offsets = np.array([0] * 19 + [1]), (sizes.cumsum() - sizes)[order]
+    table = FileTable([(str(paths[0]), -1, -1), (str(paths[0]) + "-missing", -1, -1)])
+    out = np.zeros(sizes.sum(), np.uint8)
+    drop(paths[0])
+    found = native.read(table, files, offsets, sizes[order], Check.PAYLOADS, out)
+    assert found == (errno.ENOENT, 19)
+    assert out[: -sizes[0]].tobytes() == framed(*payloads(range(19, 0, -1)))

@@ -122,7 +122,8 @@ typedef struct {
 } Ranges;
 
 /* Reads and checks the ranges, end to end into `out`. With a parser, it parses them too, and
- * `out` is scratch space that need only hold the largest. On failure, `*at` is the range. */
+ * `out` is scratch space that need only hold the largest. On failure, `*at` is the range, and all
+ * before it have been read. */
 int read_ranges(Ranges ranges, int check, Parser *parser, uint8_t *out, int64_t room, int64_t *at);
 /* Like scan_records, from `offset` in a file, until the records reach `max_bytes`. It reads only
  * headers, and stops at a record that the page cache does not seem to hold. */

@@ -29,10 +29,12 @@ typedef struct { int fd; bool is_own; int64_t range; } Handle;
 typedef struct { int count; Handle slots[MAX_OPEN]; } Handles;
 
 /* Several threads may be reading, and the rest of the program needs descriptors too. */
-static int handles_allowed(void) {
+static void start_handles(Handles *handles, int64_t ranges) {
     struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) < 0 || limit.rlim_cur < 64) return 1;
-    return limit.rlim_cur / 64 < MAX_OPEN ? limit.rlim_cur / 64 : MAX_OPEN;
+    handles->count = 1;
+    if (ranges > 1 && getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur >= 64)
+        handles->count = limit.rlim_cur / 64 < MAX_OPEN ? limit.rlim_cur / 64 : MAX_OPEN;
+    for (int i = 0; i < handles->count; i++) handles->slots[i].fd = -1;
 }
 
 /* Comparing a file as it is let go also catches a change made while it was read. */
@@ -43,6 +45,7 @@ static int close_file(Ranges r, Handle *handle) {
     if (handle->is_own) close(handle->fd);
     handle->fd = -1;
     if (status != READ_OK) return status;
+    if (!handle->is_own && !now.st_nlink) return READ_CHANGED; /* Deleted or replaced. */
     int64_t mtime_ns = (uint64_t)now.st_mtim.tv_sec * 1000000000 + now.st_mtim.tv_nsec;
     bool same = (file->size == -1 || file->size == now.st_size) &&
                 (file->mtime_ns == -1 || file->mtime_ns == mtime_ns);
@@ -67,6 +70,15 @@ static int open_file(Ranges r, Handles *handles, int64_t *at, int *fd) {
     }
     *fd = handle->fd;
     return READ_OK;
+}
+
+/* A file that has changed explains a record that seems damaged, so it replaces `status`. */
+static int close_files(Ranges r, Handles *handles, int status, int64_t *at) {
+    for (Handle *handle = handles->slots; handle < handles->slots + handles->count; handle++) {
+        int closed = handle->fd < 0 ? READ_OK : close_file(r, handle);
+        if (closed != READ_OK) status = closed, *at = handle->range;
+    }
+    return status;
 }
 
 /* ---- Reading ---- */
@@ -97,25 +109,24 @@ static int64_t nanoseconds(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Asks for the ranges from `*at` on, so that the device works on many at once. */
-static int announce(Ranges r, Handles *handles, int64_t *at) {
+/* Asks for the ranges from `at` on, so that the device works on many at once. Whatever is wrong
+ * with a file, reading will meet in its turn. */
+static void announce(Ranges r, int64_t at) {
 #ifdef POSIX_FADV_WILLNEED
-    for (int64_t range = *at, size; range < r.count;) {
-        int64_t next = end_of_piece(r, range, PIECE, &size);
-        int fd, status = open_file(r, handles, &range, &fd);
-        if (status != READ_OK) return *at = range, status;
-        if (size) posix_fadvise(fd, r.offsets[range], size, POSIX_FADV_WILLNEED); /* 0 is all. */
-        range = next;
+    Handles handles;
+    start_handles(&handles, r.count);
+    for (int fd; at < r.count && open_file(r, &handles, &at, &fd) == READ_OK;) {
+        int64_t size, next = end_of_piece(r, at, PIECE, &size);
+        if (size) posix_fadvise(fd, r.offsets[at], size, POSIX_FADV_WILLNEED); /* 0 means all. */
+        at = next;
     }
+    close_files(r, &handles, READ_OK, &at);
 #endif
-    return READ_OK;
 }
 
 int read_ranges(Ranges r, int check, Parser *parser, uint8_t *out, int64_t room, int64_t *at) {
     Handles handles;
-    handles.count = r.count > 1 ? handles_allowed() : 1;
-    for (int i = 0; i < handles.count; i++) handles.slots[i].fd = -1;
-
+    start_handles(&handles, r.count);
     int status = READ_OK, slow_reads = 0, fd;
     for (*at = 0; status == READ_OK && *at < r.count;) {
         int64_t size, next = end_of_piece(r, *at, room < PIECE ? room : PIECE, &size);
@@ -130,14 +141,9 @@ int read_ranges(Ranges r, int check, Parser *parser, uint8_t *out, int64_t room,
         if (status != READ_OK) break;
         if (!parser) out += size, room -= size;
         /* Announcing costs a call a record, so it waits for more than one interruption. */
-        if (was_slow && ++slow_reads == SLOW_READS) status = announce(r, &handles, at);
+        if (was_slow && ++slow_reads == SLOW_READS) announce(r, *at);
     }
-    /* A file that has changed explains a record that seems damaged, so it takes precedence. */
-    for (Handle *handle = handles.slots; handle < handles.slots + handles.count; handle++) {
-        int closed = handle->fd < 0 ? READ_OK : close_file(r, handle);
-        if (closed != READ_OK) status = closed, *at = handle->range;
-    }
-    return status;
+    return close_files(r, &handles, status, at);
 }
 
 /* ---- Framing without reading ---- */
