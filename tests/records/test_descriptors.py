@@ -2,11 +2,15 @@ import gc
 import os
 import pickle
 import resource
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Barrier, BrokenBarrierError
 
 import pytest
 
 import torchrec_io as tio
 from tests.support import ID, example, ids, ints, numbered, open_files, write
+from torchrec_io.records import descriptors
 
 SHARDS = 60
 ALL = list(range(2 * SHARDS))
@@ -64,6 +68,21 @@ def test_kept_shards_are_read_without_being_opened_again(paths, allow):
     assert epoch(dataset) == ALL
 
 
+def test_threads_that_race_keep_one_descriptor_for_each_shard(paths, allow, monkeypatch):
+    allow(4096)
+    dataset, together, open_one = tio.TFRecordDataset(paths, ID), Barrier(2), descriptors._open
+
+    def open_together(*args):
+        with suppress(BrokenBarrierError):
+            together.wait(timeout=1)
+        return open_one(*args)
+
+    monkeypatch.setattr(descriptors, "_open", open_together)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(epoch, [dataset] * 2)) == [ALL, ALL]
+    assert len(high_descriptors()) == SHARDS
+
+
 def test_copies_and_workers_read_the_same(paths, allow):
     allow(4096)
     dataset = tio.TFRecordDataset(paths, ID)
@@ -75,11 +94,14 @@ def test_copies_and_workers_read_the_same(paths, allow):
     assert epoch(copy, threads=2) == ALL
 
 
-def test_a_kept_shard_that_is_rewritten_is_an_error(paths, allow, engine):
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_kept_shard_that_changes_is_an_error(paths, allow, engine, is_replaced):
     allow(4096)
     paths[7] = write(paths[7], [example(id=ints(14)), example(id=ints(15))])
     dataset = tio.TFRecordDataset(paths, ID)
     assert epoch(dataset) == ALL
+    if is_replaced:
+        paths[7].unlink()
     write(paths[7], [example(id=ints(1)), example(id=ints(2))])  # The same size, and sound.
     os.utime(paths[7], ns=(1, 1))
     with pytest.raises(tio.CorruptRecordError, match=f"{paths[7].name} has changed"):

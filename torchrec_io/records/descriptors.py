@@ -5,7 +5,6 @@ longer than reading a small record. With few shards, each call opens and closes 
 """
 
 import os
-import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -14,8 +13,10 @@ import numpy as np
 
 from ..codec.interface import NOT_OPEN, Array, FileTable
 
-if sys.platform != "win32":
+try:
     import fcntl
+except ImportError:  # Windows
+    fcntl = None  # type: ignore[assignment]
 
 _MANY = 32
 _LOWEST = 1024  # Lower numbers are left to others, since `select` takes no higher ones.
@@ -31,8 +32,8 @@ class OpenFiles(FileTable):
     def __init__(self, files: Iterable[tuple[str, int, int]]) -> None:
         self._files = list(files)
         super().__init__(self._files)
-        self._wants_more = len(self._files) > _MANY and sys.platform != "win32"
-        self._opened: list[int] = []  # Threads that race may each open a file.
+        self._wants_more = len(self._files) > _MANY and fcntl is not None
+        self._opened: dict[int, int] = {}
         weakref.finalize(self, _close, self._opened).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,11 +45,14 @@ class OpenFiles(FileTable):
             return
         highest = (_LOWEST + os.sysconf("SC_OPEN_MAX")) // 2
         for file in set(files[self.descriptors[files] == NOT_OPEN].tolist()):
+            if self.descriptors[file] != NOT_OPEN:  # Another thread has been quicker.
+                continue
             if (fd := _open(self.path(file), highest)) is None:
                 self._wants_more = False
                 return
-            self._opened.append(fd)
-            self.descriptors[file] = fd
+            if self._opened.setdefault(file, fd) != fd:
+                os.close(fd)
+            self.descriptors[file] = self._opened[file]
         if NOT_OPEN not in self.descriptors:
             self._wants_more = False
 
@@ -56,6 +60,8 @@ class OpenFiles(FileTable):
 def _open(path: str, highest: int) -> int | None:
     try:
         with open(path, "rb", buffering=0) as file:
+            if not os.fstat(file.fileno()).st_nlink:  # That is how a replaced one is noticed.
+                return None
             fd = fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, _LOWEST)
     except OSError:  # If the file is to blame, reading it will say so.
         return None
@@ -65,6 +71,6 @@ def _open(path: str, highest: int) -> int | None:
     return None
 
 
-def _close(descriptors: list[int]) -> None:
-    for fd in descriptors:
+def _close(descriptors: dict[int, int]) -> None:
+    for fd in descriptors.values():
         os.close(fd)
