@@ -60,9 +60,7 @@ def bundles_of(monkeypatch):
     def fix(count):
         monkeypatch.setattr(bundles, "_MAX_JOBS", count)
         monkeypatch.setattr(bundles, "_WALL_SECONDS", math.inf)
-        monkeypatch.setattr(
-            bundles.Bundler, "_share", property(lambda _: 0, lambda *_: None), False
-        )
+        monkeypatch.setattr(bundles.Bundler, "_share", 0)
 
     return fix
 

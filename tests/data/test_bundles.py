@@ -77,6 +77,25 @@ def test_an_empty_batch_of_tensors_does_not_take_its_neighbours_shape(tmp_path, 
     assert shapes == [dataset[[0]]["a"].values.shape, (1, 3)]
 
 
+def test_large_batches_from_a_quick_transform_are_not_bundled(paths):
+    large, made = torch.empty(20_000_000, dtype=torch.uint8), []
+    collate = tio.Collate(transform=lambda batch: made.append(1) or {"large": large})
+    loader = tio.Loader(tio.TFRecordDataset(paths, ID), 1, threads=2, collate_fn=collate)
+    assert max(len(made) - taken for taken, _ in enumerate(loader, 1)) <= 4
+
+
+def test_a_large_batch_is_aligned_wherever_it_lies_in_its_bundle(tmp_path, bundles_of):
+    bundles_of(4)
+    features = {"a": tio.Fixed(torch.float32, (6001,)), "b": tio.VarLen(torch.float32)}
+    with tio.TFRecordWriter(tmp_path / "data", features) as writer:
+        for n in range(12):
+            writer.write({"a": [n] * 6001, "b": [n] * (6000 + n)})
+    dataset = tio.TFRecordDataset(tmp_path / "data", features)
+    batches = list(tio.Loader(dataset, 3))
+    assert {t.data_ptr() % 64 for b in batches for t in (b["a"], b["b"].values)} == {0}
+    assert plain(batches) == [plain(dataset[at : at + 3]) for at in range(0, 12, 3)]
+
+
 def test_editing_a_batch_in_place_changes_no_other(paths, bundles_of):
     bundles_of(4)
     features, found = {**ID, "tokens": tio.VarLen(torch.int64)}, []
@@ -120,12 +139,12 @@ def test_a_bundle_is_sized_by_what_its_jobs_take(monkeypatch, cpu, wall, size, e
     clocks = {"thread_time": lambda: len(done) * cpu, "perf_counter": lambda: len(done) * wall}
     monkeypatch.setattr(bundles, "time", SimpleNamespace(**clocks))
 
-    def work(bundle, allocate):
-        allocate((len(bundle), size), np.dtype(np.uint8))
+    def work(bundle):
+        bundler.weigh({"a": [np.empty(size, np.uint8)], "b": "text"}, 1)
         done.extend(bundle)
         sizes.append(len(bundle))
 
-    bundler = bundles.Bundler(np.empty)
+    bundler = bundles.Bundler()
     for bundle in bundler.bundles(iter(range(300))):
         bundler.run(work, bundle)
     assert (sizes[0], sizes[-2], max(sizes)) == (1, expected, expected)

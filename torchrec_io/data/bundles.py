@@ -4,15 +4,18 @@ Handing a job to a thread, and the Python around its native call, cost about the
 small the job is. That part holds the GIL, so it limits how many threads are of any use.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
-from ..codec.interface import Allocate, Array
+import numpy as np
+import torch
+
+from ..codec.interface import Allocate
 from .batch import batcher
 from .feed import Job
+from .transfer.tensors import map_leaves
 
 _T = TypeVar("_T")
 
@@ -25,15 +28,20 @@ _BYTES = 14_000_000
 _CPU_SECONDS = 0.01
 _WALL_SECONDS = 0.05  # For jobs that wait. It allows for waiting for the GIL, 5 ms at a time.
 
-_MEASURE_EVERY = 8  # After so many that are all measured.
+_TIME_EVERY = 8  # After so many that are all timed.
 
 
 class Bundler:
     """Sizes each bundle by what the ones before it took. Threads share one."""
 
-    def __init__(self, allocate: Allocate) -> None:
-        self._allocate, self._numbers = allocate, count()
-        self._share = 1.0  # How much of a bundle one job takes up.
+    def __init__(self) -> None:
+        self._numbers = count()
+        self._time_share, self._bytes_share = 1.0, 0.0
+
+    @property
+    def _share(self) -> float:
+        """How much of a bundle one job takes up."""
+        return max(self._time_share, self._bytes_share)
 
     def bundles(self, jobs: Iterator[Planned]) -> Iterator[list[Planned]]:
         bundle: list[Planned] = []
@@ -52,23 +60,27 @@ class Bundler:
         if bundle:
             yield bundle
 
-    def run(self, work: Callable[[list[Planned], Allocate], _T], bundle: list[Planned]) -> _T:
+    def run(self, work: Callable[[list[Planned]], _T], bundle: list[Planned]) -> _T:
         # Reading a thread's clock invites the scheduler to take its core while it holds the GIL.
-        if (number := next(self._numbers)) >= _MEASURE_EVERY and number % _MEASURE_EVERY:
-            return work(bundle, self._allocate)
-        sizes = []
-
-        def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
-            sizes.append(math.prod(shape) * dtype.itemsize)
-            return self._allocate(shape, dtype)
-
+        if (number := next(self._numbers)) >= _TIME_EVERY and number % _TIME_EVERY:
+            return work(bundle)
         cpu, wall = time.thread_time(), time.perf_counter()
-        result = work(bundle, allocate)
+        result = work(bundle)
         cpu, wall = time.thread_time() - cpu, time.perf_counter() - wall
-        share = max(sum(sizes) / _BYTES, cpu / _CPU_SECONDS, wall / _WALL_SECONDS) / len(bundle)
-        # Bundles shrink at once, and grow by steps.
-        self._share = max(share, min(self._share, 1) / 4)
+        share = max(cpu / _CPU_SECONDS, wall / _WALL_SECONDS) / len(bundle)
+        self._time_share = max(share, min(self._time_share, 1) / 4)  # Bundles grow by steps.
         return result
+
+    def weigh(self, item: Any, items_a_job: int) -> None:
+        """Take note of an item as the loop will get it, after any code of the user's."""
+        sizes: list[int] = []
+        map_leaves(lambda leaf: sizes.append(_size(leaf)), item)
+        self._bytes_share = sum(sizes) * items_a_job / _BYTES
+
+
+def _size(leaf: Any) -> int:
+    is_dense = isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided
+    return leaf.nbytes if is_dense or isinstance(leaf, np.ndarray) else 0
 
 
 def batched_together(jobs: list[Job], allocate: Allocate) -> list[Any] | None:
@@ -82,5 +94,7 @@ def batched_together(jobs: list[Job], allocate: Allocate) -> list[Any] | None:
     try:
         samples = parts[0].job_of([part.records for part in parts]).samples(allocate)
         return batcher.collate_several(samples, [part.size for part in parts], allocate)
+    except ConnectionError:  # It has been tried for minutes already.
+        raise
     except Exception:  # One at a time, the error comes with its own batch.
         return None

@@ -48,7 +48,8 @@ class Loader:
         threads: How many run the jobs: by default this rank's share of the cores, up to 8.
             0 does the work in the loop.
         num_workers: Uses worker processes instead, which suits a `transform` that holds the GIL.
-        prefetch: Batches kept ready, besides those being made; or for each worker process.
+        prefetch: Batches kept ready, besides those being made; or for each worker process. Threads
+            make quick batches in bundles of up to 14 MB, and a bundle then counts as one.
         collate_fn: Maps a list of samples to a batch. By default, `Collate()`.
         device: Where batches go. The next one is copied on a side stream while this one trains.
         rank: By default torch.distributed's, or torchrun's.

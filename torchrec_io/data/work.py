@@ -61,20 +61,20 @@ class Work(IterableDataset[Any]):
 
     def in_threads(self, pool: Pool | None, prefetch: int, to: Transfer | None) -> Iterator[Item]:
         """Without a pool, the work is done by whoever asks for an item."""
-        allocate = to.allocate if to else memory.empty
+        allocate, bundler = to.allocate if to else memory.empty, Bundler()
 
-        def items(bundle: list[Planned], allocate: Allocate) -> Iterator[Item]:
-            for item in self._bundled_items(bundle, allocate):
+        def items(bundle: list[Planned]) -> Iterator[Item]:
+            for number, item in enumerate(self._bundled_items(bundle, allocate)):
+                if pool and not number:
+                    bundler.weigh(item.content, items_a_job=len(bundle[0][1]))
                 yield item._replace(content=to.stage(item.content)) if to else item
 
-        def work(bundle: list[Planned], allocate: Allocate) -> Iterator[Item]:
-            return _until_error(items(bundle, allocate))
-
         if pool is None:
-            return chain.from_iterable(items([job], allocate) for job in self._plan(0, NO_HELPERS))
-        bundler = Bundler(allocate)
-        bundles = bundler.bundles(self._plan(0, pool.helpers))
-        tasks = (partial(bundler.run, work, bundle) for bundle in bundles)
+            return chain.from_iterable(items([job]) for job in self._plan(0, NO_HELPERS))
+        tasks = (
+            partial(bundler.run, lambda bundle: _until_error(items(bundle)), bundle)
+            for bundle in bundler.bundles(self._plan(0, pool.helpers))
+        )
         # The Loader holds one more, to know whether a batch is the last.
         return chain.from_iterable(pool.map(tasks, pool.helpers.width + prefetch - 1))
 

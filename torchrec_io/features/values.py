@@ -56,13 +56,6 @@ def row_of(values: Values, row: int) -> Any:
     return values[row, ...] if isinstance(values, np.ndarray) else values[row]
 
 
-def part_of(values: Values, rows: slice) -> Values:
-    if not isinstance(values, Flat):
-        return values[rows]
-    offsets = values.offsets[rows.start : rows.stop + 1]
-    return Flat(values.values[offsets[0] : offsets[-1]], offsets - offsets[0])
-
-
 def rows_of(values: Values) -> list[Any]:
     return values if isinstance(values, list) else [row_of(values, i) for i in range(len(values))]
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from ...codec import memory
 from ...codec.interface import Allocate, Array
 from ...errors import FeatureError
 from ...features import explain
@@ -19,7 +20,7 @@ from ...features.lists import is_text
 from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec
 from ...features.tfds.specs import StepImages
-from ...features.values import Misfit, Values, part_of, row_of, stack
+from ...features.values import Flat, Misfit, Values, row_of, stack
 from ...records.batch import Records
 from ..transfer import handoff, torch_compat
 from ..transfer.tensors import is_plain, to_array, to_tensor, to_torch
@@ -75,11 +76,31 @@ def collate_several(samples: Sequence[Any], sizes: list[int], allocate: Allocate
         batch = field.spec._batch
         # Rows of one shape need no padding, so a part of their batch is the batch of that part.
         if type(values) is np.ndarray and type(whole := batch(values, allocate)) is np.ndarray:
-            columns.append([to_tensor(whole[part]) for part in parts])
+            columns.append([to_tensor(_view(whole, part, allocate)) for part in parts])
         else:
-            columns.append([to_torch(batch(part_of(values, part), allocate)) for part in parts])
+            columns.append(
+                [to_torch(batch(_part(values, part, allocate), allocate)) for part in parts]
+            )
     paths = [field.path for field in decoded.fields]
     return [_nested(zip(paths, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _part(values: Values, rows: slice, allocate: Allocate) -> Values:
+    if isinstance(values, Flat):
+        offsets = values.offsets[rows.start : rows.stop + 1]
+        return Flat(
+            _view(values.values, slice(offsets[0], offsets[-1]), allocate), offsets - offsets[0]
+        )
+    return values[rows] if isinstance(values, list) else _view(values, rows, allocate)
+
+
+def _view(array: Array, rows: slice, allocate: Allocate) -> Array:
+    """Copy rows that are less aligned than a new array: a matrix product rounds by alignment."""
+    part = array[rows]
+    if rows.start * array.strides[0] % (16 if part.nbytes < memory.SMALL else 64):
+        part = _room_for(len(part), part, allocate)
+        part[...] = array[rows]
+    return part
 
 
 def _nested(values: Iterable[tuple[Path, Any]]) -> Any:

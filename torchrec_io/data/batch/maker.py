@@ -37,11 +37,7 @@ class SampleMaker:
             self._decoder = SpecDecoder(features)  # type: ignore[arg-type]
         fields = [] if features is None or features is bytes else flatten(features)  # type: ignore[arg-type]
         specs = [field.spec for field in fields]
-        # A remote read that fails has been tried for minutes, and must not be tried again.
-        is_local = not any(shard.location.is_remote for shard in shards)
-        self.reads_batches_together = (
-            bool(specs) and is_local and all(map(_ignores_neighbours, specs))
-        )
+        self.reads_batches_together = bool(specs) and all(map(_ignores_neighbours, specs))
         self.can_be_undecodable = any(map(_holds_encoded_values, specs))
 
     @property
@@ -74,12 +70,12 @@ def _inner(spec: Any) -> Any:
 def _ignores_neighbours(spec: Any) -> bool:
     """Whether a sample is the same whichever records it is decoded with.
 
-    An empty sequence of tensors or images takes the shape of those beside it.
+    An empty sequence of tensors or images takes the shape of those beside it, and the alignment of
+    tensors in a list depends on those before them.
     """
-    inner = _inner(spec)
-    if inner is None or isinstance(inner, Hash):
-        return True
-    return not isinstance(inner, Blob) and _ignores_neighbours(inner)
+    if (inner := _inner(spec)) is None:
+        return spec._stacks or not isinstance(spec, Blob)
+    return isinstance(inner, Hash) or (not isinstance(inner, Blob) and _ignores_neighbours(inner))
 
 
 def _holds_encoded_values(spec: Any) -> bool:
