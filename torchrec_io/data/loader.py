@@ -221,7 +221,9 @@ class Loader:
         if not (threads or self._workers):
             return _marking_last(send(item)[0] for item in items)
         # One at a time, so that the device holds only this batch and the next.
-        return sender.map((partial(send, *marked) for marked in _marking_last(items)), depth=1)
+        return sender.map(
+            (partial(send, *marked) for marked in _marking_last(items)), depth=1, pauses=False
+        )
 
 
 def _default_threads() -> int:

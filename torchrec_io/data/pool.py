@@ -19,6 +19,7 @@ from ..storage.threads import Helpers
 _T = TypeVar("_T")
 _END = object()
 _CLOSE_SECONDS, _PAUSE_SECONDS = 1, 10
+_GIL_SECONDS = 5e-5
 
 
 class Pool:
@@ -33,8 +34,13 @@ class Pool:
         self._threads: list[threading.Thread] = []
         self.helpers = Helpers(self._submit, threads, self._lend_a_hand)
 
-    def map(self, jobs: Iterator[Callable[[], _T]], depth: int) -> Iterator[_T]:
-        """Start the threads, once, and give each job's result, with up to `depth` under way."""
+    def map(self, jobs: Iterator[Callable[[], _T]], depth: int, pauses: bool) -> Iterator[_T]:
+        """Start the threads, once, and give each job's result, with up to `depth` under way.
+
+        A busy loop lets go of the GIL often, but for too short a time for a thread to wake and take
+        it, so the threads would work only once it had run out of batches. With `pauses`, a loop
+        that did not have to wait sleeps just long enough.
+        """
         with interrupts_held():
             for _ in range(self.helpers.width):
                 self._threads.append(threading.Thread(None, self._work, "torchrec_io", daemon=True))
@@ -42,12 +48,13 @@ class Pool:
         for _ in range(depth):
             self._request()
         self._tasks.put(partial(self._take_turn, jobs))
-        return self._results()
+        return self._results(pauses)
 
-    def _results(self) -> Iterator[Any]:
+    def _results(self, pauses: bool) -> Iterator[Any]:
         while not self._is_closed:
             if os.getpid() != self._pid:
                 raise RuntimeError("A fork has no copy of a running loop's threads. Start another.")
+            was_ready = not self._replies[0].empty()
             result, error = self._replies[0].get()
             self._replies.popleft()
             if error is not None:
@@ -55,6 +62,8 @@ class Pool:
             if result is _END:
                 return
             self._request()
+            if was_ready and pauses:
+                time.sleep(_GIL_SECONDS)
             yield result
             del result
 

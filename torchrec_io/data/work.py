@@ -76,7 +76,7 @@ class Work(IterableDataset[Any]):
             for bundle in bundler.bundles(self._plan(0, pool.helpers))
         )
         # The Loader holds one more, to know whether a batch is the last.
-        return chain.from_iterable(pool.map(tasks, pool.helpers.width + prefetch - 1))
+        return chain.from_iterable(pool.map(tasks, pool.helpers.width + prefetch - 1, pauses=True))
 
     def in_workers(self, prefetch: int, stack: ExitStack) -> Iterator[Item]:
         loader = DataLoader(

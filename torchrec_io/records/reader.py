@@ -110,7 +110,9 @@ class Located(Records):
     def __getitem__(self, which: slice | Array) -> Records:
         if not self.pending:
             return super().__getitem__(which)
-        return Located(self._reader, self.table[:, which].copy(), self._largest)
+        # A slice stays a view, since NumPy would give up the GIL to copy it.
+        table = self.table[:, which] if isinstance(which, slice) else self.table[:, which].copy()
+        return Located(self._reader, table, self._largest)
 
     def _source(self) -> InMemory | InFiles:
         sources = self._reader.sources
