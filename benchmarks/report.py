@@ -107,8 +107,11 @@ def profiles() -> str:
 
 def threads() -> str:
     """If Python takes 1/n of the CPU time, n threads keep the GIL busy."""
-    training = load("images")["recipes"]["training"]["Loader, shuffled"]["profile"]
-    rows = [["ImageNet training", "", int(100 / training["Python"])]]
+    jobs = {
+        "ImageNet training": load("images")["recipes"]["training"]["Loader, shuffled"],
+        "robot steps": load("robots")["rates"]["Loader"],
+    }
+    rows = [[name, "", int(100 / found["profile"]["Python"])] for name, found in jobs.items()]
     for name in PLAIN:
         shares = [PROFILES[order][name]["Python"] for order in ("Loader", "Loader, shuffled")]
         rows.append([name, *(int(100 / share) for share in shares)])

@@ -23,6 +23,7 @@ import numpy as np
 from . import episodes, measure
 from .contenders import CORES
 from .episodes import ACTION, BATCH, CAMERAS, HISTORY, SIZES
+from .images import PARTS
 
 OURS, PREPARED = "Loader", "Loader, with prepare"
 LARGE_BUFFER, SMALL_BUFFER = "tf.data, buffer of 50,000", "tf.data, buffer of 1,000"
@@ -110,10 +111,11 @@ def peak() -> int:
 def rates(files: list[str], runs: int, seconds: float) -> dict[str, Any]:
     results: dict[str, Any] = {name: {"runs": []} for name in CONTENDERS}
     with ExitStack() as stack:
-        ask = {}
+        pools, ask = {}, {}
         for name in CONTENDERS:
             pool = stack.enter_context(process("tensorflow" if "tf.data" in name else "torch"))
             stack.callback(pool.submit, close)
+            pools[name] = pool
             ask[name] = lambda *call, pool=pool: pool.submit(*call).result()
         expected = ask[ANTIALIASED](summary, ANTIALIASED, files)
         for name in CONTENDERS:
@@ -123,6 +125,10 @@ def rates(files: list[str], runs: int, seconds: float) -> dict[str, Any]:
             for name in CONTENDERS:
                 measure.settle()
                 results[name]["runs"].append(ask[name](rate, seconds))
+        if shutil.which("perf"):
+            pid, running = ask[OURS](os.getpid), pools[OURS].submit(rate, 5)
+            results[OURS]["profile"] = measure.cpu_shares([pid], 5, PARTS)
+            running.result()
         results[LARGE_BUFFER]["peak_mb"] = ask[LARGE_BUFFER](peak)
     for name, result in results.items():
         print(f"{name:45} {statistics.median(result['runs']):8,.0f} steps/s", flush=True)

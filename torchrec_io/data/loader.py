@@ -1,7 +1,6 @@
 """The short way to the fastest correct loop."""
 
 import operator
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -12,7 +11,6 @@ from torch.utils.data import IterableDataset
 from ..plan import sharding
 from ..plan import state as states
 from ..plan.sharding import Balance
-from ..storage.threads import cpu_count
 from . import trainers
 from .batch.collate import Collate
 from .feed import Feed
@@ -22,13 +20,13 @@ from .other_ranks import own_position
 from .pool import Pool
 from .ranks import Ranks
 from .sampler import Sampler
+from .thread_count import default_threads
 from .transfer import gpu
 from .transfer.device import Transfer, Transfers
 from .transfer.gpu import Device
 from .work import Item, Work
 
 _T = TypeVar("_T")
-_MAX_THREADS = 8
 
 
 class Loader:
@@ -45,8 +43,8 @@ class Loader:
         shuffle: Gives each epoch one permutation of all samples, decided by `(seed, epoch)`.
         seed: Decides the order, and the numbers of `rng()`. It must be the same on all ranks.
         drop_last: Leaves out a last step that is short.
-        threads: How many run the jobs: by default this rank's share of the cores, up to 8.
-            0 does the work in the loop.
+        threads: How many run the jobs: by default this rank's share of the cores, up to 8, or
+            32 for images without a transform. 0 does the work in the loop.
         num_workers: Uses worker processes instead, which suits a `transform` that holds the GIL.
         prefetch: Batches kept ready, besides those being made; or for each worker process. Threads
             make quick batches in bundles of up to 14 MB, and a bundle then counts as one.
@@ -200,7 +198,7 @@ class Loader:
         self, work: Work, transfer: Transfer | None, stack: ExitStack
     ) -> Iterator[tuple[Item, bool]]:
         """Set the jobs and the transfer going, until `stack` is closed."""
-        threads = _default_threads() if self._threads is None else self._threads
+        threads = default_threads(self.dataset) if self._threads is None else self._threads
         start = partial(gpu.choose, gpu.chosen())
         sender = Pool(1, start)
         if self._workers:
@@ -224,11 +222,6 @@ class Loader:
         return sender.map(
             (partial(send, *marked) for marked in _marking_last(items)), depth=1, pauses=False
         )
-
-
-def _default_threads() -> int:
-    share = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(max(share, 1), _MAX_THREADS)
 
 
 def _marking_last(items: Iterator[_T]) -> Iterator[tuple[_T, bool]]:

@@ -35,8 +35,8 @@ class SampleMaker:
             self._decoder = BareDecoder(features)
         elif features is not bytes:
             self._decoder = SpecDecoder(features)  # type: ignore[arg-type]
-        fields = [] if features is None or features is bytes else flatten(features)  # type: ignore[arg-type]
-        specs = [field.spec for field in fields]
+        self.fields = [] if features is None or features is bytes else flatten(features)  # type: ignore[arg-type]
+        specs = [field.spec for field in self.fields]
         self.reads_batches_together = bool(specs) and all(map(_ignores_neighbours, specs))
         self.can_be_undecodable = any(map(_holds_encoded_values, specs))
 
@@ -63,7 +63,8 @@ class SampleMaker:
         )
 
 
-def _inner(spec: Any) -> Any:
+def inner_spec(spec: Any) -> Any:
+    """Return the spec that a sequence or a wrapper holds, or None."""
     return getattr(spec, "_item", None) or getattr(spec, "spec", None)
 
 
@@ -73,13 +74,13 @@ def _ignores_neighbours(spec: Any) -> bool:
     An empty sequence of tensors or images takes the shape of those beside it, and the alignment of
     tensors in a list depends on those before them.
     """
-    if (inner := _inner(spec)) is None:
+    if (inner := inner_spec(spec)) is None:
         return spec._stacks or not isinstance(spec, Blob)
     return isinstance(inner, Hash) or (not isinstance(inner, Blob) and _ignores_neighbours(inner))
 
 
 def _holds_encoded_values(spec: Any) -> bool:
     """Whether a spec decodes what a bytes value holds, as `Image` does and `Raw` does not."""
-    if inner := _inner(spec):
+    if inner := inner_spec(spec):
         return _holds_encoded_values(inner)
     return spec._kind is Kind.BYTES and not isinstance(spec, Fixed | Raw | Hash)
