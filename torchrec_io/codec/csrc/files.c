@@ -20,7 +20,7 @@
 enum { PIECE = 256 << 10, MAX_OPEN = 256 };
 
 /* A read that takes this long, besides a nanosecond a byte, has waited for a device. */
-enum { SLOW_NS = 20000, SLOW_READS = 2 };
+enum { SLOW_NS = 20000 };
 
 /* ---- The files that one call has open ---- */
 
@@ -127,7 +127,9 @@ static void announce(Ranges r, int64_t at) {
 int read_ranges(Ranges r, int check, Parser *parser, uint8_t *out, int64_t room, int64_t *at) {
     Handles handles;
     start_handles(&handles, r.count);
-    int status = READ_OK, slow_reads = 0, fd;
+    int status = READ_OK, fd;
+    int64_t reads = 0, slow_reads = 0;
+    bool has_announced = false;
     for (*at = 0; status == READ_OK && *at < r.count;) {
         int64_t size, next = end_of_piece(r, *at, room < PIECE ? room : PIECE, &size);
         status = size > room ? EINVAL : open_file(r, &handles, at, &fd);
@@ -140,8 +142,9 @@ int read_ranges(Ranges r, int check, Parser *parser, uint8_t *out, int64_t room,
         }
         if (status != READ_OK) break;
         if (!parser) out += size, room -= size;
-        /* Announcing costs a call a record, so it waits for more than one interruption. */
-        if (was_slow && ++slow_reads == SLOW_READS) announce(r, *at);
+        /* Announcing costs a call a record, and an interrupt also makes a read slow. */
+        reads++, slow_reads += was_slow;
+        if (!has_announced && slow_reads >= 2 + reads / 32) announce(r, *at), has_announced = true;
     }
     return close_files(r, &handles, status, at);
 }
