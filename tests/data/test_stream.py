@@ -28,8 +28,8 @@ from tests.support import (
     strings,
     write,
 )
+from torchrec_io import codec
 from torchrec_io.codec import memory
-from torchrec_io.storage.files import LocalFile
 
 ALL = list(range(60))
 
@@ -226,12 +226,10 @@ def test_resuming_does_not_read_what_was_consumed(tmp_path, monkeypatch, shuffle
     unbroken, resumed, sizes = iter(stream), iter(stream), []
     assert len(list(islice(unbroken, 36))) == 36
     resumed.load_state_dict(unbroken.state_dict())
-    expected, read_into = list(unbroken), LocalFile.read_into
-    monkeypatch.setattr(
-        LocalFile, "read_into", lambda s, out, at: sizes.append(len(out)) or read_into(s, out, at)
-    )
+    expected, read = list(unbroken), codec.active().read
+    monkeypatch.setattr(codec.active(), "read", lambda *a: sizes.append(len(a[-1])) or read(*a))
     assert list(resumed) == expected
-    assert 0 < sum(sizes) < 21 * 100_000
+    assert 20 * 100_000 < sum(sizes) < 21 * 100_000
 
 
 def test_shards_of_one_class_each_are_mixed_with_few_open_files(tmp_path, few_files):
