@@ -26,3 +26,11 @@ def test_idle_memory_is_bounded(monkeypatch):
         held += [memory.empty_bytes(1 << size) for _ in range(8)]
         held.clear()
     assert idle_bytes() <= 1 << 29
+
+
+def test_growing_arrays_leave_no_idle_blocks_of_each_size(monkeypatch):
+    monkeypatch.setattr(memory, "_idle", {})
+    for megabytes in (1, 2, 3, 4, 2, 1):
+        arrays = [memory.empty_bytes(megabytes << 20) for _ in range(3)]
+        del arrays
+    assert {size: len(idle) for size, idle in memory._idle.items() if idle} == {4 << 20: 3}

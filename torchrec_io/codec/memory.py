@@ -7,6 +7,7 @@ parsing a batch. So blocks are kept, and one is reused once the last view of it 
 import math
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,10 @@ SMALL = 1 << 16
 """Below this many bytes, an array is left to the ordinary allocator."""
 
 _MAX_IDLE_BYTES = 1 << 28
+
+# Sizes vary from bundle to bundle, and each would keep idle blocks of its own. So a block also
+# serves for arrays up to this many times smaller, and takes the place of their blocks.
+_REACH = 4
 
 
 class Receipt(weakref.ref[Any]):
@@ -61,31 +66,44 @@ def view_of(block: Array, size: int) -> Array:
 _idle: dict[int, deque[Receipt]] = {}  # By the blocks' size.
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Like `np.empty`."""
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], reach: int = _REACH) -> Array:
+    """Like `np.empty`. It may take a block up to `reach` times as large as it needs."""
     size = math.prod(shape) * dtype.itemsize
     if not SMALL <= size <= _MAX_IDLE_BYTES // 2:
         return np.empty(shape, dtype)
-    step = 1 << size.bit_length() - 2  # So a block holds 2, 3, 4, 6, 8, 12, ... times some unit.
-    capacity = -(-size // step) * step
-    try:
-        # The block that came back last is the likeliest to be in the CPU's cache.
-        block = _idle[capacity].pop().label
-    except LookupError:
-        block = _new_block(capacity)
+    capacity = _capacity(size)
+    for larger in _capacities(capacity, reach * capacity):
+        if idle := _idle.get(larger):
+            with suppress(IndexError):  # Another thread got there first.
+                # The block that came back last is the likeliest to be in the CPU's cache.
+                block = idle.pop().label
+                return np.ndarray(shape, dtype, block.lend(block, idle))
+    block = _new_block(capacity)
     return np.ndarray(shape, dtype, block.lend(block, _idle[capacity]))
 
 
-def empty_bytes(size: int) -> Array:
-    return empty((size,), np.dtype(np.uint8))
+def _capacity(size: int) -> int:
+    step = 1 << size.bit_length() - 2  # So a block holds 2, 3, 4, 6, 8, 12, ... times some unit.
+    return -(-size // step) * step
+
+
+def _capacities(capacity: int, most: int) -> Iterator[int]:
+    while capacity <= most:
+        yield capacity
+        capacity = _capacity(capacity + 1)
+
+
+def empty_bytes(size: int, reach: int = _REACH) -> Array:
+    return empty((size,), np.dtype(np.uint8), reach)
 
 
 def _new_block(capacity: int) -> Lendable:
     _idle.setdefault(capacity, deque(maxlen=min(64, _MAX_IDLE_BYTES // capacity)))
     room = _MAX_IDLE_BYTES
     for size, blocks in sorted(_idle.copy().items()):
+        is_outgrown = size < capacity <= _REACH * size
         with suppress(IndexError):  # Another thread got there first.
-            while size * len(blocks) > max(room, 0):
+            while size * len(blocks) > (0 if is_outgrown else max(room, 0)):
                 blocks.popleft()
         room -= size * len(blocks)
     block = np.empty(capacity + 64, np.uint8)

@@ -127,7 +127,7 @@ def room_for(records: Records) -> Records:
     table, sizes = records.table.copy(), records.sizes
     np.cumsum(sizes, out=table[END])
     table[START] = table[END] - sizes
-    return Records(memory.empty_bytes(int(sizes.sum())), table, records.names)
+    return Records(memory.empty_bytes(int(sizes.sum()), reach=1), table, records.names)
 
 
 def scratch_for(count: int, largest: int) -> Array:

@@ -237,7 +237,7 @@ class Scanner:
             size = min(size, self.source.size - self.offset)
             self._ended = self.offset + size == self.source.size
         # Records handed out still point into the old buffer, so it is never written again.
-        buffer = memory.empty_bytes(size)
+        buffer = memory.empty_bytes(size, reach=1)  # It counts against a stream's buffer_bytes.
         buffer[:held] = self._buffer
         if self._inflated is not None:
             buffer = buffer[: held + self._inflate_into(buffer[held:], self._inflated)]
