@@ -116,7 +116,8 @@ def test_pinned_memory_is_not_reused_while_its_copy_is_held_up(images):
 
 
 @pytest.mark.parametrize("bound", [0, 1 << 20, pinned.MAX_BYTES])
-def test_memory_stays_within_its_bound_over_many_epochs(images, monkeypatch, bound):
+def test_memory_stays_within_its_bound_over_many_epochs(images, monkeypatch, bound, bundles_of):
+    bundles_of(4)  # An epoch is then five blocks of 2 MiB.
     monkeypatch.setattr(pinned, "MAX_BYTES", bound)
     loader, reserved = tio.Loader(images, 10, device="cuda", threads=4), []
     for _ in range(30):

@@ -157,6 +157,14 @@ def test_a_block_is_not_reused_before_its_copy_ends(
     assert 0 < total <= bound if bound else total > 200 * SIZE
 
 
+def test_pinned_memory_does_not_grow_over_many_epochs(links, images, bundles_of):
+    bundles_of(4)  # An epoch is then five blocks of 2 MiB.
+    loader = tio.Loader(images, 10, device="meta", threads=4)
+    for _ in range(30):
+        assert all(map(is_intact, loader))
+    assert sum(map(len, links[0].blocks)) <= 16 << 20
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Frozen:
     values: object
