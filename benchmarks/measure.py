@@ -66,13 +66,13 @@ def cpu_shares(pids: list[Any], seconds: float, parts: Sequence[str]) -> dict[st
         # The whole machine is sampled, since following processes fails when a thread ends.
         record = ["perf", "record", "-q", "-a", "-o", "samples", "-F", "2999"]
         subprocess.run([*record, "sleep", str(seconds)], cwd=folder, check=True)
-        report = ["perf", "report", "-i", "samples", "--stdio", "-q", "-F", "sample,dso"]
-        report += ["--pid", ",".join(map(str, pids))]
-        text = subprocess.run(report, cwd=folder, check=True, capture_output=True, text=True).stdout
+        script = ["perf", "script", "-i", "samples", "-F", "pid,ip,dso"]
+        text = subprocess.run(script, cwd=folder, check=True, capture_output=True, text=True).stdout
     samples = dict.fromkeys([*parts, "Python"], 0)
-    for count, library in re.findall(r"^\s*(\d+)\s+(\S+)", text, re.MULTILINE):
-        part = next((part for part in parts if re.match(_LIBRARIES[part], library)), "Python")
-        samples[part] += int(count)
+    for pid, path in re.findall(r"^\s*(\d+)\s+\w+ \((.*)\)$", text, re.MULTILINE):
+        if int(pid) in pids:
+            library = os.path.basename(path)
+            samples[next((p for p in parts if re.match(_LIBRARIES[p], library)), "Python")] += 1
     return {part: round(100 * count / sum(samples.values()), 2) for part, count in samples.items()}
 
 
