@@ -180,7 +180,7 @@ def pool() -> Pool:
 
 # ---- The main process ----
 
-_attached: dict[Identity, dict[int, Array]] = {}
+_attached: dict[Identity, dict[int, memory.Lendable]] = {}
 _released: deque[memory.Receipt] = deque()
 _forks = 0
 
@@ -201,13 +201,13 @@ def receive(identity: Identity, tickets: list[Ticket], dropped: list[int]) -> li
         if handle is not None:
             fd = handle.detach()
             try:
-                slabs[number] = _map(fd, _HEADER + capacity)
+                slabs[number] = memory.Lendable(_map(fd, _HEADER + capacity))
             except RuntimeError as error:
                 raise MemoryError(f"Cannot map {size:,} bytes of shared memory: {error}") from None
             finally:
                 os.close(fd)
-        body = slabs[number][_HEADER : _HEADER + size]
-        views.append(memory.Lendable(body).lend((identity, number, _forks), _released))
+        whole = slabs[number].lend((identity, number, _forks), _released)
+        views.append(whole[_HEADER : _HEADER + size])
     for number in dropped:
         slabs.pop(number, None)
     return views
@@ -220,7 +220,7 @@ def _release() -> None:
             identity, number, forks = _released.popleft().label
             if (slab := _attached.get(identity, {}).get(number)) is not None:
                 # A process forked while the view lived may still be reading it, and cannot say so.
-                slab[0] = _FREE if forks == _forks else _RETIRED
+                slab.block[0] = _FREE if forks == _forks else _RETIRED
 
 
 def _count_fork() -> None:
