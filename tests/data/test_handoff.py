@@ -13,7 +13,7 @@ import torchrec_io as tio
 from tests.data.images import FEATURES, is_intact, write_images
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ids, open_files
-from torchrec_io.data.transfer import slabs
+from torchrec_io.data.transfer import handoff, slabs
 
 pytestmark = pytest.mark.skipif(not slabs.AVAILABLE, reason="needs memfd_create")
 
@@ -203,3 +203,18 @@ def test_tuples_travel_in_slabs_too(dataset, few_files):
     )
     assert {type(batch) for batch in batches} == {tuple}
     assert all(is_intact({"id": labels, "image": images}) for labels, images in batches)
+
+
+@pytest.mark.parametrize("size", [3, 50_000])
+def test_ragged_values_keep_their_keys_among_tensors(size):
+    def rows(first):
+        return tio.Ragged(torch.arange(first, first + size), torch.tensor([0, first, size]))
+
+    def make():
+        return {"a": rows(1), "b": torch.ones(size), "c": rows(2), "d": torch.tensor(7)}
+
+    (batch,) = DataLoader([0], num_workers=1, collate_fn=lambda _: handoff.for_main_process(make()))
+    assert [(name, type(value)) for name, value in batch.items()] == [
+        (name, type(value)) for name, value in make().items()
+    ]
+    assert describe(batch) == describe(make())

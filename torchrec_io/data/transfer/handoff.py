@@ -17,6 +17,7 @@ from torch.utils.data import get_worker_info
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array
+from ..ragged import Ragged
 from . import packing, slabs
 from .tensors import is_plain, to_tensor
 from .torch_compat import current_error, register_like
@@ -25,6 +26,9 @@ _INLINE = 1 << 14  # Up to this many bytes of small tensors simply go through th
 
 Arrival = Callable[[Any], Any] | None
 """Runs in the main process on a batch that has arrived there."""
+
+_Names = dict[str, bool]
+"""A flat batch's keys, and whether each holds a `Ragged` rather than a tensor."""
 
 
 def allocator() -> Allocate:
@@ -139,16 +143,32 @@ def _in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
         return current_error("as a batch arrived from a worker")
 
 
-def _pack(content: Any) -> tuple[Any, ...]:
-    # Most batches are a flat dict of tensors, whose names are all the structure that there is.
-    names = list(content) if type(content) is dict else None
-    tensors = list(content.values()) if names else []
-    if not names or not all(map(is_plain, tensors)) or set(map(type, names)) != {str}:
-        packer = _Packer(file := io.BytesIO())
-        packer.dump(content)
-        skeleton = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-        names, tensors = None, [*packer.tensors, skeleton]
+def _flatten(content: Any) -> tuple[_Names | None, list[torch.Tensor]]:
+    """Return a batch's structure and its tensors. Without names, the last tensor is a pickle."""
+    # Most batches are a flat dict, which is much quicker to describe than to pickle.
+    if type(content) is dict and set(map(type, content)) == {str}:
+        tensors: list[torch.Tensor] = []
+        for value in content.values():
+            tensors += [value.values, value.offsets] if type(value) is Ragged else [value]
+        if all(map(is_plain, tensors)):
+            return {name: type(value) is Ragged for name, value in content.items()}, tensors
+    packer = _Packer(file := io.BytesIO())
+    packer.dump(content)
+    return None, [*packer.tensors, torch.frombuffer(file.getbuffer(), dtype=torch.uint8)]
 
+
+def _unflatten(names: _Names | None, tensors: list[torch.Tensor]) -> Any:
+    if names is None:
+        return _Unpacker(tensors).load()
+    rest = iter(tensors)
+    return {
+        name: Ragged(next(rest), next(rest)) if is_ragged else next(rest)
+        for name, is_ragged in names.items()
+    }
+
+
+def _pack(content: Any) -> tuple[Any, ...]:
+    names, tensors = _flatten(content)
     pool = slabs.pool()
 
     def reserve(size: int) -> tuple[slabs.Ticket | bytearray, Array]:
@@ -162,7 +182,7 @@ def _pack(content: Any) -> tuple[Any, ...]:
 
 def _unpack(
     arrival: Arrival,
-    names: list[str] | None,
+    names: _Names | None,
     slots: list[packing.Slot],
     buffers: list[Any],
     identity: slabs.Identity,
@@ -174,9 +194,7 @@ def _unpack(
     for slot in slots:
         array = packing.view(buffers[slot[0]], slot)
         tensors.append(to_tensor(array if slot[0] else array.copy("K")))
-    if names:
-        return _arrive(dict(zip(names, tensors, strict=True)), arrival)
-    return _arrive(_Unpacker(tensors).load(), arrival)
+    return _arrive(_unflatten(names, tensors), arrival)
 
 
 class _Unpacker(pickle.Unpickler):
