@@ -73,8 +73,9 @@ def test_it_resumes_exactly_from_every_step(paths, mode, kind):
 
 def test_it_resumes_in_a_new_process(paths):
     runs = {kind: list(train(make(paths, kind, num_workers=2))) for kind in ("map", "stream")}
-    script = """import json, sys
+    script = """import json, multiprocessing, sys
 from tests.data.test_loader import make, train
+multiprocessing.set_forkserver_preload(["torch"])  # Or each of some fifty workers imports it.
 for kind, state in json.loads(sys.argv[2]):
     (loader := make(sys.argv[1], kind, num_workers=2)).load_state_dict(json.loads(state))
     print([batch for batch, _ in train(loader)])"""
