@@ -100,14 +100,18 @@ def test_every_kind_of_value_arrives(links, load):
 def test_a_batch_is_copied_then_waited_for_then_recorded(links, images, load, bundles_of):
     bundles_of(1)
     loader = load(images, 10)
-    for batch in (*loader, *loader):
+    for batch in (batches := [*loader, *loader]):
         assert is_intact(batch)
         assert batch["id"].untyped_storage().nbytes() < SIZE  # It does not keep the images alive.
     (link,) = links  # So one side stream serves every epoch.
     on_loop = [(name, subject) for name, subject, _ in link.calls if name != "copy"]
     assert [name for name, _ in on_loop] == ["wait", "record_stream", "record_stream"] * 40
     assert [subject for _, subject in on_loop[::3]] == list(map(id, link.events))
-    assert {subject for _, subject in on_loop[-2:]} == {t.data_ptr() for t in batch.values()}
+    recorded = [[on_loop[at + 1][1], on_loop[at + 2][1]] for at in range(0, len(on_loop), 3)]
+    delivered = [[batch["id"].data_ptr(), batch["image"].data_ptr()] for batch in batches]
+    if load is WAYS["Collate, workers"]:  # It copies batches as they arrive, in any order.
+        recorded, delivered = sorted(recorded), sorted(delivered)
+    assert recorded == delivered
     assert len(link.blocks) <= 16
 
 
