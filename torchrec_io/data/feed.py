@@ -114,3 +114,8 @@ def interleaved(jobs: list[Job], owners: Sequence[int] | Array) -> Job:
 
     all_keys = [job.keys for job in jobs]
     return Job(samples, once(lambda: np.concatenate([keys() for keys in all_keys])[places()]))
+
+
+def fail_with(error: Exception) -> Any:
+    """Stands in for work that failed, so that its error comes at that work's turn."""
+    raise error

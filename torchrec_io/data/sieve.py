@@ -22,7 +22,7 @@ from ..records.scattered import Scattered
 from ..storage.threads import Ahead, Helpers
 from . import bad_samples
 from .batch.rows import Lazy, Row, Transform, apply, plain, with_specs
-from .feed import Job, Plan
+from .feed import Job, Plan, fail_with
 
 
 class _Passed(NamedTuple):
@@ -82,7 +82,7 @@ class Sieve(Plan):
             for records, positions in self.windows.blocks():
                 yield partial(self._sift, records, positions)
         except Exception as error:  # It waits for its turn, behind the blocks before it.
-            yield partial(_raise, error)
+            yield partial(fail_with, error)
 
     def _sift_more(self) -> bool:
         for work in islice(self._blocks, 2 * self.helpers.width + 1 - len(self._coming)):
@@ -143,7 +143,3 @@ def _transformed(transform: Any, passed: _Passed) -> Any:
     fields = getattr(passed.sample, "fields", None)
     sample = _apply(transform, "transform", passed)
     return sample if fields is None else with_specs(sample, fields)
-
-
-def _raise(error: Exception) -> Any:
-    raise error

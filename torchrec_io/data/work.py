@@ -22,7 +22,7 @@ from .batch import batcher
 from .batch.collate import Collate
 from .batch.rows import made, realised
 from .bundles import Bundler, Planned, batched_together
-from .feed import Feed, Job
+from .feed import Feed, Job, fail_with
 from .pool import Pool, interrupts_held
 from .transfer import handoff, torch_compat
 from .transfer.device import Transfer
@@ -172,9 +172,5 @@ def _until_error(items: Iterator[Item]) -> Iterator[Item]:
     try:
         good.extend(items)
     except Exception as error:
-        return chain(good, map(_raise, [error]))
+        return chain(good, map(fail_with, [error]))
     return iter(good)
-
-
-def _raise(error: Exception) -> Item:
-    raise error

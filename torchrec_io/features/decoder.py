@@ -11,7 +11,7 @@ from . import explain
 from .fields import Field, flatten, is_optional
 from .keys import Keys
 from .origin import Origin, places
-from .spec import Context, Features
+from .spec import Context, Features, first_filled
 from .spelling import Watch
 from .values import Misfit, Values
 
@@ -92,7 +92,7 @@ class SpecDecoder:
     ) -> Decoded:
         def sibling(name: str) -> Column:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
-            return next((column for column in found if len(column.values)), found[0])
+            return first_filled(found)
 
         context, decoded = Context(allocate, sibling, keys), []
         for field, (position, shared) in zip(self.fields, self._sources, strict=True):

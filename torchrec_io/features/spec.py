@@ -31,6 +31,11 @@ class Context(NamedTuple):
     """The record that each row belongs to, where rows are not records."""
 
 
+def first_filled(candidates: list[Column]) -> Column:
+    """Choose among the keys that a sibling's name may stand for."""
+    return next((column for column in candidates if len(column.values)), candidates[0])
+
+
 def no_sibling(name: str) -> Column:
     """Serves as `Context.sibling` for a value that lies in no Example."""
     raise KeyError(name)

@@ -19,7 +19,7 @@ from ..blob import Blob
 from ..fields import Field
 from ..hash import Hash
 from ..keys import Keys
-from ..spec import Context, Spec
+from ..spec import Context, Spec, first_filled
 from ..values import Misfit, Values, row_of
 from .items import LISTED, is_image, item_of, width_of
 
@@ -173,8 +173,7 @@ class Episodes:
         columns = dict(zip(requests, self._steps.read(records, [*requests.values()]), strict=True))
 
         def sibling(name: str) -> Column:
-            candidates = [columns[key] for key in feature.siblings[name]]
-            return next((column for column in candidates if len(column.values)), candidates[0])
+            return first_filled([columns[key] for key in feature.siblings[name]])
 
         found = {}
         for name, runs in wanted.items():
