@@ -8,7 +8,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from torchrec_io.data import bundles
+from torchrec_io.data.loading import bundles
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -9,9 +9,9 @@ from torch.utils.data import Subset
 import torchrec_io as tio
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ID, example, flip, id_batches, ids, ints, numbered, plain, write
-from torchrec_io.data import bundles
 from torchrec_io.data.batch.maker import _ignores_neighbours
-from torchrec_io.records.batch import Records
+from torchrec_io.data.loading import bundles
+from torchrec_io.records.records import Records
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from torch.utils.data import Subset
 
 import torchrec_io as tio
 from tests.support import FIXTURES, ID, numbered
-from torchrec_io.data import thread_count
+from torchrec_io.data.loading import thread_count
 
 PHOTO = {"photo": tio.Image()}
 

@@ -27,11 +27,11 @@ from torchrec_io.codec.interface import Check, FileTable
 from torchrec_io.features import wire
 from torchrec_io.features.decoder import SpecDecoder
 from torchrec_io.features.values import Misfit, rows_of
-from torchrec_io.records.batch import Records
 from torchrec_io.records.index import find as index
 from torchrec_io.records.reader import Reader
+from torchrec_io.records.records import Records
 from torchrec_io.records.scanner import Scanner
-from torchrec_io.storage.patterns import Selection
+from torchrec_io.storage.discovery.patterns import Selection
 
 BYTES = [0, 1, 2, 3, 4, 8, 0x0A, 0x0B, 0x0C, 0x0D, 0x12, 0x1A, 0x22, 0x7F, 0x80, 0x81, 0xFF]
 # The extension fills large outputs in another way. This record makes them so.

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchrec_io.plan.sharding import Share, by_files, by_records
-from torchrec_io.storage.patterns import Span
+from torchrec_io.storage.discovery.patterns import Span
 
 sizes = st.lists(st.integers(0, 25), min_size=1, max_size=7)
 balances = st.sampled_from(["pad", "drop", "none"])

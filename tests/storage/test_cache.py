@@ -15,7 +15,7 @@ import torchrec_io as tio
 from tests.storage.servers import serve
 from tests.support import example, flip, flip_quietly, ids, ints, strings, write
 from torchrec_io.records.scanner import Scanner
-from torchrec_io.storage import inflated, locks, mirror, room
+from torchrec_io.storage.cache import inflated, locks, mirror, quota
 
 pytest.importorskip("aiohttp")
 FORK = multiprocessing.get_context("fork")
@@ -157,7 +157,7 @@ def test_by_default_a_tenth_of_the_disk_stays_free(server, cache, monkeypatch):
         used = sum(512 * path.stat().st_blocks for path in root.glob("*/*") if path.exists())
         return 10 * SIZE, int(1.5 * SIZE) - used
 
-    monkeypatch.setattr(room, "_disk", disk)
+    monkeypatch.setattr(quota, "_disk", disk)
     epoch(cached(server))
     assert 0.2 * SIZE < held(cache) < 0.52 * SIZE
 

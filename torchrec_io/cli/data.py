@@ -10,12 +10,12 @@ from ..errors import TFRecordError
 from ..features.tfds import read_class_names, schema
 from ..features.tfds.folder import Folder, is_version
 from ..features.tfds.specs import MAX_INFLATED_BYTES
-from ..records.batch import Records
 from ..records.index.find import Indexer
+from ..records.records import Records
 from ..records.scanner import Scanner
+from ..storage.discovery.patterns import Selection, Span, resolve, shards_at
 from ..storage.files import Location, Source
 from ..storage.locate import locate
-from ..storage.patterns import Selection, Span, resolve, shards_at
 from ..storage.threads import each_file
 from .command import counted
 

@@ -18,7 +18,7 @@ from ..features.bare import payloads
 from ..features.contents import Contents, Range, Shapes, describe_bad
 from ..features.explain import Name
 from ..features.infer import Census, MixedKindsError, read_all
-from ..records.batch import Records
+from ..records.records import Records
 from ..storage import compression
 from ..storage.files import Source
 from ..storage.threads import each_file

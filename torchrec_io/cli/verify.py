@@ -14,8 +14,8 @@ from operator import itemgetter
 from typing import Any
 
 from ..errors import CorruptRecordError, TFRecordError
-from ..records.batch import Records, without_advice
 from ..records.index.checks import refuse_if_cut
+from ..records.records import Records, without_advice
 from ..records.scanner import Scanner
 from ..storage.files import Source
 from ..storage.progress import Report, with_progress

@@ -3,7 +3,7 @@
 from ..plan import order as order  # tests/golden, which never changes, looks for it here.
 from .batch.collate import Collate
 from .dataset import TFRecordDataset
-from .loader import Loader
+from .loading.loader import Loader
 from .mixture import Mixture
 from .ragged import Ragged
 from .randomness import rng

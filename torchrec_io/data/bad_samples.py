@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from ..errors import CorruptRecordError, TFRecordError, UndecodableError
-from ..records.batch import warn_of, without_advice
+from ..records.records import warn_of, without_advice
 from .batch.rows import Lazy
 
 _T = TypeVar("_T")

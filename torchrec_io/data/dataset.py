@@ -6,13 +6,13 @@ from typing import Any, Literal, Self
 from ..codec.interface import Allocate, Array
 from ..features import tfds
 from ..features.fields import Field, flatten
-from ..features.keys import Keys
+from ..features.seeds import Keys
 from ..records.index.find import Indexer, IndexOption
 from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
+from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions, StrPath
 from ..storage.locate import keep_in_cache
-from ..storage.patterns import Files, Selection
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.rows import Transform
 from .indexed import Fetch, Indexed

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from ..codec import memory
 from ..codec.interface import Allocate, Array
 from ..features.fields import Field
-from ..features.keys import Keys
+from ..features.seeds import Keys
 from . import bad_samples, randomness
 from .batch import batcher
 from .batch.rows import Lazy, Transform, made, plain, with_specs

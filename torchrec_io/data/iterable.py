@@ -14,12 +14,12 @@ from ..plan import state as states
 from ..plan.sharding import Balance
 from ..plan.state import Pass
 from ..storage.threads import NO_HELPERS
-from . import trainers
 from .batch import batcher
 from .batch.rows import Row, made, release_block
-from .epochs import Epochs
-from .feed import Feed, Job, Plan
-from .other_ranks import own_position
+from .compat import accelerate
+from .loading.epochs import Epochs
+from .loading.job import Feed, Job, Plan
+from .loading.other_ranks import own_position
 from .randomness import this_thread
 from .ranks import Ranks
 from .transfer import handoff
@@ -41,12 +41,12 @@ class Stream(IterableDataset[Any], ABC):
     def __iter__(self) -> "StreamIterator":
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        turn = (trainers.accelerate_turn() or self._inherited_turn) if workers > 1 else None
+        turn = (accelerate.accelerate_turn() or self._inherited_turn) if workers > 1 else None
         return StreamIterator(self, self._epochs.begin(worker, workers), turn)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker cannot see who started it.
-        return {**vars(self), "_inherited_turn": trainers.accelerate_turn()}
+        return {**vars(self), "_inherited_turn": accelerate.accelerate_turn()}
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if stream:` would ask for a length that may not be known.

@@ -10,16 +10,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ..features.keys import hashed, uniform
+from ..features.seeds import hashed, uniform
 from ..plan import order
 from ..plan.sharding import Balance
+from ..plan.shuffle_buffer import BLOCK_RECORDS
 from ..plan.state import Pass
-from ..plan.windows import BLOCK_RECORDS
 from ..storage.threads import Helpers
-from .feed import Feed, Job, Plan, interleaved
 from .iterable import Stream
+from .loading.job import Feed, Job, Plan, interleaved
+from .loading.map_feed import Blender
 from .ranks import Ranks
-from .sampler import Blender
 
 _DRAWS = 1024
 

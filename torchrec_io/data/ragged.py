@@ -7,8 +7,8 @@ from typing import Any, SupportsIndex, overload
 
 import torch
 
-from . import trainers
-from .transfer import torch_compat
+from .compat import lightning
+from .compat import torch as torch_compat
 
 
 # Not frozen, since Lightning casts a dataclass by assigning to the fields of a copy.
@@ -61,7 +61,7 @@ class Ragged:
         return self.values[start:end]
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        if not torch.compiler.is_compiling() and trainers.lightning_guesses_batch_size():
+        if not torch.compiler.is_compiling() and lightning.lightning_guesses_batch_size():
             return iter([self.offsets[1:]])  # It would take the first row's length for that.
         return iter(torch.split(self.values, self.lengths.tolist()) if len(self) else ())
 

@@ -12,7 +12,7 @@ import torch
 from numpy.random import Generator, default_rng
 
 from ..codec.interface import Array
-from ..features.keys import Keys, hashed, key
+from ..features.seeds import Keys, hashed, key
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import trainers
+from .compat import accelerate
 
 
 class Ranks:
@@ -32,7 +32,7 @@ class Ranks:
                     "world_size= would lose records. Leave them out, or give world_size=1."
                 )
             return 0, 1
-        if self._given == (None, None) and trainers.transformers_counts_examples():
+        if self._given == (None, None) and accelerate.transformers_counts_examples():
             return 0, 1
         if rank is None or size is None:
             found_rank, found_size = self._detect() or (0, 1)
@@ -50,7 +50,7 @@ class Ranks:
     def _is_left_to_trainer(self) -> bool:
         if self._is_whole:
             return True
-        return trainers.accelerate_shards() and (self._detect() or (0, 1))[1] > 1
+        return accelerate.accelerate_shards() and (self._detect() or (0, 1))[1] > 1
 
     def _detect(self) -> tuple[int, int] | None:
         if dist.is_available() and dist.is_initialized():

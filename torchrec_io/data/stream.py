@@ -7,18 +7,18 @@ from typing import Any, Literal, Self
 from ..features import tfds
 from ..plan import sharding
 from ..plan.sharding import Balance
-from ..plan.streams import Router
+from ..plan.stream import Router
 from ..records.index.find import Indexer, IndexOption
 from ..records.scanner import MAX_RECORD_BYTES
+from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions, StrPath
 from ..storage.locate import keep_in_cache
-from ..storage.patterns import Files, Selection
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.rows import Transform
-from .feed import Feed
 from .iterable import Stream
+from .loading.job import Feed
+from .loading.stream_feed import StreamFeed
 from .ranks import Ranks
-from .stream_feed import StreamFeed
 
 _INTERLEAVE = 32
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from ..codec.interface import FOOTER, HEADER, Allocate, Column
-from ..records.batch import Records
+from ..records.records import Records
 from ..records.spans import gathered
 from . import explain
 from .decoder import Decoded
 from .fields import flatten
-from .keys import Keys
 from .origin import Origin, places
+from .seeds import Keys
 from .spec import Context, Spec, no_sibling
 from .values import Misfit, offsets_of
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..codec.interface import Allocate, Array, Column, Kind, Undecodable
 from . import dtypes
-from .keys import zero_keys
+from .seeds import zero_keys
 from .spec import Context, Spec, Stored, checked_pad, frozen, no_sibling
 from .values import Flat, Misfit, Values, collect, rows_of, stack
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..codec.images.formats import opened
 from ..codec.interface import Array, Column
 from ..errors import place
-from ..records.batch import Records
+from ..records.records import Records
 from . import explain, image, tensor
 from .blob import Blob
 from .lists import read_strings

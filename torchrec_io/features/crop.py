@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..codec.interface import Array
-from .keys import Keys, hashed, key, uniform
+from .seeds import Keys, hashed, key, uniform
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ATTEMPTS = 10

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
-from ..records.batch import Records
+from ..records.records import Records
 from . import explain
 from .fields import Field, flatten, is_optional
-from .keys import Keys
 from .origin import Origin, places
+from .seeds import Keys
 from .spec import Context, Features, first_filled
 from .spelling import Watch
 from .values import Misfit, Values

@@ -7,7 +7,7 @@ from ..codec import reference
 from ..codec.images.formats import format_of
 from ..codec.interface import Key, Kind, ParseError
 from ..errors import FeatureError, UndecodableError, printable
-from ..records.batch import Records
+from ..records.records import Records
 from .fields import Field
 from .lists import STORED_DTYPES
 from .values import Misfit

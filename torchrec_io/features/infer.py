@@ -10,10 +10,10 @@ import numpy as np
 from ..codec import memory
 from ..codec.interface import Column, Kind, ParseError
 from ..errors import FeatureError, printable
-from ..records.batch import Records
+from ..records.records import Records
 from ..records.scanner import MAX_RECORD_BYTES, Scanner
+from ..storage.discovery.patterns import Files, resolve
 from ..storage.files import Source, StorageOptions
-from ..storage.patterns import Files, resolve
 from ..storage.progress import Progress
 from .contents import Contents, Range, describe_bad
 from .decoder import SpecDecoder

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..codec.interface import NO_DATA, Allocate, Column, Kind
-from ..records.batch import Records
+from ..records.records import Records
 from .spec import Context, Spec
 from .values import Values, stack
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..codec.interface import Allocate, Array, Column, Kind
 from . import dtypes
-from .keys import Keys
+from .seeds import Keys
 from .values import Values
 
 Features: TypeAlias = Mapping[str, "Spec | Features"]

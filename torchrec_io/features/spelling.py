@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from ..codec import reference
 from ..codec.interface import Column
 from ..errors import printable
-from ..records.batch import Records
+from ..records.records import Records
 from .explain import named
 from .fields import Field
 

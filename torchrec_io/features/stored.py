@@ -10,14 +10,14 @@ import numpy as np
 from ..codec import reference
 from ..codec.interface import Allocate, Kind, ParseError
 from ..errors import TFRecordError
-from ..records.batch import Records
+from ..records.records import Records
 from ..records.scanner import Scanner
 from ..storage.files import Source
 from . import explain
 from .decoder import Decoded, SpecDecoder
 from .fields import Field
-from .keys import Keys
 from .lists import STORED_DTYPES
+from .seeds import Keys
 from .sequences import FeatureList, VarLen
 from .spec import Spec
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..codec.interface import Array
-from ..features.keys import hashed, uniform
+from ..features.seeds import hashed, uniform
 from ..records.spans import ramp
 from . import order
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..codec.interface import Array
-from ..features.keys import hashed
-from ..features.keys import key as key
+from ..features.seeds import hashed
+from ..features.seeds import key as key
 
 _ROUNDS = 8
 _MIN_BITS = 6  # A Feistel network on fewer bits favours some orders.

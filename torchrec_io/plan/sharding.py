@@ -7,7 +7,7 @@ import numpy as np
 
 from ..codec.interface import Array
 from ..records.cursor import Piece
-from ..storage.patterns import Span
+from ..storage.discovery.patterns import Span
 
 Balance: TypeAlias = Literal["pad", "drop", "none"]
 

@@ -10,11 +10,11 @@ from ..codec.interface import Array
 from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
-from ..storage.patterns import Selection
+from ..storage.discovery.patterns import Selection
 from ..storage.threads import Ahead, Helpers
-from .batch import Records, warn_of
 from .index.checks import refuse_if_cut
 from .index.format import Index
+from .records import Records, warn_of
 from .scanner import Scanner
 from .scattered import Scattered, ShardReader
 

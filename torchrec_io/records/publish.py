@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..storage.cache import partial_path
+from ..storage.discovery.shard_names import NUMBERING
 from ..storage.kinds import PLACEHOLDER
-from ..storage.shard_names import NUMBERING
 
 try:
     import fcntl

@@ -7,12 +7,24 @@ import numpy as np
 
 from ..codec.interface import FRAMING, NO_DATA, Array, Check, InFiles, InMemory
 from ..errors import CorruptRecordError
-from ..storage.patterns import Selection
+from ..storage.cache.retry import healing
+from ..storage.discovery.patterns import Selection
 from ..storage.threads import each_file
-from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, Records, room_for, scratch_for, too_large
 from .index.find import Indexer
-from .index.offsets import Offsets, healing
-from .sources import Copying, Sources
+from .index.offsets import Offsets
+from .records import (
+    END,
+    FILE,
+    NUMBER,
+    OFFSET,
+    ROWS,
+    START,
+    Records,
+    room_for,
+    scratch_for,
+    too_large,
+)
+from .source import Copying, Sources
 
 _T = TypeVar("_T")
 

@@ -13,7 +13,7 @@ from ..errors import CorruptRecordError, place
 from ..storage import compression, kinds
 from ..storage.files import LocalFile, Source
 from . import resync
-from .batch import END, FILE, NUMBER, OFFSET, ROWS, START, WAY_OUT, Records, too_large
+from .records import END, FILE, NUMBER, OFFSET, ROWS, START, WAY_OUT, Records, too_large
 
 MAX_RECORD_BYTES = 2**31
 

@@ -8,7 +8,7 @@ from .. import codec
 from ..codec.interface import NO_DATA, READ_OK, Array, Check, FileTable, InFiles, InMemory
 from ..storage.files import LocalFile, Source
 from ..storage.threads import each_file
-from .batch import END, START, Records, room_for, scratch_for
+from .records import END, START, Records, room_for, scratch_for
 
 _UNREAD = -1
 

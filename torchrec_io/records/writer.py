@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 from .. import codec
 from ..storage.cache import partial_path
 from ..storage.compression import WINDOW_BITS
+from ..storage.discovery.shard_names import shard_name
 from ..storage.files import LocalPath, StrPath
 from ..storage.locate import locate
-from ..storage.shard_names import shard_name
 from . import publish
 
 _BUFFER = 1 << 18

@@ -15,7 +15,7 @@ from .. import codec
 from ..codec.interface import READ_CHANGED, READ_OK, Array, Check, FileTable
 from ..errors import CorruptRecordError, printable
 from . import cache
-from .mirror import Mirror
+from .cache.mirror import Mirror
 
 StrPath: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None

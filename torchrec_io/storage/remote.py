@@ -13,9 +13,11 @@ from urllib.parse import quote, unquote
 
 from ..codec.interface import Array
 from ..errors import printable
-from . import cache, room, shard_names
+from . import cache
+from .cache import quota
+from .cache.mirror import BLOCK, Mirror, Mirrors, filling
+from .discovery import shard_names
 from .files import Location, Source, StorageOptions
-from .mirror import BLOCK, Mirror, Mirrors, filling
 from .stores import store_for
 from .stores.base import Info, Store, without_user
 from .stores.http import Web
@@ -239,7 +241,7 @@ class RemoteFile(Source):
 
 def add_mirrors(shards: Sequence[Source]) -> None:
     """Have one dataset's remote shards keep what is read of them."""
-    room.bound()  # A mistake in it should show now.
+    quota.bound()  # A mistake in it should show now.
     files = [shard for shard in shards if isinstance(shard, RemoteFile)]
     identities = each_file(lambda file: file.identity, files, remote=True)
     try:

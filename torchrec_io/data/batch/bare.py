@@ -10,8 +10,8 @@ import torch
 
 from ...features.fields import Field
 from ...features.lists import is_text
+from ..compat.torch import register_like
 from ..transfer.tensors import is_plain
-from ..transfer.torch_compat import register_like
 
 
 class BareTensor(torch.Tensor):

@@ -21,8 +21,9 @@ from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec
 from ...features.tfds.specs import StepImages
 from ...features.values import Flat, Misfit, Values, row_of, stack
-from ...records.batch import Records
-from ..transfer import handoff, torch_compat
+from ...records.records import Records
+from ..compat import torch as torch_compat
+from ..transfer import handoff
 from ..transfer.tensors import is_plain, to_array, to_tensor, to_torch
 from .bare import BARE, unmarked
 from .rows import Block, Row, Rows, Sample

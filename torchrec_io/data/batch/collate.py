@@ -12,10 +12,11 @@ from torch.utils.data import get_worker_info
 
 from ...codec.interface import Allocate
 from ...features.fields import flatten
-from ...features.keys import Keys
+from ...features.seeds import Keys
 from ...features.spec import Features, Spec
 from .. import randomness
-from ..transfer import gpu, handoff, torch_compat
+from ..compat import torch as torch_compat
+from ..transfer import gpu, handoff
 from ..transfer.device import Transfers
 from ..transfer.gpu import Device
 from ..transfer.tensors import map_leaves

@@ -12,11 +12,11 @@ from ...features.decoder import Decoder, SpecDecoder
 from ...features.fields import flatten
 from ...features.fixed import Fixed
 from ...features.hash import Hash
-from ...features.keys import Keys
 from ...features.raw import Raw
+from ...features.seeds import Keys
 from ...features.spec import Features, Spec
 from ...features.stored import StoredDecoder
-from ...records.batch import Records
+from ...records.records import Records
 from ...storage.files import Source
 from .rows import Lazy, Transform, apply, samples_of
 

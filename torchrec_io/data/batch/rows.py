@@ -10,11 +10,11 @@ from ...codec import memory
 from ...codec.interface import Allocate
 from ...features.decoder import Decoded
 from ...features.fields import Field, nest
-from ...features.keys import Keys
+from ...features.seeds import Keys
 from ...features.values import row_of
 from .. import randomness
+from ..compat.torch import register_like
 from ..transfer.tensors import to_torch
-from ..transfer.torch_compat import register_like
 from .bare import is_bare, marked, unmarked
 
 Transform: TypeAlias = Callable[[Any], Any]

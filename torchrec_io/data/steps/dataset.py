@@ -11,12 +11,12 @@ from ...codec.interface import Allocate, Array
 from ...features import explain
 from ...features.decoder import Decoded
 from ...features.fields import Field
-from ...features.keys import Keys, zero_keys
+from ...features.seeds import Keys, zero_keys
 from ...features.steps.episodes import Episodes, Found, Runs
 from ...features.steps.items import STACKED, EmptyGroup, Room, as_windows, is_image, window_spec
 from ...features.values import Misfit, Values, row_of, rows_of
 from ...plan import steps as plan
-from ...records.batch import Records
+from ...records.records import Records
 from ..batch.rows import Transform, samples_of
 from ..dataset import TFRecordDataset
 from ..indexed import Indexed, identity

@@ -11,7 +11,7 @@ import torch
 from ...codec.interface import Array
 from ...errors import TFRecordError
 from ...features.fields import Path, nest
-from ...features.keys import zero_keys
+from ...features.seeds import zero_keys
 from ...features.steps.episodes import Episodes, Runs
 from ...features.steps.items import copied, is_image
 from ...features.values import offsets_of, rows_of, stack

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...codec.interface import Array
 from ...errors import printable
-from ...features.keys import Keys, zero_keys
+from ...features.seeds import Keys, zero_keys
 from .. import randomness
 
 Offsets: TypeAlias = Iterable[int] | Callable[[int, int], Iterable[int]]

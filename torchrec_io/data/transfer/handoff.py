@@ -17,10 +17,10 @@ from torch.utils.data import get_worker_info
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array
+from ..compat.torch import current_error, register_like
 from ..ragged import Ragged
 from . import packing, slabs
 from .tensors import is_plain, to_tensor
-from .torch_compat import current_error, register_like
 
 _INLINE = 1 << 14  # Up to this many bytes of small tensors simply go through the pipe.
 

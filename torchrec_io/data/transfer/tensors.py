@@ -14,8 +14,8 @@ from ...codec import memory
 from ...codec.interface import Array
 from ...features.dtypes import BFLOAT16, DTYPES
 from ...features.values import Flat
+from ..compat.torch import keep_alive
 from ..ragged import Ragged
-from .torch_compat import keep_alive
 
 NAMES = {getattr(torch, name): name for name in DTYPES}
 

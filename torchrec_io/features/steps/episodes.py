@@ -10,15 +10,15 @@ import numpy as np
 from ...codec import memory
 from ...codec.interface import Allocate, Array, Column, Key, Kind, ParseError, common_count
 from ...errors import FeatureError, printable
-from ...records.batch import Records
 from ...records.index.steps.read import Request, StepReader
 from ...records.reader import Reader
+from ...records.records import Records
 from ...records.spans import ramp
 from .. import explain, origin
 from ..blob import Blob
 from ..fields import Field
 from ..hash import Hash
-from ..keys import Keys
+from ..seeds import Keys
 from ..spec import Context, Spec, first_filled
 from ..values import Misfit, Values, row_of
 from .items import LISTED, is_image, item_of, width_of

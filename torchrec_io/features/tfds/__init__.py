@@ -6,9 +6,9 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ...records.scanner import MAX_RECORD_BYTES
+from ...storage.discovery.patterns import Selection
 from ...storage.files import StrPath
 from ...storage.locate import locate
-from ...storage.patterns import Selection
 from ..fields import Field, flatten, nest
 from ..infer import read_all
 from ..origin import Origin

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...errors import TFRecordError, printable
 from ...records.index.text import decode_text
+from ...storage.discovery.patterns import Selection, Span, open_all
 from ...storage.files import Location
-from ...storage.patterns import Selection, Span, open_all
 from . import slices
 
 _INFO = "dataset_info.json"

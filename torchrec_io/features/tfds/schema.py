@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import printable
 from ...records.scanner import MAX_RECORD_BYTES
-from ...storage.patterns import Selection
+from ...storage.discovery.patterns import Selection
 from .. import dtypes
 from ..blob import Blob
 from ..fields import Field, Path

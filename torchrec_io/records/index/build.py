@@ -9,9 +9,9 @@ import numpy as np
 from ...codec.interface import Array
 from ...errors import CorruptRecordError
 from ...storage import cache, compression
+from ...storage.discovery.patterns import Files, resolve
 from ...storage.files import Location, Source, StorageOptions, StrPath
 from ...storage.locate import locate
-from ...storage.patterns import Files, resolve
 from ...storage.progress import Report, with_progress
 from ..scanner import MAX_RECORD_BYTES, Scanner
 from . import format as index_format

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ...errors import CorruptRecordError
-from ...storage import cache, compression, room
+from ...storage import cache, compression
+from ...storage.cache import quota
 from ...storage.files import Location, Source, StorageOptions, StrPath
 from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
@@ -214,7 +215,7 @@ def _store(path: Path, content: bytes, kind: type[Index] = Index) -> Index:
     def write(folder: Path) -> Index:
         folder.mkdir(parents=True, exist_ok=True)
         with cache.replacing(folder / path.name) as file:
-            room.grow(file, folder, len(content), room.Kind.INDEX, room.Tenant())
+            quota.grow(file, folder, len(content), quota.Kind.INDEX, quota.Tenant())
             file.write(content)
         if index := open_cached(folder / path.name, kind):
             return index

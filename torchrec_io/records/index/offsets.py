@@ -1,26 +1,16 @@
 """Looking up where records lie, in the indexes of many shards at once."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ... import codec
 from ...codec.interface import READ_OK, Array, Check, FileTable
-from ...errors import CorruptRecordError
+from ...storage.cache.retry import CacheGone
 from ...storage.files import LocalFile
-from ...storage.threads import pause
 from .format import BODY, Index
 
-_T = TypeVar("_T")
-
 _MAX_RESIDENT_BYTES = 1 << 25
-_REFILLS = 8
-
-
-class CacheGone(Exception):
-    """An index or an inflated copy cannot be read any more, and may have to be made again."""
 
 
 def index_gone(table: FileTable, file: int) -> CacheGone:
@@ -33,23 +23,6 @@ def read_indexes(table: FileTable, files: Array, offsets: Array, sizes: Array, o
     status, at = codec.active().read(table, files, offsets, sizes, Check.NOTHING, out)
     if status != READ_OK:
         raise index_gone(table, files[at])
-
-
-def healing(read: Callable[[], _T], refill: Callable[[bool], None]) -> _T:
-    """Caches get cleared during long jobs. While that is why `read` fails, call `refill(is_last)`.
-
-    Once is not enough, since an `rm -r` that is still running takes the new files too.
-    """
-    for attempt in range(_REFILLS):
-        with suppress(CacheGone):
-            return read()
-        pause(0.001 * (2**attempt - 1))
-        with suppress(CacheGone):
-            refill(attempt == _REFILLS - 1)
-    try:
-        return read()
-    except CacheGone as gone:
-        raise CorruptRecordError(*gone.args) from None
 
 
 class Offsets:

@@ -7,7 +7,7 @@ from ....codec.interface import FOOTER, HEADER, Array, Kind, ParseError, Query
 from ....errors import CorruptRecordError, FeatureError
 from ....storage.files import Source
 from ....storage.progress import Report
-from ...batch import Records
+from ...records import Records
 from ...scanner import Scanner
 from ...spans import gathered, ramp
 from .. import format as index_format

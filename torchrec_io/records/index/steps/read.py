@@ -19,12 +19,13 @@ from ....codec.interface import (
     common_count,
 )
 from ....errors import CorruptRecordError, printable
+from ....storage.cache.retry import healing
 from ....storage.files import LocalFile
 from ....storage.threads import each_file
-from ...batch import Records
 from ...reader import Reader
+from ...records import Records
 from ...spans import gathered, ramp
-from ..offsets import healing, index_gone, read_indexes
+from ..offsets import index_gone, read_indexes
 from .find import StepIndexer
 from .format import ENTRY, PIECE, StepIndex, key_id
 

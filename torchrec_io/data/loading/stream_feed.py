@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from ..codec import memory
-from ..codec.interface import Allocate, Array, Check
-from ..features.keys import Keys, hashed
-from ..plan import order
-from ..plan.state import Pass
-from ..plan.streams import Router
-from ..plan.windows import Windows
-from ..records.batch import Records
-from ..records.scattered import join
-from ..storage.threads import NO_HELPERS, Ahead, Helpers
-from . import bad_samples
-from .batch.maker import SampleMaker
-from .batch.rows import Transform
-from .feed import Feed, Job, Part, Plan
-from .randomness import once
-from .sieve import Sieve
+from ...codec import memory
+from ...codec.interface import Allocate, Array, Check
+from ...features.seeds import Keys, hashed
+from ...plan import order
+from ...plan.shuffle_buffer import Windows
+from ...plan.state import Pass
+from ...plan.stream import Router
+from ...records.records import Records
+from ...records.scattered import join
+from ...storage.threads import NO_HELPERS, Ahead, Helpers
+from .. import bad_samples
+from ..batch.maker import SampleMaker
+from ..batch.rows import Transform
+from ..randomness import once
+from .filtering import Sieve
+from .job import Feed, Job, Part, Plan
 
 
 class _Transforming(Protocol):

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from ..features.image import Image
-from ..storage.threads import cpu_count
-from .batch.maker import inner_spec
-from .indexed import Indexed
-from .mixture import Mixture
-from .stream import TFRecordStream
+from ...features.image import Image
+from ...storage.threads import cpu_count
+from ..batch.maker import inner_spec
+from ..indexed import Indexed
+from ..mixture import Mixture
+from ..stream import TFRecordStream
 
 _FOR_IMAGES, _FOR_OTHERS = 32, 8
 

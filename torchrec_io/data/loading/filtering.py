@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codec.interface import Allocate, Array
-from ..errors import TFRecordError
-from ..plan.windows import Windows
-from ..records.batch import Records, warn_of
-from ..records.scattered import Scattered
-from ..storage.threads import Ahead, Helpers
-from . import bad_samples
-from .batch.rows import Lazy, Row, Transform, apply, plain, with_specs
-from .feed import Job, Plan, fail_with
+from ...codec.interface import Allocate, Array
+from ...errors import TFRecordError
+from ...plan.shuffle_buffer import Windows
+from ...records.records import Records, warn_of
+from ...records.scattered import Scattered
+from ...storage.threads import Ahead, Helpers
+from .. import bad_samples
+from ..batch.rows import Lazy, Row, Transform, apply, plain, with_specs
+from .job import Job, Plan, fail_with
 
 
 class _Passed(NamedTuple):

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..codec.interface import Array
-from ..errors import CorruptRecordError
-from . import cache, compression, room
-from .files import LocalFile, LocalPath, Source
-from .progress import Report
+from ...codec.interface import Array
+from ...errors import CorruptRecordError
+from .. import cache, compression
+from ..files import LocalFile, LocalPath, Source
+from ..progress import Report
+from . import quota
 
 
 class _OverBound(Exception):
@@ -29,25 +30,25 @@ def find(shard: Source, size: int) -> LocalFile | None:
     return None
 
 
-def check_room(shard: Source, size: int, tenant: room.Tenant) -> None:
+def check_room(shard: Source, size: int, tenant: quota.Tenant) -> None:
     """Raise if the disk could not hold as much as the cache's bound allows of `size` bytes."""
     folder = cache.writable_entry(shard.identity)
-    bound = room.bound()
+    bound = quota.bound()
     needed = size if bound is None else min(size, bound)
     with suppress(FileNotFoundError):
         free = shutil.disk_usage(folder).free
-        if free < needed and free + room.evictable(folder.parent, tenant) < needed:
+        if free < needed and free + quota.evictable(folder.parent, tenant) < needed:
             raise _no_room(folder, f"They take {size:,} bytes, and {free:,} are free")
 
 
-def create(shard: Source, size: int, report: Report, tenant: room.Tenant) -> LocalFile | None:
+def create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> LocalFile | None:
     """Return a copy, or None if the cache's bound leaves no room for one."""
     with suppress(_OverBound):
         return cache.despite_clearing(lambda: _create(shard, size, report, tenant))
     return None
 
 
-def _create(shard: Source, size: int, report: Report, tenant: room.Tenant) -> LocalFile:
+def _create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> LocalFile:
     folder = cache.writable_entry(shard.identity)
     path = folder / _name(shard)
     with cache.locked(folder):
@@ -57,7 +58,7 @@ def _create(shard: Source, size: int, report: Report, tenant: room.Tenant) -> Lo
             outdated.unlink(missing_ok=True)
         try:
             with cache.replacing(path) as file:
-                if room.grow(file, folder, size, room.Kind.INFLATED, tenant) < size:
+                if quota.grow(file, folder, size, quota.Kind.INFLATED, tenant) < size:
                     raise _OverBound
                 for piece in _pieces(shard):
                     if file.tell() + len(piece) > size:

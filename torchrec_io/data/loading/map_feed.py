@@ -8,16 +8,16 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ..codec.interface import Allocate, Array
-from ..features.keys import hashed
-from ..plan import blending, order
-from ..plan.sharding import Balance, Share
-from ..plan.state import Pass
-from ..storage.threads import Helpers
-from . import indexed
-from .feed import Feed, Job, Part, Plan, interleaved
-from .randomness import once
-from .ranks import Ranks
+from ...codec.interface import Allocate, Array
+from ...features.seeds import hashed
+from ...plan import blending, order
+from ...plan.sharding import Balance, Share
+from ...plan.state import Pass
+from ...storage.threads import Helpers
+from .. import indexed
+from ..randomness import once
+from ..ranks import Ranks
+from .job import Feed, Job, Part, Plan, interleaved
 
 _ORDER_AT_ONCE = 1 << 14
 

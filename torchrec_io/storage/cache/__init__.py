@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from ..threads import pause
 from . import locks
-from .threads import pause
 
 _R = TypeVar("_R")
 

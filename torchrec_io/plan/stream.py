@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..records.batch import Records
 from ..records.cursor import Piece, Shards
 from ..records.index.find import Indexer
 from ..records.index.format import Index
+from ..records.records import Records
 from ..records.scattered import ShardReader
-from ..storage.patterns import Selection
+from ..storage.discovery.patterns import Selection
 from ..storage.threads import FOR_REQUESTS, NO_HELPERS, Helpers
 from . import order, sharding
 from .sharding import Balance, Share
+from .shuffle_buffer import BLOCK_BYTES, BLOCK_RECORDS, Route, Windows
 from .state import Pass
-from .windows import BLOCK_BYTES, BLOCK_RECORDS, Route, Windows
 
 _STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
 

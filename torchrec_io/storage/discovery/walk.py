@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ..files import LocalPath, Location
 from . import leftovers
-from .files import LocalPath, Location
 
 _WILDCARD = re.compile(r"[*?[]")
 

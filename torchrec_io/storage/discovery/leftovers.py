@@ -10,7 +10,7 @@ from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
-from .files import LocalPath, Location, Source
+from ..files import LocalPath, Location, Source
 from .shard_names import NUMBERING
 
 _SIDECAR = re.compile(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from ..plan import order
-from ..plan.state import Pass
+from ...plan import order
+from ...plan.state import Pass
 
 _SLOTS = 255
 # The columns of row 0: the number of `set` calls, and the epoch that the last one gave.

@@ -8,22 +8,23 @@ from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
-from ..plan import sharding
-from ..plan import state as states
-from ..plan.sharding import Balance
-from . import trainers
-from .batch.collate import Collate
-from .feed import Feed
-from .iterable import Stream
-from .mixture import Mixture
+from ...plan import sharding
+from ...plan import state as states
+from ...plan.sharding import Balance
+from ..batch.collate import Collate
+from ..compat import lightning
+from ..iterable import Stream
+from ..mixture import Mixture
+from ..ranks import Ranks
+from ..transfer import gpu
+from ..transfer.device import Transfer, Transfers
+from ..transfer.gpu import Device
+from .job import Feed
+from .map_feed import Sampler
 from .other_ranks import own_position
-from .pool import Pool
-from .ranks import Ranks
-from .sampler import Sampler
+from .progress import Bookmark
 from .thread_count import default_threads
-from .transfer import gpu
-from .transfer.device import Transfer, Transfers
-from .transfer.gpu import Device
+from .threads import Pool
 from .work import Item, Work
 
 _T = TypeVar("_T")
@@ -116,7 +117,7 @@ class Loader:
             self._feed = Sampler(
                 self.batch_size, drop_last, ranks, balance, dataset, bool(shuffle), seed
             )
-        self._bookmark = states.Bookmark()
+        self._bookmark = Bookmark()
         self._epoch_calls = 0
 
     @property
@@ -124,7 +125,7 @@ class Loader:
         """The epoch that the next batch belongs to."""
         return self._place().epoch
 
-    def _place(self) -> states.Bookmark:
+    def _place(self) -> Bookmark:
         """Return the bookmark, once it has followed any `set_epoch` made on a stream itself."""
         if isinstance(self.dataset, Stream) and self.dataset._epochs.calls != self._epoch_calls:
             self._epoch_calls = self.dataset._epochs.calls
@@ -165,7 +166,7 @@ class Loader:
         return self._feed.length(self._workers or 1)
 
     def __iter__(self) -> Iterator[Any]:
-        return trainers.follow_lightning(self, self._place(), self._loop)
+        return lightning.follow_lightning(self, self._place(), self._loop)
 
     def _loop(self, is_followed: bool) -> Iterator[Any]:
         bookmark, workers = self._place(), self._workers or 1

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .threads import pause
+from ..threads import pause
 
 try:
     import fcntl

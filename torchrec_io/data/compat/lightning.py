@@ -8,61 +8,10 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
-from types import FrameType
 from typing import Any
 
-from ..plan.state import Bookmark
-
-
-def _calls(*names: str) -> Iterator[FrameType]:
-    """Yield this thread's running calls, innermost first, whose full names hold one of these."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
-        if any(part in name for part in names):
-            yield frame
-        frame = frame.f_back
-
-
-def _caller(*names: str) -> Any:
-    """Return the `self` of the innermost such call, or None."""
-    return next((frame.f_locals.get("self") for frame in _calls(*names)), None)
-
-
-# ---- Accelerate's `prepare`, which transformers.Trainer calls by itself ----
-
-_DISPATCHER = "accelerate.data_loader.DataLoaderDispatcher."
-_SHARD = "accelerate.data_loader.IterableDatasetShard."
-_TRAINER = "transformers.trainer.Trainer."
-
-
-def accelerate_shards() -> bool:
-    """Whether the caller wants all of a stream, to share it out among the ranks by itself."""
-    return "accelerate" in sys.modules and any(_calls(_DISPATCHER, _SHARD))
-
-
-def transformers_counts_examples() -> bool:
-    """Whether the caller wants the length of a whole stream, for its logs."""
-    return "transformers" in sys.modules and any(_calls(_TRAINER + "num_examples"))
-
-
-def accelerate_turn() -> int | None:
-    """Return how many items the caller takes from each worker in turn, if that must come out even.
-
-    Accelerate drops the odd samples of a short batch that is not the last, and Trainer ends an
-    epoch after `len(loader)` batches. So workers must not each make a short batch of their own.
-    """
-    if "accelerate" not in sys.modules:
-        return None
-    if (shard := _caller(_SHARD)) is not None:
-        return int(shard.batch_size * (1 if shard.split_batches else shard.num_processes))
-    loader = _caller(_DISPATCHER + "__iter__")
-    if loader is not None and (loader.state.num_processes > 1 or any(_calls(_TRAINER))):
-        return int(loader.batch_size or 1)
-    return None
-
-
-# ---- Lightning, under either of its package names ----
+from ..loading.progress import Bookmark
+from .callers import caller, calls
 
 _FETCHER = ".loops.fetchers._DataFetcher."
 
@@ -78,7 +27,7 @@ class _Trained:
     def __init__(self, progress: Any) -> None:
         self._total, self._before = progress.total, progress.total.processed
 
-    def __call__(self) -> int:
+    def _call__(self) -> int:
         return int(self._total.processed - self._before)
 
 
@@ -86,15 +35,15 @@ def follow_lightning(
     loader: object, bookmark: Bookmark, loop: Callable[[bool], Iterator[Any]]
 ) -> Iterator[Any]:
     """Return a Loader's `loop(is_followed)`, from where Lightning needs it if that is who asks."""
-    if (fetcher := _caller(_FETCHER)) is None:
+    if (fetcher := caller(_FETCHER)) is None:
         return loop(False)
-    fit = _caller(".loops.fit_loop._FitLoop.")
+    fit = caller(".loops.fit_loop._FitLoop.")
     if fit is None or fetcher is not fit._data_fetcher:
         bookmark.set_epoch(bookmark.epoch)  # With `limit_val_batches`, the same batches are meant.
         return loop(False)
     # With `training_step(dataloader_iter)`, Lightning takes nothing ahead, and counts only steps.
     batches = loop(hasattr(fetcher, "prefetch_batches"))
-    if any(_calls(_FETCHER + "__next__")):  # The shorter of several loaders goes round again.
+    if any(calls(_FETCHER + "__next__")):  # The shorter of several loaders goes round again.
         return batches
 
     if not hasattr(fit, "is_resuming") and fit.trainer.ckpt_path:

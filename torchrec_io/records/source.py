@@ -13,13 +13,14 @@ import numpy as np
 from .. import codec
 from ..codec import memory
 from ..codec.interface import READ_DAMAGED, READ_OK, Array, Check, FileTable
-from ..storage import cache, compression, inflated, room
+from ..storage import cache, compression
+from ..storage.cache import inflated, quota
+from ..storage.cache.retry import CacheGone
 from ..storage.files import LocalFile, Source
 from ..storage.progress import Report, with_progress
 from ..storage.threads import in_threads
-from .batch import Records
 from .descriptors import OpenFiles
-from .index.offsets import CacheGone
+from .records import Records
 
 _CONCURRENT_REQUESTS = 64
 _GAP = 1 << 16  # Reading this much that is not wanted beats making another request.
@@ -204,7 +205,7 @@ def _copies(
         copies = {number: inflated.find(shards[number], size) for number, size in sizes.items()}
     missing = [number for number, copy in copies.items() if copy is None]
     if missing and copying != "never":
-        tenant = room.Tenant(next(cache.entries(shard.identity)) for shard in shards)
+        tenant = quota.Tenant(next(cache.entries(shard.identity)) for shard in shards)
         if copying == "required":
             inflated.check_room(shards[missing[0]], sum(sizes[n] for n in missing), tenant)
         else:

@@ -11,21 +11,22 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ..codec import memory
-from ..codec.interface import Allocate
-from ..features.keys import Keys
-from ..plan import order
-from ..plan.state import Pass, as_tuples
-from ..storage.threads import NO_HELPERS, Helpers
-from . import randomness
-from .batch import batcher
-from .batch.collate import Collate
-from .batch.rows import made, realised
+from ...codec import memory
+from ...codec.interface import Allocate
+from ...features.seeds import Keys
+from ...plan import order
+from ...plan.state import Pass, as_tuples
+from ...storage.threads import NO_HELPERS, Helpers
+from .. import randomness
+from ..batch import batcher
+from ..batch.collate import Collate
+from ..batch.rows import made, realised
+from ..compat import torch as torch_compat
+from ..transfer import handoff
+from ..transfer.device import Transfer
 from .bundles import Bundler, Planned, batched_together
-from .feed import Feed, Job, fail_with
-from .pool import Pool, interrupts_held
-from .transfer import handoff, torch_compat
-from .transfer.device import Transfer
+from .job import Feed, Job, fail_with
+from .threads import Pool, interrupts_held
 
 _inherited: list[Any] = []  # A fork must not even finalise its parent's workers.
 

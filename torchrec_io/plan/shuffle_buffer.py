@@ -16,8 +16,8 @@ import numpy as np
 
 from ..codec.interface import Array
 from ..errors import CorruptRecordError
-from ..records.batch import Records
 from ..records.cursor import Cursor, Piece, Shards
+from ..records.records import Records
 from ..records.scattered import join
 from ..storage.progress import Progress
 from ..storage.threads import FOR_REQUESTS, Helpers

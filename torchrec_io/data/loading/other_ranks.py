@@ -6,10 +6,10 @@ Ranks take their steps together, so all that carries over is how far each reader
 from collections.abc import Mapping
 from typing import Any
 
-from ..plan.state import Pass
-from ..plan.windows import Mark, Position
-from ..storage.threads import NO_HELPERS
-from .feed import Feed
+from ...plan.shuffle_buffer import Mark, Position
+from ...plan.state import Pass
+from ...storage.threads import NO_HELPERS
+from .job import Feed
 
 
 def own_position(feed: Feed, saved: Mapping[str, Any], this: Pass, position: Any) -> Any:

@@ -14,7 +14,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from ..storage.threads import Helpers
+from ...storage.threads import Helpers
 
 _T = TypeVar("_T")
 _END = object()

@@ -16,9 +16,10 @@ from typing import TypeAlias
 import numpy as np
 from crc32c import crc32c
 
-from .. import codec
-from ..codec.interface import Array
-from . import cache, locks, room
+from ... import codec
+from ...codec.interface import Array
+from .. import cache
+from . import locks, quota
 
 PAGE = 1 << 14
 BLOCK = 1 << 18
@@ -30,7 +31,7 @@ Download: TypeAlias = Callable[[int, int, Callable[[bytes], object]], None]
 """Passes the bytes from a start to a stop, in order, to a function."""
 
 
-class Mirrors(room.Tenant):
+class Mirrors(quota.Tenant):
     """What the mirrors of one dataset share: when to leave the cache alone for a while."""
 
     full_until = 0.0
@@ -111,7 +112,7 @@ class Mirror:
             size = os.fstat(file.fileno()).st_size
             if size < self.shift + stop and time.time() >= family.full_until:
                 least = min(self.shift + PAGE, whole)
-                size = room.grow(file, folder, whole, room.Kind.BYTES, family, least)
+                size = quota.grow(file, folder, whole, quota.Kind.BYTES, family, least)
                 if size < whole:
                     family.full_until = time.time() + _REST_SECONDS
         except FileNotFoundError:  # The cache is being cleared.

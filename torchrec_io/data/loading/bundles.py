@@ -12,10 +12,10 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import torch
 
-from ..codec.interface import Allocate
-from .batch import batcher
-from .feed import Job
-from .transfer.tensors import map_leaves
+from ...codec.interface import Allocate
+from ..batch import batcher
+from ..transfer.tensors import map_leaves
+from .job import Job
 
 _T = TypeVar("_T")
 

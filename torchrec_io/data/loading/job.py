@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codec import memory
-from ..codec.interface import Allocate, Array
-from ..features.keys import Keys
-from ..plan.state import Pass
-from ..storage.threads import Helpers
-from .batch.rows import Lazy
-from .randomness import once
+from ...codec import memory
+from ...codec.interface import Allocate, Array
+from ...features.seeds import Keys
+from ...plan.state import Pass
+from ...storage.threads import Helpers
+from ..batch.rows import Lazy
+from ..randomness import once
 
 
 class Part(NamedTuple):

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from os import PathLike
 from typing import NamedTuple, TypeAlias
 
-from ..errors import CorruptRecordError
-from . import kinds, leftovers, shard_names, walk
-from .files import Location, Source, StorageOptions, StrPath
-from .locate import locate
+from ...errors import CorruptRecordError
+from .. import kinds
+from ..files import Location, Source, StorageOptions, StrPath
+from ..locate import locate
+from ..threads import each_file
+from . import leftovers, shard_names, walk
 from .shard_names import shard_name
-from .threads import each_file
 
 Files: TypeAlias = StrPath | Iterable[StrPath]
 

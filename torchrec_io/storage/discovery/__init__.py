@@ -1,0 +1,1 @@
+"""Finding the shards that a path, folder or pattern names."""
