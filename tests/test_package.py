@@ -49,7 +49,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_one_file_has_every_private_part_of_torch():
     private = re.compile(r"\btorch[\w.]*(\._[a-zA-Z]| import .*\b_[a-z])|_shutdown_workers")
     users = [p.name for p in (ROOT / "torchrec_io").rglob("*.py") if private.search(p.read_text())]
-    assert users == ["torch_compat.py"]
+    assert users == ["torch.py"]
 
 
 def test_it_runs_without_the_extension_isal_or_posix(tmp_path):

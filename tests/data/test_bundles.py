@@ -59,7 +59,7 @@ def test_a_bundle_changes_no_batch_and_no_state(bundles_of, parsed, engine, size
     assert bundled == run(0)
 
 
-def test_without_specs_a_batch_has_only_its_own_keys(tmp_path, bundles_of):
+def test_without_specs_a_batch_has_only_its_own_seeds(tmp_path, bundles_of):
     bundles_of(2)
     path = write(tmp_path / "data", [example(a=ints(1)), example(a=ints(2, 3), b=ints(4))])
     dataset = tio.TFRecordDataset(path)

@@ -8,7 +8,7 @@ from torchrec_io.plan import order
 
 @pytest.mark.parametrize("size", sorted({2**k + d for k in range(1, 15) for d in (-1, 0, 1)}))
 def test_a_permutation_has_every_position_once(size):
-    assert sorted(order.permute(np.arange(size), size, order.key(size))) == list(range(size))
+    assert sorted(order.permute(np.arange(size), size, order.hash64(size))) == list(range(size))
 
 
 def test_any_part_can_be_computed_alone_even_of_ten_billion():
@@ -23,7 +23,7 @@ def test_any_part_can_be_computed_alone_even_of_ten_billion():
     "shuffle", [order.shuffled, lambda n, key: order.permute(np.arange(n), n, key)]
 )
 def test_all_orders_are_about_equally_likely(shuffle):
-    counts = Counter(tuple(shuffle(3, order.key(seed))) for seed in range(600))
+    counts = Counter(tuple(shuffle(3, order.hash64(seed))) for seed in range(600))
     assert len(counts) == 6
     assert sum((count - 100) ** 2 / 100 for count in counts.values()) < 20.5  # p = 0.001
 

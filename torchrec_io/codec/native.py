@@ -97,16 +97,16 @@ def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out
 def try_parse(
     records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
 ) -> Parsed | None:
-    plan = query.memo = query.memo or _Plan(query, strips=True)
+    plan = query.memo = query.memo or ParseProgram(query, strips=True)
     parsed = plan.run(records, level, allocate)
     if parsed is None and plan.has_prefixes:  # Perhaps this file's values begin another way.
-        plan = _Plan(query, strips=False)
+        plan = ParseProgram(query, strips=False)
         if parsed := plan.run(records, level, allocate):
             query.memo = plan
     return parsed
 
 
-class _Plan:
+class ParseProgram:
     """A query, in the form that the extension takes."""
 
     def __init__(self, query: Query, strips: bool) -> None:

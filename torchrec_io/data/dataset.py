@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from ..codec.interface import Allocate, Array
 from ..features import tfds
 from ..features.fields import Field, flatten
-from ..features.seeds import Keys
+from ..features.seeds import Seeds
 from ..records.index.find import Indexer, IndexOption
 from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
@@ -114,15 +114,15 @@ class TFRecordDataset(Indexed):
             f"<{type(self).__name__}: {len(self):,} records in {len(self._reader.shards):,} files>"
         )
 
-    def _samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
-        return self._maker.samples(self._reader.locate(indices), keys, allocate, self.transform)
+    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
+        return self._maker.samples(self._reader.locate(indices), seeds, allocate, self.transform)
 
     def _fetcher(self, indices: Array) -> Fetch:
         if self._replaces or not self._reader.has_offsets_in_memory:
             return super()._fetcher(indices)
         records = self._reader.locate(indices)  # That has a fixed cost, which batches then share.
-        return lambda rows, keys, allocate: self._maker.samples(
-            records[rows], keys, allocate, self.transform
+        return lambda rows, seeds, allocate: self._maker.samples(
+            records[rows], seeds, allocate, self.transform
         )
 
     def _reads_batches_together(self) -> bool:

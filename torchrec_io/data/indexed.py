@@ -13,13 +13,13 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from ..codec import memory
 from ..codec.interface import Allocate, Array
 from ..features.fields import Field
-from ..features.seeds import Keys
+from ..features.seeds import Seeds
 from . import bad_samples, randomness
 from .batch import batcher
 from .batch.rows import Lazy, Transform, made, plain, with_specs
 from .transfer import handoff
 
-Fetch: TypeAlias = Callable[[slice, Keys, Allocate], Sequence[Any]]
+Fetch: TypeAlias = Callable[[slice, Seeds, Allocate], Sequence[Any]]
 """Does the `Job` for a part of some indices."""
 
 # A bad sample's stand-in is near it if it can be, and so in the same split of the data.
@@ -36,7 +36,7 @@ class Indexed(Dataset[Any], ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
+    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
         """Do a `Job` for indices that are in range. Several threads call this at once."""
 
     @abstractmethod
@@ -59,29 +59,31 @@ class Indexed(Dataset[Any], ABC):
         """Read, check and parse many records at once. A DataLoader calls this for each batch."""
         if type(self).__getitem__ is Indexed.__getitem__:
             return self._get(indices, handoff.allocator())
-        return made(_one_by_one(self, indices, randomness.unplanned_keys(len(indices))))
+        return made(_one_by_one(self, indices, randomness.unplanned_seeds(len(indices))))
 
     def _get(self, indices: Any, allocate: Allocate) -> Sequence[Any]:
         numbers = _in_range(indices, len(self))
-        return made(self._sound_samples(numbers, randomness.unplanned_keys(len(numbers)), allocate))
+        return made(
+            self._sound_samples(numbers, randomness.unplanned_seeds(len(numbers)), allocate)
+        )
 
     def _fetcher(self, indices: Array) -> Fetch:
-        return lambda rows, keys, allocate: self._sound_samples(indices[rows], keys, allocate)
+        return lambda rows, seeds, allocate: self._sound_samples(indices[rows], seeds, allocate)
 
     def _reads_batches_together(self) -> bool:
         """Whether its jobs may have a `Part`."""
         return False
 
-    def _sound_samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
+    def _sound_samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
         if not self._replaces:
-            return self._samples(indices, keys, allocate)
+            return self._samples(indices, seeds, allocate)
 
         def choices(row: int) -> Iterator[Callable[[], Sequence[Any]]]:
             for distance in _DISTANCES:
                 other = (indices[[row]] + distance) % len(self)
-                yield partial(self._samples, other, lambda: keys()[[row]], memory.empty)
+                yield partial(self._samples, other, lambda: seeds()[[row]], memory.empty)
 
-        whole = partial(self._samples, indices, keys, allocate)
+        whole = partial(self._samples, indices, seeds, allocate)
         return bad_samples.replacing(whole, choices, len(indices), "Replaced")
 
 
@@ -107,7 +109,7 @@ def fetcher(dataset: Any, indices: Array) -> Fetch:
         return fetcher(whole, _in_range(inner, len(whole)))
     if _is_ours(dataset):
         return dataset._fetcher(indices)  # type: ignore[no-any-return]
-    return lambda rows, keys, allocate: _fetch_foreign(dataset, indices[rows].tolist(), keys)
+    return lambda rows, seeds, allocate: _fetch_foreign(dataset, indices[rows].tolist(), seeds)
 
 
 def reads_batches_together(dataset: Any) -> bool:
@@ -125,19 +127,19 @@ def _is_ours(dataset: Any) -> bool:
     )
 
 
-def _fetch_foreign(dataset: Any, indices: list[Any], keys: Keys) -> Sequence[Any]:
+def _fetch_foreign(dataset: Any, indices: list[Any], seeds: Seeds) -> Sequence[Any]:
     if type(dataset) is Subset:
-        return _fetch_foreign(dataset.dataset, [dataset.indices[i] for i in indices], keys)
+        return _fetch_foreign(dataset.dataset, [dataset.indices[i] for i in indices], seeds)
     if getattr(type(dataset), "__getitems__", None) in (None, Indexed.__getitems__):
-        return _one_by_one(dataset, indices, keys)
-    return randomness.call(dataset.__getitems__, keys, None, "dataset", indices)  # type: ignore[no-any-return]
+        return _one_by_one(dataset, indices, seeds)
+    return randomness.call(dataset.__getitems__, seeds, None, "dataset", indices)  # type: ignore[no-any-return]
 
 
-def _one_by_one(dataset: Any, indices: Sequence[Any], keys: Keys) -> Sequence[Any]:
+def _one_by_one(dataset: Any, indices: Sequence[Any], seeds: Seeds) -> Sequence[Any]:
     fields = dataset._fields() if isinstance(dataset, Indexed) else None
 
     def sample(row: int) -> Any:
-        found = randomness.call(dataset.__getitem__, keys, row, "dataset", indices[row])
+        found = randomness.call(dataset.__getitem__, seeds, row, "dataset", indices[row])
         return found if fields is None else with_specs(found, fields)
 
     return Lazy(sample, len(indices))

@@ -93,9 +93,9 @@ class StreamIterator(Iterator[Any]):
         if self._feed.batch_size:
             allocate = handoff.allocator()
             batch = batcher.collate(made(self._job.samples(allocate)), allocate)
-            item, this_thread.streamed = handoff.for_main_process(batch), (self._job.keys, -1)
+            item, this_thread.streamed = handoff.for_main_process(batch), (self._job.seeds, -1)
         else:
-            item, this_thread.streamed = self._samples[row], (self._job.keys, row)
+            item, this_thread.streamed = self._samples[row], (self._job.seeds, row)
             if type(item) is Row:
                 self._handed_out.append(item)
         self._last = self._positions, row

@@ -162,7 +162,9 @@ class _MixturePlan(Plan):
         self._places = [place and _Place(*place) for place in saved]
         self._plans = {n: self._open(n, place) for n, place in enumerate(self._places) if place}
         self._total = math.fsum(feed.weights[number] for number in self._plans)
-        self._draws = _draws(order.key("mixture", feed.seed, this.epoch, this.worker), self._drawn)
+        self._draws = _draws(
+            order.hash64("mixture", feed.seed, this.epoch, this.worker), self._drawn
+        )
         self._picks: list[Plan] = []  # Whose each item of the coming job is.
 
     def advance(self) -> bool:
@@ -185,8 +187,8 @@ class _MixturePlan(Plan):
     def _open(self, number: int, place: _Place) -> Plan:
         # Each lap is an epoch of its own to the member, so it has a new order.
         this = self._pass
-        epoch = order.key("lap", this.epoch, place.lap) if place.lap else this.epoch
-        salt = order.key(this.salt, self._feed.seed, number)
+        epoch = order.hash64("lap", this.epoch, place.lap) if place.lap else this.epoch
+        salt = order.hash64(this.salt, self._feed.seed, number)
         is_endless = this.is_endless or self._feed.stop == "never"
         this = this._replace(epoch=epoch, salt=salt, is_endless=is_endless)
         return self._feed.members[number].plan(this, place.position, self._helpers)

@@ -12,24 +12,24 @@ import torch
 from numpy.random import Generator, default_rng
 
 from ..codec.interface import Array
-from ..features.seeds import Keys, hashed, key
+from ..features.seeds import Seeds, hash64, hashed
 
 
 @dataclass(slots=True)
 class _Call:
-    keys: Keys
+    seeds: Seeds
     row: int | None
     purpose: str
     generator: Generator | None = None
     reads: int = 0
 
-    def own_keys(self) -> Array:
-        return self.keys() if self.row is None else self.keys()[[self.row]]
+    def own_seeds(self) -> Array:
+        return self.seeds() if self.row is None else self.seeds()[[self.row]]
 
 
 class _Thread(threading.local):
     call: _Call | None = None
-    streamed: tuple[Keys, int] | None = None
+    streamed: tuple[Seeds, int] | None = None
     """What a stream has just yielded. A stock DataLoader cannot tell its `collate_fn` that."""
 
 
@@ -54,18 +54,18 @@ def rng() -> Generator:
             "window function. Elsewhere, use numpy.random.default_rng()."
         )
     if current.generator is None:
-        current.generator = default_rng(key(current.purpose, int(current.own_keys()[-1])))
+        current.generator = default_rng(hash64(current.purpose, int(current.own_seeds()[-1])))
     return current.generator
 
 
 def call(
-    function: Callable[..., Any], keys: Keys, row: int | None, purpose: str, *arguments: Any
+    function: Callable[..., Any], seeds: Seeds, row: int | None, purpose: str, *arguments: Any
 ) -> Any:
-    """Call a user's function for one of the samples that have these keys, or for all (None).
+    """Call a user's function for one of the samples that have these seeds, or for all (None).
 
     Each purpose draws numbers of its own.
     """
-    outer, this_thread.call = this_thread.call, _Call(keys, row, purpose)
+    outer, this_thread.call = this_thread.call, _Call(seeds, row, purpose)
     try:
         return function(*arguments)
     except StopIteration as error:  # Any loop above would take it for the end of the data.
@@ -74,48 +74,48 @@ def call(
         this_thread.call = outer
 
 
-def once(make: Keys) -> Keys:
+def once(make: Seeds) -> Seeds:
     """Like `functools.cache`, which takes longer to set up than a small batch does to read."""
     made: list[Array] = []
 
-    def keys() -> Array:
+    def seeds() -> Array:
         if not made:
             made.append(make())
         return made[0]
 
-    return keys
+    return seeds
 
 
-def unplanned_keys(count: int) -> Keys:
-    """Return keys for samples that someone has asked a dataset for by their indices."""
+def unplanned_seeds(count: int) -> Seeds:
+    """Return seeds for samples that someone has asked a dataset for by their indices."""
     this_thread.streamed = None
     if (current := this_thread.call) is None:
         return once(functools.partial(_from_torch, count))
-    # A wrapper of our dataset, or a transform that reads another sample, passes its own keys on.
+    # A wrapper of our dataset, or a transform that reads another sample, passes its own seeds on.
     current.reads += 1
     salt = current.purpose, current.reads
 
     def derive() -> Array:
-        own = current.own_keys()
+        own = current.own_seeds()
         numbers = own if len(own) == count else own[-1] + np.arange(count, dtype=np.uint64)
-        return hashed(numbers, key(*salt))
+        return hashed(numbers, hash64(*salt))
 
     return once(derive)
 
 
-def batch_keys() -> Keys | None:
-    """Return the keys of the batch that a `collate_fn` has been given, if it was planned."""
+def batch_seeds() -> Seeds | None:
+    """Return the seeds of the batch that a `collate_fn` has been given, if it was planned."""
     if (current := this_thread.call) is not None:
-        return current.own_keys
+        return current.own_seeds
     if (streamed := this_thread.streamed) is None:
         return None
     this_thread.streamed = None
-    return _Call(*streamed, "").own_keys
+    return _Call(*streamed, "").own_seeds
 
 
-def portable(keys: Keys) -> Keys:
+def portable(seeds: Seeds) -> Seeds:
     """Return a batch's key, which is its last sample's, in a form that can be pickled."""
-    return functools.partial(np.full, 1, int(keys()[-1]), "u8")
+    return functools.partial(np.full, 1, int(seeds()[-1]), "u8")
 
 
 def _from_torch(count: int) -> Array:

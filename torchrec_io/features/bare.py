@@ -9,7 +9,7 @@ from . import explain
 from .decoder import Decoded
 from .fields import flatten
 from .origin import Origin, places
-from .seeds import Keys
+from .seeds import Seeds
 from .spec import Context, Spec, no_sibling
 from .values import Misfit, offsets_of
 
@@ -21,10 +21,10 @@ class BareDecoder:
         self.fields = flatten(spec)
         self.features = spec
 
-    def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Decoded:
         records.load()
         read = places if isinstance(self.features, Origin) else payloads
-        context = Context(allocate, no_sibling, keys)
+        context = Context(allocate, no_sibling, seeds)
         try:
             values = self.features._decode(read(records, allocate), context)
         except Misfit as misfit:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..codec.interface import Allocate, Array, Column, Kind, Undecodable
 from . import dtypes
-from .seeds import zero_keys
+from .seeds import zero_seeds
 from .spec import Context, Spec, Stored, checked_pad, frozen, no_sibling
 from .values import Flat, Misfit, Values, collect, rows_of, stack
 
@@ -77,7 +77,7 @@ class Blob(Spec):
         return np.empty((0, *shape), dtypes.DTYPES[self._dtype or "float32"])
 
     def _decode_alone(self, blob: Array) -> Any:
-        context = Context(np.empty, no_sibling, zero_keys(1))
+        context = Context(np.empty, no_sibling, zero_seeds(1))
         return rows_of(self._decode_blobs(blob, np.array([[0, len(blob)]]), context))[0]
 
     def _default(self) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..codec.interface import Array
-from .seeds import Keys, hashed, key, uniform
+from .seeds import Seeds, hash64, hashed, uniform
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ATTEMPTS = 10
@@ -60,7 +60,7 @@ class Crop(ABC):
         return CenterCrop(float(fraction))
 
     @abstractmethod
-    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], keys: Keys) -> Array:
+    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
         """Return `[5, images]` whole numbers: left, top, width, height, and 1 to mirror."""
 
 
@@ -71,9 +71,9 @@ class RandomCrop(Crop):
     flip: bool
     group: str | int | None
 
-    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], keys: Keys) -> Array:
+    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
         # A resumed run must see the same boxes, so these use no library's generator.
-        draws = uniform(hashed(_salts(self.scale, self.ratio, self.group) ^ keys(), 0))
+        draws = uniform(hashed(_salts(self.scale, self.ratio, self.group) ^ seeds(), 0))
         shares, slants = draws[:_ATTEMPTS], draws[_ATTEMPTS:-3]
         corner, coin = draws[-3:-1], draws[-1]
 
@@ -107,7 +107,7 @@ class RandomCrop(Crop):
 class CenterCrop(Crop):
     fraction: float
 
-    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], keys: Keys) -> Array:
+    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
         boxes = _centred(widths, heights, size[1] / size[0], self.fraction)
         return np.vstack([*boxes, np.zeros(len(widths))])
 
@@ -117,8 +117,8 @@ class CenterCrop(Crop):
 
 @functools.lru_cache(64)
 def _salts(*crop: object) -> Array:
-    """Return a column of keys, one for each random number that a box needs."""
-    return hashed(np.arange(2 * _ATTEMPTS + 3), key(*crop))[:, None]
+    """Return a column of seeds, one for each random number that a box needs."""
+    return hashed(np.arange(2 * _ATTEMPTS + 3), hash64(*crop))[:, None]
 
 
 def _centred(widths: Array, heights: Array, ratio: Array | float, fraction: float) -> list[Array]:

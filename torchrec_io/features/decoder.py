@@ -10,7 +10,7 @@ from ..records.records import Records
 from . import explain
 from .fields import Field, flatten, is_optional
 from .origin import Origin, places
-from .seeds import Keys
+from .seeds import Seeds
 from .spec import Context, Features, first_filled
 from .spelling import Watch
 from .values import Misfit, Values
@@ -29,7 +29,7 @@ class Decoder(Protocol):
     @property
     def features(self) -> Any: ...
 
-    def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Decoded:
         """Raises `FeatureError` for a record that does not fit."""
 
 
@@ -70,7 +70,7 @@ class SpecDecoder:
             yield Key(field.key, spec._kind, spec._is_list, spec._prefix, spec._buckets)
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
-    def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Decoded:
         try:
             parsed = self.parse(records, allocate)
         except ParseError as error:
@@ -79,7 +79,7 @@ class SpecDecoder:
             watch.look(records, parsed.columns)
             if watch.is_over:
                 self._watch = None
-        return self.shape(records, parsed.columns, allocate, keys)
+        return self.shape(records, parsed.columns, allocate, seeds)
 
     def parse(self, records: Records, allocate: Allocate) -> Parsed:
         if self.fields and not self._stored:  # An Origin alone does not need an Example.
@@ -88,13 +88,13 @@ class SpecDecoder:
         return records.parse(self._query, allocate)
 
     def shape(
-        self, records: Records, columns: list[Column], allocate: Allocate, keys: Keys
+        self, records: Records, columns: list[Column], allocate: Allocate, seeds: Seeds
     ) -> Decoded:
         def sibling(name: str) -> Column:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
             return first_filled(found)
 
-        context, decoded = Context(allocate, sibling, keys), []
+        context, decoded = Context(allocate, sibling, seeds), []
         for field, (position, shared) in zip(self.fields, self._sources, strict=True):
             column = places(records, allocate) if position is None else columns[position]
             if shared:  # Editing one result in place must not change another.

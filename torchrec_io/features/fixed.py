@@ -52,6 +52,10 @@ class Fixed(Spec):
     def _stacks(self) -> bool:
         return self.dtype in dtypes.DTYPES
 
+    @property
+    def _is_dense(self) -> bool:
+        return True
+
     def _default(self) -> Any:
         """Return the default as the flat values of one row."""
         size = math.prod(self.shape)

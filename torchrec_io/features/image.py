@@ -86,13 +86,21 @@ class Image(Blob):
     def _channels_last(self) -> bool:
         return self.channels_last
 
+    @property
+    def _is_image(self) -> bool:
+        return True
+
+    @property
+    def _is_encoded(self) -> bool:
+        return True
+
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
-        def keys() -> Array:
-            return context.keys() if context.owners is None else context.keys()[context.owners]
+        def seeds() -> Array:
+            return context.seeds() if context.owners is None else context.seeds()[context.owners]
 
         def boxes(widths: Array, heights: Array) -> Array:
             assert self.crop is not None
-            return self.crop._boxes(widths, heights, self.size, keys)
+            return self.crop._boxes(widths, heights, self.size, seeds)
 
         ids = self.mode == "P"
         style = Style(

@@ -1,4 +1,4 @@
-"""Random keys: 64 bits from which everything random about a sample or an order follows.
+"""Random seeds: 64 bits from which everything random about a sample or an order follows.
 
 Saved states depend on these exact values, so they use no library's generator, whose output may
 change between releases. tests/golden pins them.
@@ -12,18 +12,18 @@ import numpy as np
 
 from ..codec.interface import Array
 
-Keys: TypeAlias = Callable[[], Array]
+Seeds: TypeAlias = Callable[[], Array]
 """Returns a uint64 for each sample, the same at each call. Call it only if they are needed."""
 
 
-def key(*parts: object) -> int:
+def hash64(*parts: object) -> int:
     """Hash plain Python values into 64 bits."""
     return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:8], "little")
 
 
-def hashed(numbers: Array, key: int) -> Array:
+def hashed(numbers: Array, seed: int) -> Array:
     """Map each number to 64 random-looking bits, one to one. This is SplitMix64."""
-    bits: Array = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    bits: Array = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     bits ^= bits >> np.uint64(30)
     bits *= np.uint64(0xBF58476D1CE4E5B9)
     bits ^= bits >> np.uint64(27)
@@ -37,6 +37,6 @@ def uniform(bits: Array) -> Array:
     return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
-def zero_keys(count: int) -> Keys:
-    """Return keys for work whose result must not vary from run to run."""
+def zero_seeds(count: int) -> Seeds:
+    """Return seeds for work whose result must not vary from run to run."""
     return lambda: np.zeros(count, np.uint64)

@@ -67,6 +67,18 @@ class _Sequence(Spec):
         return self._item._stacks and not isinstance(self._item, _Sequence)
 
     @property
+    def _is_dense(self) -> bool:
+        return self.pad is not None
+
+    @property
+    def _is_image(self) -> bool:
+        return self._item._is_image
+
+    @property
+    def _is_encoded(self) -> bool:
+        return self._item._is_encoded
+
+    @property
     def _item_pad(self) -> Any:
         """What evens out items of different shapes."""
         own = getattr(self._item, "pad", None)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..codec.interface import Allocate, Array, Column, Kind
 from . import dtypes
-from .seeds import Keys
+from .seeds import Seeds
 from .values import Values
 
 Features: TypeAlias = Mapping[str, "Spec | Features"]
@@ -25,7 +25,7 @@ class Context(NamedTuple):
 
     allocate: Allocate
     sibling: Callable[[str], Column]
-    keys: Keys
+    seeds: Seeds
     """Each record's random key."""
     owners: Array | None = None
     """The record that each row belongs to, where rows are not records."""
@@ -82,6 +82,21 @@ class Spec(ABC):
     @abstractmethod
     def _stacks(self) -> bool:
         """Whether a sample is an array that can be joined with others."""
+
+    @property
+    def _is_dense(self) -> bool:
+        """Whether samples of one shape batch as they would without a spec: not as a `Ragged`."""
+        return self._stacks
+
+    @property
+    def _is_image(self) -> bool:
+        """Whether it holds encoded images, at any depth."""
+        return False
+
+    @property
+    def _is_encoded(self) -> bool:
+        """Whether its bytes hold a format, such as JPEG, that decoding can find damaged."""
+        return False
 
     @abstractmethod
     def _decode(self, column: Column, context: Context) -> Values:

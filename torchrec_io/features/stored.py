@@ -17,7 +17,7 @@ from . import explain
 from .decoder import Decoded, SpecDecoder
 from .fields import Field
 from .lists import STORED_DTYPES
-from .seeds import Keys
+from .seeds import Seeds
 from .sequences import FeatureList, VarLen
 from .spec import Spec
 
@@ -107,15 +107,15 @@ class StoredDecoder:
     def features(self) -> Any:
         return self._known[1].features
 
-    def decode(self, records: Records, allocate: Allocate, keys: Keys) -> Decoded:
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Decoded:
         kinds, decoder = self._known
         with suppress(ParseError):
             columns, has_others = decoder.parse(records, allocate)
             if any(kinds.values()) and not has_others:
-                return decoder.shape(records, columns, allocate, keys)
+                return decoder.shape(records, columns, allocate, seeds)
         kinds = dict(kinds)
         merge(kinds, survey(records, any(kinds.values())))
-        decoded = as_stored(kinds).decode(records, allocate, keys)
+        decoded = as_stored(kinds).decode(records, allocate, seeds)
         for (name, is_list), seen in kinds.items():
             if len(seen) > 1:  # Its kind differs between records, so it batches as strings do.
                 path = (name_in_sample(name, is_list, kinds),)

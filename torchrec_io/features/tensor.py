@@ -101,6 +101,10 @@ class SerializedTensor(Blob):
         return self.stack and self.dtype not in ("bytes", "str")
 
     @property
+    def _is_encoded(self) -> bool:
+        return True
+
+    @property
     def _prefix(self) -> bytes:
         # With the header left out, a batch's numbers are parsed straight into their tensor.
         if (

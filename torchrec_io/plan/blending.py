@@ -21,8 +21,10 @@ _SMALL = 1 << 12
 class Blend:
     """One pass over members of these sizes. `total` is its count of samples."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], stop: str, key: int) -> None:
-        self._key, self._weights = key, np.array(weights) / max(weights)
+    def __init__(
+        self, sizes: Sequence[int], weights: Sequence[float], stop: str, seed: int
+    ) -> None:
+        self._seed, self._weights = seed, np.array(weights) / max(weights)
         self._limits = np.array([ENDLESS if size and stop == "never" else size for size in sizes])
         # When each member runs out, and about how many samples there are by then.
         self._ends = np.unique(np.append(self._limits / self._weights, 0))
@@ -47,7 +49,7 @@ class Blend:
         return counts.clip(0, self._limits)
 
     def _times(self, members: Array, counts: Array) -> Array:
-        bits = hashed(counts * len(self._limits) + members, self._key)
+        bits = hashed(counts * len(self._limits) + members, self._seed)
         return (counts + uniform(bits)) / self._weights[members]  # type: ignore[no-any-return]
 
     def _until_one_ends(self) -> int:
@@ -63,13 +65,13 @@ def _ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
     return owners, starts[owners] + within
 
 
-def in_laps(counts: Array, size: int, key: int) -> Array:
+def in_laps(counts: Array, size: int, seed: int) -> Array:
     """Return the index that a member gives after these counts. Each lap is a new permutation."""
     laps, indices = np.divmod(counts, size)
     for lap in np.unique(laps).tolist():
-        own, lap_key = laps == lap, order.key(key, lap)
+        own, lap_seed = laps == lap, order.hash64(seed, lap)
         if size <= _SMALL:  # Such a member has many laps, and this is far quicker for it.
-            indices[own] = order.shuffled(size, lap_key)[indices[own]]
+            indices[own] = order.shuffled(size, lap_seed)[indices[own]]
         else:
-            indices[own] = order.permute(indices[own], size, lap_key)
+            indices[own] = order.permute(indices[own], size, lap_seed)
     return indices  # type: ignore[no-any-return]

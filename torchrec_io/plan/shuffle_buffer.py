@@ -52,7 +52,7 @@ class Route(NamedTuple):
     interleave: int
     window_records: int
     window_bytes: int
-    shuffle_key: int | None
+    shuffle_seed: int | None
     quota: int | None
     """If given, records lost to damage are made up for from `spares`, up to this many in all."""
     spares: list[Piece]
@@ -199,8 +199,8 @@ class _Filler:
         return Window(records, start, self._start)
 
     def _ranking(self) -> Array | None:
-        if self._route.shuffle_key is not None:
-            return order.shuffled(self._count, order.key(self._route.shuffle_key, self._number))
+        if self._route.shuffle_seed is not None:
+            return order.shuffled(self._count, order.hash64(self._route.shuffle_seed, self._number))
         if self._route.interleave == 1:
             return None
         # The first of each shard's turn, then the second, ...
@@ -208,13 +208,13 @@ class _Filler:
         return np.concatenate(places).argsort(kind="stable")
 
 
-class Windows:
+class ShuffleBuffer:
     """Hands out a pass's records, from a position on. It copies none of their bytes."""
 
     def __init__(self, shards: Shards, route: Route, position: Any, helpers: Helpers) -> None:
         start = Position(Mark(*position[0]), position[1]) if position else Position()
         self._filler = _Filler(shards, route, start, helpers)
-        self._fills_early = route.shuffle_key is not None
+        self._fills_early = route.shuffle_seed is not None
         self._is_remote = any(shard.location.is_remote for shard in shards.selection.shards)
         self._window: Window | None = None
         self._size = 0  # Of the window.

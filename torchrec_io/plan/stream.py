@@ -14,7 +14,7 @@ from ..storage.discovery.patterns import Selection
 from ..storage.threads import FOR_REQUESTS, NO_HELPERS, Helpers
 from . import order, sharding
 from .sharding import Balance, Share
-from .shuffle_buffer import BLOCK_BYTES, BLOCK_RECORDS, Route, Windows
+from .shuffle_buffer import BLOCK_BYTES, BLOCK_RECORDS, Route, ShuffleBuffer
 from .state import Pass
 
 _STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
@@ -86,7 +86,7 @@ class Router:
         shards, spans, _ = self.selection
         files = [(shard.location.basename, shard.size) for shard in shards]
         return {
-            "data": f"{order.key(files, list(map(tuple, spans))):016x}",
+            "data": f"{order.hash64(files, list(map(tuple, spans))):016x}",
             **self.share._asdict(),
             "batch_size": self.batch_size,
             "workers": workers,
@@ -100,7 +100,7 @@ class Router:
             **({"filter": True} if self.is_filtered else {}),
         }
 
-    def windows(self, this: Pass, position: Any, helpers: Helpers) -> Windows:
+    def windows(self, this: Pass, position: Any, helpers: Helpers) -> ShuffleBuffer:
         return self._follow(self._route(this), position, helpers)
 
     def stand_ins(self, this: Pass) -> Records:
@@ -111,7 +111,7 @@ class Router:
             interleave=1,
             window_records=_STAND_INS,
             window_bytes=_STAND_IN_BYTES,
-            shuffle_key=None,
+            shuffle_seed=None,
             quota=None,
             spares=[],
             repeats=False,
@@ -121,19 +121,19 @@ class Router:
             pass
         return windows.cut()
 
-    def _follow(self, route: Route, position: Any, helpers: Helpers) -> Windows:
+    def _follow(self, route: Route, position: Any, helpers: Helpers) -> ShuffleBuffer:
         sources = self.selection.shards
         names = [source.name for source in sources]
         limit, reader = self.max_record_bytes, ShardReader(sources)
         shards = Shards(self.selection, names, self.indexes, limit, self.skips, self.verify, reader)
         is_remote = any(source.location.is_remote for source in sources)
-        return Windows(shards, route, position, FOR_REQUESTS if is_remote else helpers)
+        return ShuffleBuffer(shards, route, position, FOR_REQUESTS if is_remote else helpers)
 
     def _pieces(self, this: Pass) -> tuple[list[Piece], list[Piece]]:
         """Return a reader's pieces, and those that `drop_last` has taken from it."""
         counts = self._counts(this.workers)
         spans: list[Any] = self.selection.bounded(counts) if counts else self.selection.spans
-        key = order.key("shards", self.seed, this.epoch) if self.shuffle else 0
+        key = order.hash64("shards", self.seed, this.epoch) if self.shuffle else 0
         if self.shuffle:
             spans = [spans[i] for i in order.shuffled(len(spans), key)]
         if counts is None:
@@ -150,7 +150,7 @@ class Router:
             quota = sum((piece.stop or 0) - piece.start for piece in pieces)
         interleave = max(1, min(self.interleave, len(pieces)))
         if self.shuffle:
-            key = order.key(
+            key = order.hash64(
                 "records", self.seed, this.epoch, this.repeat, this.worker, this.workers, share.rank
             )
             pieces = [pieces[i] for i in order.shuffled(len(pieces), key)]

@@ -67,7 +67,7 @@ class Helpers(NamedTuple):
     submit: Callable[[Callable[[], None]], None]
     width: int
     """How many tasks they can run at once."""
-    lend_a_hand: Callable[[], bool] = lambda: False
+    run_queued_task: Callable[[], bool] = lambda: False
     """Has the calling thread, which is one of them, run a task that is waiting, if one is."""
 
 
@@ -106,7 +106,7 @@ class Ahead(Generic[_R]):
             self._running.release()
 
     def result(self) -> _R:
-        while self._running.locked() and self._helpers.lend_a_hand():
+        while self._running.locked() and self._helpers.run_queued_task():
             pass
         self._run(wait=True)
         if self._error is not None:

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 
 from ...codec.interface import Allocate
 from ...features.fields import flatten
-from ...features.seeds import Keys
+from ...features.seeds import Seeds
 from ...features.spec import Features, Spec
 from .. import randomness
 from ..compat import torch as torch_compat
@@ -55,14 +55,14 @@ class Collate:
         self._destination = Destination(gpu.check(device), transform)
 
     def __call__(self, samples: Any) -> Any:
-        keys, destination = randomness.batch_keys(), self._destination
+        seeds, destination = randomness.batch_seeds(), self._destination
         # With batch_size=None, a DataLoader passes on a batch that the dataset has made.
         is_batch = isinstance(samples, handoff.Collated | bytes) or hasattr(samples, "_fields")
         if isinstance(samples, Sequence) and not is_batch:
             samples = batcher.collate(samples, destination.allocator(), self._fields)
         if destination.transfers is not None:
-            return handoff.for_main_process(samples, destination.arrival(keys))
-        return handoff.for_main_process(destination.finish(samples, keys))
+            return handoff.for_main_process(samples, destination.arrival(seeds))
+        return handoff.for_main_process(destination.finish(samples, seeds))
 
     @property
     def _is_overridden(self) -> bool:
@@ -93,24 +93,24 @@ class Destination:
             return handoff.allocator()
         return self.transfers.current().allocate
 
-    def finish(self, batch: Any, keys: Keys | None) -> Any:
+    def finish(self, batch: Any, seeds: Seeds | None) -> Any:
         """Apply the transform."""
         if self._transform is None:
             return batch
         if isinstance(self._transform, bytes):
             self._transform = pickle.loads(self._transform)
-        keys = keys or randomness.unplanned_keys(1)
-        return randomness.call(self._transform, keys, None, "batch's transform", batch)
+        seeds = seeds or randomness.unplanned_seeds(1)
+        return randomness.call(self._transform, seeds, None, "batch's transform", batch)
 
-    def arrival(self, keys: Keys | None) -> "_Arrival":
-        keys = randomness.portable(keys) if keys and self._transform is not None else None
-        return (_Departure if get_worker_info() else _Arrival)(self._token, keys)
+    def arrival(self, seeds: Seeds | None) -> "_Arrival":
+        seeds = randomness.portable(seeds) if seeds and self._transform is not None else None
+        return (_Departure if get_worker_info() else _Arrival)(self._token, seeds)
 
-    def deliver(self, batch: Any, keys: Keys | None) -> Any:
+    def deliver(self, batch: Any, seeds: Seeds | None) -> Any:
         assert self.transfers is not None
         transfer = self.transfers.current()
         batch = transfer.receive(transfer.send(transfer.stage(batch)))
-        return torch_compat.unpinnable(self.finish(batch, keys), map_leaves)
+        return torch_compat.unpinnable(self.finish(batch, seeds), map_leaves)
 
 
 _destinations: weakref.WeakValueDictionary[bytes, Destination] = weakref.WeakValueDictionary()
@@ -123,8 +123,8 @@ def _restore(device: torch.device | None, transform: Any, token: bytes) -> Desti
 class _Arrival:
     """Delivers a batch once that is in the main process."""
 
-    def __init__(self, token: bytes, keys: Keys | None) -> None:
-        self._token, self._keys = token, keys
+    def __init__(self, token: bytes, seeds: Seeds | None) -> None:
+        self._token, self._keys = token, seeds
 
     def __call__(self, batch: Any) -> Any:
         if (destination := _destinations.get(self._token)) is None:

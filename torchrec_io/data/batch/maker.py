@@ -5,15 +5,13 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ... import codec
-from ...codec.interface import Allocate, Kind
+from ...codec.interface import Allocate
 from ...features.bare import BareDecoder
 from ...features.blob import Blob
 from ...features.decoder import Decoder, SpecDecoder
 from ...features.fields import flatten
-from ...features.fixed import Fixed
 from ...features.hash import Hash
-from ...features.raw import Raw
-from ...features.seeds import Keys
+from ...features.seeds import Seeds
 from ...features.spec import Features, Spec
 from ...features.stored import StoredDecoder
 from ...records.records import Records
@@ -38,7 +36,7 @@ class SampleMaker:
         self.fields = [] if features is None or features is bytes else flatten(features)  # type: ignore[arg-type]
         specs = [field.spec for field in self.fields]
         self.reads_batches_together = bool(specs) and all(map(_ignores_neighbours, specs))
-        self.can_be_undecodable = any(map(_holds_encoded_values, specs))
+        self.can_be_undecodable = any(spec._is_encoded for spec in specs)
 
     @property
     def features(self) -> Any:
@@ -47,19 +45,19 @@ class SampleMaker:
     def samples(
         self,
         records: Records,
-        keys: Keys,
+        seeds: Seeds,
         allocate: Allocate,
         transform: Transform | None,
         copies: bool = False,
     ) -> Sequence[Any]:
         if self._decoder is not None:
-            decode = partial(self._decoder.decode, records, keys=keys)
-            return samples_of(len(records), decode, keys, allocate, transform, copies)
+            decode = partial(self._decoder.decode, records, seeds=seeds)
+            return samples_of(len(records), decode, seeds, allocate, transform, copies)
         payloads = list(map(records.payload, range(len(records))))
         if transform is None:
             return payloads
         return Lazy(
-            lambda i: apply(transform, "transform", payloads[i], keys, i, records), len(payloads)
+            lambda i: apply(transform, "transform", payloads[i], seeds, i, records), len(payloads)
         )
 
 
@@ -77,10 +75,3 @@ def _ignores_neighbours(spec: Any) -> bool:
     if (inner := inner_spec(spec)) is None:
         return spec._stacks or not isinstance(spec, Blob)
     return isinstance(inner, Hash) or (not isinstance(inner, Blob) and _ignores_neighbours(inner))
-
-
-def _holds_encoded_values(spec: Any) -> bool:
-    """Whether a spec decodes what a bytes value holds, as `Image` does and `Raw` does not."""
-    if inner := inner_spec(spec):
-        return _holds_encoded_values(inner)
-    return spec._kind is Kind.BYTES and not isinstance(spec, Fixed | Raw | Hash)

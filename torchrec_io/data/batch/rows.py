@@ -10,7 +10,7 @@ from ...codec import memory
 from ...codec.interface import Allocate
 from ...features.decoder import Decoded
 from ...features.fields import Field, nest
-from ...features.seeds import Keys
+from ...features.seeds import Seeds
 from ...features.values import row_of
 from .. import randomness
 from ..compat.torch import register_like
@@ -239,7 +239,7 @@ def made(samples: Sequence[Any]) -> Sequence[Any]:
 def samples_of(
     count: int,
     decode: Decode,
-    keys: Keys,
+    seeds: Seeds,
     allocate: Allocate,
     transform: Transform | None,
     copies: bool = False,
@@ -252,16 +252,16 @@ def samples_of(
     block = Block(count, decode, memory.empty, copies)
 
     def make(row: int) -> Any:
-        sample = apply(transform, "transform", block.sample(row), keys, row, block.decoded.records)
+        sample = apply(transform, "transform", block.sample(row), seeds, row, block.decoded.records)
         return with_specs(sample, block.fields)
 
     return Lazy(make, count)
 
 
-def apply(function: Transform, purpose: str, sample: Any, keys: Keys, row: int, of: Any) -> Any:
+def apply(function: Transform, purpose: str, sample: Any, seeds: Seeds, row: int, of: Any) -> Any:
     """Call a user's function on a sample. If it fails, a note names the record in `of`."""
     try:
-        return randomness.call(function, keys, row, purpose, sample)
+        return randomness.call(function, seeds, row, purpose, sample)
     except Exception as error:
         error.add_note(f"The {purpose} raised this for {of.place(row)}.")
         raise

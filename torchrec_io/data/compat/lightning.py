@@ -27,7 +27,7 @@ class _Trained:
     def __init__(self, progress: Any) -> None:
         self._total, self._before = progress.total, progress.total.processed
 
-    def _call__(self) -> int:
+    def __call__(self) -> int:
         return int(self._total.processed - self._before)
 
 

@@ -75,7 +75,7 @@ class Epochs:
         if not number:
             return self.get()
         self._begun += 1
-        this_pass = order.key(parent, number[0] - worker, self._begun) >> 1  # To fit an int64.
+        this_pass = order.hash64(parent, number[0] - worker, self._begun) >> 1  # To fit an int64.
 
         def choices() -> list[tuple[int, int]]:
             rows = self._rows()[1:].tolist()

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...codec.interface import Allocate, Array
 from ...errors import TFRecordError
-from ...plan.shuffle_buffer import Windows
+from ...plan.shuffle_buffer import ShuffleBuffer
 from ...records.records import Records, warn_of
 from ...records.scattered import Scattered
 from ...storage.threads import Ahead, Helpers
@@ -29,17 +29,17 @@ class _Passed(NamedTuple):
     sample: Any
     position: Any
     records: Records
-    keys: Array
+    seeds: Array
     row: int
 
 
 @dataclass(eq=False)
 class Sieve(Plan):
-    windows: Windows
+    windows: ShuffleBuffer
     helpers: Helpers
     batch_size: int | None
     drop_last: bool
-    keys_of: Callable[[Array, Array], Array]
+    seeds_of: Callable[[Array, Array], Array]
     decode: Callable[[Records, Array], Sequence[Any]]
     skips: bool
     filter: Transform | None
@@ -74,8 +74,8 @@ class Sieve(Plan):
                 return [each.sample for each in taken]
             return Lazy(lambda i: _transformed(self.transform, taken[i]), len(taken))
 
-        keys = np.array([each.keys[each.row] for each in taken])
-        return Job(samples, lambda: keys)
+        seeds = np.array([each.seeds[each.row] for each in taken])
+        return Job(samples, lambda: seeds)
 
     def _read(self) -> Iterator[Callable[[], list[Any]]]:
         try:
@@ -103,40 +103,40 @@ class Sieve(Plan):
 
     def _sift(self, records: Records, positions: Sequence[Any]) -> list[Any]:
         """Return for each record its sample, its error, or None if the filter refuses it."""
-        keys = self.keys_of(records.files, records.numbers)
-        whole = partial(self.decode, records, keys)
+        seeds = self.seeds_of(records.files, records.numbers)
+        whole = partial(self.decode, records, seeds)
         samples = bad_samples.attempt(whole) if self.skips else whole()
         outcomes: list[Any] = []
         for row, position in enumerate(positions):
             if isinstance(samples, TFRecordError):
                 one = slice(row, row + 1)
-                single = bad_samples.attempt(partial(self.decode, records[one], keys[one]))
+                single = bad_samples.attempt(partial(self.decode, records[one], seeds[one]))
                 if isinstance(single, TFRecordError):
                     outcomes.append(single)
                     continue
-                passed = _Passed(single[0], position, records, keys, row)
+                passed = _Passed(single[0], position, records, seeds, row)
             else:
-                passed = _Passed(samples[row], position, records, keys, row)
+                passed = _Passed(samples[row], position, records, seeds, row)
             is_kept = self.filter is None or _apply(self.filter, "filter", passed)
             outcomes.append(passed if is_kept else None)
-        return self._compacted(outcomes, records, keys)
+        return self._compacted(outcomes, records, seeds)
 
-    def _compacted(self, outcomes: list[Any], records: Records, keys: Array) -> list[Any]:
+    def _compacted(self, outcomes: list[Any], records: Records, seeds: Array) -> list[Any]:
         """If few have passed, decode those again, so that a batch does not hold on to the rest."""
         rows = [row for row, outcome in enumerate(outcomes) if isinstance(outcome, _Passed)]
         if 0 < len(rows) <= len(outcomes) // 8:
-            records, keys = Scattered.of([records[np.array(rows)]]), keys[rows]
-            for i, (row, sample) in enumerate(zip(rows, self.decode(records, keys), strict=True)):
-                outcomes[row] = _Passed(sample, outcomes[row].position, records, keys, i)
+            records, seeds = Scattered.of([records[np.array(rows)]]), seeds[rows]
+            for i, (row, sample) in enumerate(zip(rows, self.decode(records, seeds), strict=True)):
+                outcomes[row] = _Passed(sample, outcomes[row].position, records, seeds, i)
         return outcomes
 
 
 def _apply(function: Transform, purpose: str, passed: _Passed) -> Any:
-    sample, _, records, keys, row = passed
+    sample, _, records, seeds, row = passed
     # A row that nobody has looked at is batched more quickly, so the function gets a dict apart.
     is_lazy = type(sample) is Row and sample.block is not None
     sample = sample.block.sample(sample.number) if is_lazy else plain(sample)
-    return apply(function, purpose, sample, lambda: keys, row, records)
+    return apply(function, purpose, sample, lambda: seeds, row, records)
 
 
 def _transformed(transform: Any, passed: _Passed) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array
-from ...features.seeds import Keys
+from ...features.seeds import Seeds
 from ...plan.state import Pass
 from ...storage.threads import Helpers
 from ..batch.rows import Lazy
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 class Job(NamedTuple):
     samples: Callable[[Allocate], Sequence[Any]]
     """Reads, checks and decodes. A sample is transformed when it is taken from the result."""
-    keys: Keys
+    seeds: Seeds
     part: Part | None = None
     """Set if its samples are the same whichever others they are read with."""
 
@@ -112,8 +112,8 @@ def interleaved(jobs: list[Job], owners: Sequence[int] | Array) -> Job:
         rows = [rows[place] for place in places().tolist()]
         return Lazy(lambda i: rows[i][0][rows[i][1]], len(rows))
 
-    all_keys = [job.keys for job in jobs]
-    return Job(samples, once(lambda: np.concatenate([keys() for keys in all_keys])[places()]))
+    all_seeds = [job.seeds for job in jobs]
+    return Job(samples, once(lambda: np.concatenate([seeds() for seeds in all_seeds])[places()]))
 
 
 def fail_with(error: Exception) -> Any:

@@ -184,11 +184,11 @@ class Loader:
         )
         with ExitStack() as stack:
             stack.callback(bookmark.leave, loop)
-            for (batch, worker, place, keys), is_last in self._start(work, transfer, stack):
+            for (batch, worker, place, seeds), is_last in self._start(work, transfer, stack):
                 if transfer:
                     batch = transfer.receive(batch)
                 if work.defers_transform:
-                    batch = collate._destination.finish(batch, keys)
+                    batch = collate._destination.finish(batch, seeds)
                 bookmark.advance(loop, self._feed.merge(loop.position, worker, place, workers))
                 if is_last:
                     bookmark.finish(loop)

@@ -132,9 +132,9 @@ class Sampler(_Numbered):
     def _jobs(self, positions: Array, this: Pass) -> _Jobs:
         indices = positions
         if self.shuffle:
-            key = order.key("order", self.seed, this.epoch)
+            key = order.hash64("order", self.seed, this.epoch)
             indices = order.permute(positions, len(self.dataset), key)
-        key = order.key("samples", self.seed, this.epoch)
+        key = order.hash64("samples", self.seed, this.epoch)
         job_of = partial(_job, indexed.fetcher(self.dataset, indices), indices, key)
         if not (self.batch_size and indexed.reads_batches_together(self.dataset)):
             return job_of
@@ -143,8 +143,8 @@ class Sampler(_Numbered):
             return job_of(slice(rows[0].start, rows[-1].stop))
 
         def as_part(rows: slice) -> Job:
-            samples, keys, _ = job_of(rows)
-            return Job(samples, keys, Part(joined, rows, rows.stop - rows.start))
+            samples, seeds, _ = job_of(rows)
+            return Job(samples, seeds, Part(joined, rows, rows.stop - rows.start))
 
         return as_part
 
@@ -163,7 +163,7 @@ class Blender(_Numbered):
 
     def __post_init__(self) -> None:
         self._sizes = list(map(len, self.datasets))
-        key = order.key("mixture", self.seed)
+        key = order.hash64("mixture", self.seed)
         self._blend = blending.Blend(self._sizes, self.weights, self.stop, key)
         self._data: list[str] = []
 
@@ -191,7 +191,7 @@ class Blender(_Numbered):
         ranks, makers = np.empty_like(members), {}  # Each sample's place among its member's.
         for member in np.unique(members).tolist():
             own = members == member
-            key = order.key("laps", self.seed, this.epoch, this.repeat, this.salt, member)
+            key = order.hash64("laps", self.seed, this.epoch, this.repeat, this.salt, member)
             indices = blending.in_laps(counts[own], self._sizes[member], key)
             ranks[own] = np.arange(len(indices))
             # A count stands for a lap and an index, so it decides the sample's random numbers.
@@ -209,13 +209,13 @@ class Blender(_Numbered):
 
 
 def _job(fetch: indexed.Fetch, numbers: Array, key: int, rows: slice) -> Job:
-    keys = once(lambda: hashed(numbers[rows], key))
+    seeds = once(lambda: hashed(numbers[rows], key))
 
     def samples(allocate: Allocate) -> Sequence[Any]:
-        return fetch(rows, keys, allocate)
+        return fetch(rows, seeds, allocate)
 
-    return Job(samples, keys)
+    return Job(samples, seeds)
 
 
 def _digest(dataset: Any) -> str:
-    return f"{order.key(indexed.identity(dataset)):016x}"
+    return f"{order.hash64(indexed.identity(dataset)):016x}"

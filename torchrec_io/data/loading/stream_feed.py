@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array, Check
-from ...features.seeds import Keys, hashed
+from ...features.seeds import Seeds, hashed
 from ...plan import order
-from ...plan.shuffle_buffer import Windows
+from ...plan.shuffle_buffer import ShuffleBuffer
 from ...plan.state import Pass
 from ...plan.stream import Router
 from ...records.records import Records
@@ -55,8 +55,8 @@ class StreamFeed(Feed):
                 'balance="none" if the ranks need not stay in step.'
             )
         windows = router.windows(this, position, helpers)
-        key = order.key("samples", router.seed, this.epoch, this.repeat, this.salt)
-        keys_of = partial(_keys_of, key)
+        key = order.hash64("samples", router.seed, this.epoch, this.repeat, this.salt)
+        seeds_of = partial(_seeds_of, key)
         meets_bad_values = router.skips and self.maker.can_be_undecodable
         if keep or (meets_bad_values and not must_keep_step):
             return Sieve(
@@ -64,8 +64,8 @@ class StreamFeed(Feed):
                 helpers,
                 self.batch_size,
                 router.drop_last,
-                keys_of,
-                lambda records, keys: self._samples(records, lambda: keys, memory.empty, None),
+                seeds_of,
+                lambda records, seeds: self._samples(records, lambda: seeds, memory.empty, None),
                 router.skips,
                 keep,
                 transform,
@@ -74,41 +74,41 @@ class StreamFeed(Feed):
         if meets_bad_values:
             samples = partial(self._in_step, Ahead(partial(router.stand_ins, this), NO_HELPERS))
         has_parts = self.maker.reads_batches_together and not (meets_bad_values or transform)
-        return _StreamPlan(windows, self.batch_size, router.drop_last, keys_of, samples, has_parts)
+        return _StreamPlan(windows, self.batch_size, router.drop_last, seeds_of, samples, has_parts)
 
     def _samples(
-        self, records: Records, keys: Keys, allocate: Allocate, transform: Transform | None
+        self, records: Records, seeds: Seeds, allocate: Allocate, transform: Transform | None
     ) -> Sequence[Any]:
         if self.router.verify and not self.router.skips:  # A skipping cursor has checked them.
             records.pending = Check.PAYLOADS
-        return self.maker.samples(records, keys, allocate, transform, self.batch_size is None)
+        return self.maker.samples(records, seeds, allocate, transform, self.batch_size is None)
 
-    def _transformed(self, records: Records, keys: Keys, allocate: Allocate) -> Sequence[Any]:
-        return self._samples(records, keys, allocate, self.stream.transform)
+    def _transformed(self, records: Records, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
+        return self._samples(records, seeds, allocate, self.stream.transform)
 
     def _in_step(
-        self, stand_ins: Ahead[Records], records: Records, keys: Keys, allocate: Allocate
+        self, stand_ins: Ahead[Records], records: Records, seeds: Seeds, allocate: Allocate
     ) -> Sequence[Any]:
         """Repeat a sound record for each bad one. The bad one's key decides which."""
 
         def choices(row: int) -> Iterator[Callable[[], Sequence[Any]]]:
-            one = partial(self._transformed, keys=lambda: keys()[[row]], allocate=memory.empty)
+            one = partial(self._transformed, seeds=lambda: seeds()[[row]], allocate=memory.empty)
             yield partial(one, records[row : row + 1])
             others = stand_ins.result()
-            for other in order.shuffled(len(others), int(keys()[row])).tolist():
+            for other in order.shuffled(len(others), int(seeds()[row])).tolist():
                 yield partial(one, others[other : other + 1])
 
-        whole = partial(self._transformed, records, keys, allocate)
+        whole = partial(self._transformed, records, seeds, allocate)
         return bad_samples.replacing(whole, choices, len(records), "Skipped")
 
 
 @dataclass(eq=False)
 class _StreamPlan(Plan):
-    windows: Windows
+    windows: ShuffleBuffer
     batch_size: int | None
     drop_last: bool
-    keys_of: Callable[[Array, Array], Array]
-    samples: Callable[[Records, Keys, Allocate], Sequence[Any]]
+    seeds_of: Callable[[Array, Array], Array]
+    samples: Callable[[Records, Seeds, Allocate], Sequence[Any]]
     has_parts: bool
 
     def advance(self) -> bool:
@@ -124,13 +124,13 @@ class _StreamPlan(Plan):
 
     def cut(self) -> Job:
         records = self.windows.cut()
-        samples, keys, _ = self._job(records)
+        samples, seeds, _ = self._job(records)
         part = (
             Part(self._joined, records, len(records))
             if self.has_parts and self.batch_size
             else None
         )
-        return Job(samples, keys, part)
+        return Job(samples, seeds, part)
 
     def jobs(self) -> Iterator[tuple[Job, Sequence[Any]]]:
         if self.batch_size is not None:
@@ -141,10 +141,10 @@ class _StreamPlan(Plan):
         return self._job(join(parts))
 
     def _job(self, records: Records) -> Job:
-        # Keys outlive their job. They must not keep its buffer from being reused while it is hot.
-        keys = once(partial(self.keys_of, records.files, records.numbers))
-        return Job(partial(self.samples, records, keys), keys)
+        # Seeds outlive their job. They must not keep its buffer from being reused while it is hot.
+        seeds = once(partial(self.seeds_of, records.files, records.numbers))
+        return Job(partial(self.samples, records, seeds), seeds)
 
 
-def _keys_of(key: int, files: Array, numbers: Array) -> Array:
+def _seeds_of(key: int, files: Array, numbers: Array) -> Array:
     return hashed(files << 40 | numbers, key)

@@ -9,9 +9,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from ...features.image import Image
 from ...storage.threads import cpu_count
-from ..batch.maker import inner_spec
 from ..indexed import Indexed
 from ..mixture import Mixture
 from ..stream import TFRecordStream
@@ -33,8 +31,4 @@ def _mostly_decodes_images(data: Any) -> bool:
     if not isinstance(data, Indexed | TFRecordStream) or data.transform is not None:
         return False
     fields = data._fields() if isinstance(data, Indexed) else data._maker.fields
-    return any(_is_image(field.spec) for field in fields)
-
-
-def _is_image(spec: Any) -> bool:
-    return isinstance(spec, Image) or (spec is not None and _is_image(inner_spec(spec)))
+    return any(field.spec._is_image for field in fields)

@@ -32,7 +32,7 @@ class Pool:
         self._requests: SimpleQueue[SimpleQueue[Any]] = SimpleQueue()
         self._replies: deque[SimpleQueue[Any]] = deque()
         self._threads: list[threading.Thread] = []
-        self.helpers = Helpers(self._submit, threads, self._lend_a_hand)
+        self.helpers = Helpers(self._submit, threads, self._run_queued_task)
 
     def map(self, jobs: Iterator[Callable[[], _T]], depth: int, pauses: bool) -> Iterator[_T]:
         """Start the threads, once, and give each job's result, with up to `depth` under way.
@@ -89,7 +89,7 @@ class Pool:
     def _submit(self, task: Callable[[], None]) -> None:
         self._tasks.put(partial(_unless_paused, task))
 
-    def _lend_a_hand(self) -> bool:
+    def _run_queued_task(self) -> bool:
         """Only the plan asks, and it has the turn. So what is waiting is a helper's task."""
         try:
             task = self._tasks.get_nowait()

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ...codec import memory
 from ...codec.interface import Allocate
-from ...features.seeds import Keys
+from ...features.seeds import Seeds
 from ...plan import order
 from ...plan.state import Pass, as_tuples
 from ...storage.threads import NO_HELPERS, Helpers
@@ -38,7 +38,7 @@ class Item(NamedTuple):
     worker: int
     place: Any
     """That worker's position after it."""
-    keys: Keys
+    seeds: Seeds
     """The last of them is its own."""
 
 
@@ -107,8 +107,8 @@ class Work(IterableDataset[Any]):
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             for job, places in self._plan(info.id, NO_HELPERS):
                 for item in self._items(info.id, job, places, handoff.allocator()):
-                    keys = randomness.portable(item.keys) if self.defers_transform else None
-                    yield item.content, item.worker, as_tuples(item.place), keys
+                    seeds = randomness.portable(item.seeds) if self.defers_transform else None
+                    yield item.content, item.worker, as_tuples(item.place), seeds
 
     def _plan(self, turn: int, helpers: Helpers) -> Iterator[Planned]:
         worker, position = self.starts[turn]
@@ -121,7 +121,7 @@ class Work(IterableDataset[Any]):
             jobs = [job for job, _ in neighbours]
             if self._has_plain_collate and (batches := batched_together(jobs, allocate)):
                 for batch, (job, places) in zip(batches, neighbours, strict=True):
-                    yield Item(self._finish(batch, job.keys), 0, places[0], job.keys)
+                    yield Item(self._finish(batch, job.seeds), 0, places[0], job.seeds)
             else:
                 for job, places in neighbours:
                     yield from self._items(0, job, places, allocate)
@@ -130,41 +130,41 @@ class Work(IterableDataset[Any]):
         self, turn: int, job: Job, places: Sequence[Any], allocate: Allocate
     ) -> Iterator[Item]:
         worker = self.starts[turn][0]
-        seeds = get_worker_info() is not None
-        if seeds:
-            _seed(job.keys)
+        in_worker = get_worker_info() is not None
+        if in_worker:
+            _seed(job.seeds)
         if self.feed.batch_size:
-            content = self._collate(made(job.samples(allocate)), job.keys, allocate)
-            yield Item(content, worker, places[0], job.keys)
+            content = self._collate(made(job.samples(allocate)), job.seeds, allocate)
+            yield Item(content, worker, places[0], job.seeds)
             return
         samples = job.samples(memory.empty)
         for row, place in enumerate(places):
-            keys = partial(_key_of, job.keys, row)
-            if seeds and len(places) > 1:  # So that it does not matter where a block begins.
-                _seed(keys)
-            yield Item(self._collate(realised(samples[row]), keys, allocate), worker, place, keys)
+            seeds = partial(_key_of, job.seeds, row)
+            if in_worker and len(places) > 1:  # So that it does not matter where a block begins.
+                _seed(seeds)
+            yield Item(self._collate(realised(samples[row]), seeds, allocate), worker, place, seeds)
 
-    def _collate(self, content: Any, keys: Keys, allocate: Allocate) -> Any:
+    def _collate(self, content: Any, seeds: Seeds, allocate: Allocate) -> Any:
         """Do all that comes between the samples and the copy to a device."""
         collate = self.collate_fn
         if self.feed_collates:
             content = batcher.collate(content, allocate)
         if not self._has_plain_collate:
-            return randomness.call(collate, keys, None, "collate_fn", content)
+            return randomness.call(collate, seeds, None, "collate_fn", content)
         if self.feed.batch_size and not self.feed_collates:
             content = batcher.collate(content, allocate, collate._fields)
-        return self._finish(content, keys)
+        return self._finish(content, seeds)
 
-    def _finish(self, batch: Any, keys: Keys) -> Any:
-        return batch if self.defers_transform else self.collate_fn._destination.finish(batch, keys)
-
-
-def _seed(keys: Keys) -> None:
-    randomness.seed_globals(order.key("globals", int(keys()[-1])))
+    def _finish(self, batch: Any, seeds: Seeds) -> Any:
+        return batch if self.defers_transform else self.collate_fn._destination.finish(batch, seeds)
 
 
-def _key_of(keys: Keys, row: int) -> Any:
-    return keys()[row : row + 1]
+def _seed(seeds: Seeds) -> None:
+    randomness.seed_globals(order.hash64("globals", int(seeds()[-1])))
+
+
+def _key_of(seeds: Seeds, row: int) -> Any:
+    return seeds()[row : row + 1]
 
 
 def _until_error(items: Iterator[Item]) -> Iterator[Item]:

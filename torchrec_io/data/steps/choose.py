@@ -19,7 +19,7 @@ from ..dataset import TFRecordDataset
 from ..indexed import Indexed, _in_range
 from .prepared import Leaf
 from .whole import Episode, Whole
-from .windows import Windows
+from .windows import StepWindows
 
 
 def records_of(episodes: Any) -> tuple[TFRecordDataset, Array | None]:
@@ -88,7 +88,7 @@ def with_images(prepared: Mapping[str, Leaf], features: Mapping[str, Feature]) -
 
 def samples(
     whole: Whole,
-    windows: Windows,
+    windows: StepWindows,
     keep: Callable[[Any], Any] | None,
     read: Callable[[Array], Iterable[dict[int, Episode]]],
 ) -> Numbering:

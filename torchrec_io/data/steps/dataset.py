@@ -11,7 +11,7 @@ from ...codec.interface import Allocate, Array
 from ...features import explain
 from ...features.decoder import Decoded
 from ...features.fields import Field
-from ...features.seeds import Keys, zero_keys
+from ...features.seeds import Seeds, zero_seeds
 from ...features.steps.episodes import Episodes, Found, Runs
 from ...features.steps.items import STACKED, EmptyGroup, Room, as_windows, is_image, window_spec
 from ...features.values import Misfit, Values, row_of, rows_of
@@ -24,7 +24,7 @@ from ..transfer.tensors import to_torch
 from . import choose
 from .prepared import Leaf, Prepared
 from .whole import Whole
-from .windows import Offsets, Windows, unknown
+from .windows import Offsets, StepWindows, unknown
 
 _STEPS_AT_ONCE = 1 << 15
 
@@ -73,7 +73,7 @@ class Steps(Indexed):
         transform: Transform | None = None,
     ) -> None:
         self.transform = transform
-        self._windows = Windows(windows, edge)
+        self._windows = StepWindows(windows, edge)
         dataset, numbers = choose.records_of(episodes)
         features = choose.features_of(dataset, group, self._windows.names)
         self._leaves = {n: Leaf(f.field.path, f.is_per_step, f.spec) for n, f in features.items()}
@@ -173,21 +173,21 @@ class Steps(Indexed):
         episodes, steps = self._numbering.locate(indices)
         episodes, rows = np.unique(episodes, return_inverse=True)
         runs = Runs(rows, steps, np.ones_like(steps)) if self._leaves[name].is_per_step else None
-        records, keys = self._episodes.records(episodes), zero_keys(len(episodes))
-        found = self._read(episodes, records, {name: runs}, keys, lambda name: np.empty)
+        records, seeds = self._episodes.records(episodes), zero_seeds(len(episodes))
+        found = self._read(episodes, records, {name: runs}, seeds, lambda name: np.empty)
         values = found[name].values
         if runs is not None:
             return values
         return values[rows] if isinstance(values, np.ndarray) else [row_of(values, r) for r in rows]
 
-    def _samples(self, indices: Array, keys: Keys, allocate: Allocate) -> Sequence[Any]:
-        decode = partial(self._decode, indices, keys)
-        return samples_of(len(indices), decode, keys, allocate, self.transform)
+    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
+        decode = partial(self._decode, indices, seeds)
+        return samples_of(len(indices), decode, seeds, allocate, self.transform)
 
-    def _decode(self, indices: Array, keys: Keys, allocate: Allocate) -> Decoded:
+    def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Decoded:
         episodes, steps = self._numbering.locate(indices)
         records, lengths = self._episodes.records(episodes), self._episodes.lengths[episodes]
-        offsets = self._windows.offsets(steps, lengths, keys)
+        offsets = self._windows.offsets(steps, lengths, seeds)
         windows = {name: plan.window(steps, lengths, offsets[name]) for name in self._windows.names}
         own_step = Runs(np.arange(len(steps)), steps, np.ones_like(steps))
         wanted = {
@@ -196,7 +196,7 @@ class Steps(Indexed):
         for name, window in windows.items():
             wanted[name] = Runs(window.owners, window.steps, np.ones_like(window.steps))
         rooms = {name: Room(allocate, len(w.steps), w.inside.size) for name, w in windows.items()}
-        found = self._read(episodes, records, wanted, keys, lambda name: rooms.get(name, allocate))
+        found = self._read(episodes, records, wanted, seeds, lambda name: rooms.get(name, allocate))
         columns: list[Values] = []
         for (name, leaf), field in zip(self._leaves.items(), self._described, strict=False):
             values = found[name].values
@@ -219,13 +219,13 @@ class Steps(Indexed):
         episodes: Array,
         records: Records,
         wanted: Mapping[str, Runs | None],
-        keys: Keys,
+        seeds: Seeds,
         allocator: Callable[[str], Allocate],
     ) -> dict[str, Found]:
         if self._prepared is None:
-            return self._episodes.decode(records, wanted, keys, allocator)
+            return self._episodes.decode(records, wanted, seeds, allocator)
         stored = {name: runs for name, runs in wanted.items() if self._prepared.needs_stored(name)}
-        found = self._episodes.decode(records, stored, keys, allocator)
+        found = self._episodes.decode(records, stored, seeds, allocator)
         return self._prepared.apply(episodes, wanted, found)
 
     def _fields(self) -> list[Field]:

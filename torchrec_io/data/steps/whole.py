@@ -11,7 +11,7 @@ import torch
 from ...codec.interface import Array
 from ...errors import TFRecordError
 from ...features.fields import Path, nest
-from ...features.seeds import zero_keys
+from ...features.seeds import zero_seeds
 from ...features.steps.episodes import Episodes, Runs
 from ...features.steps.items import copied, is_image
 from ...features.values import offsets_of, rows_of, stack
@@ -61,7 +61,7 @@ class Whole:
         runs = Runs(np.arange(len(numbers)), np.zeros_like(lengths), lengths)
         wanted = {name: runs if f.is_per_step else None for name, f in self.features.items()}
         records, bounds = self.episodes.records(numbers), offsets_of(lengths).tolist()
-        found = self.episodes.decode(records, wanted, zero_keys(len(numbers)))
+        found = self.episodes.decode(records, wanted, zero_seeds(len(numbers)))
         whole: list[Episode] = [{} for _ in numbers]
         for name, feature in self.features.items():
             values, spec = found[name].values, feature.spec

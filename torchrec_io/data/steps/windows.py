@@ -9,7 +9,7 @@ import numpy as np
 
 from ...codec.interface import Array
 from ...errors import printable
-from ...features.seeds import Keys, zero_keys
+from ...features.seeds import Seeds, zero_seeds
 from .. import randomness
 
 Offsets: TypeAlias = Iterable[int] | Callable[[int, int], Iterable[int]]
@@ -27,7 +27,7 @@ def unknown(subject: str, name: object, names: Collection[str]) -> ValueError:
     return ValueError(printable(f'{subject} "{name}".{guess} There are: {listed}.'))
 
 
-class Windows:
+class StepWindows:
     """Each windowed feature's offsets and edge, by its name."""
 
     def __init__(
@@ -59,22 +59,22 @@ class Windows:
 
     def learn_sizes(self, length: int) -> None:
         """Try each function once, so that all workers hold it to the same number of offsets."""
-        found = self.offsets(np.array([0]), np.array([length]), zero_keys(1))
+        found = self.offsets(np.array([0]), np.array([length]), zero_seeds(1))
         self._sizes = {name: offsets.shape[-1] for name, offsets in found.items()}
 
-    def offsets(self, steps: Array, lengths: Array, keys: Keys) -> dict[str, Array]:
+    def offsets(self, steps: Array, lengths: Array, seeds: Seeds) -> dict[str, Array]:
         """Return `[W]` or, from a function, `[B, W]` offsets. A shared one is called once."""
         found = dict(self.fixed)
         for name, function in self._functions.items():
             first = next(other for other, same in self._functions.items() if same == function)
-            found[name] = found[first] if first != name else self._call(name, steps, lengths, keys)
+            found[name] = found[first] if first != name else self._call(name, steps, lengths, seeds)
         return found
 
-    def _call(self, name: str, steps: Array, lengths: Array, keys: Keys) -> Array:
+    def _call(self, name: str, steps: Array, lengths: Array, seeds: Seeds) -> Array:
         function, purpose = self._functions[name], f'window of "{name}"'
         places = list(zip(steps.tolist(), lengths.tolist(), strict=True))
         results = [
-            _checked(name, randomness.call(function, keys, row, purpose, step, length))
+            _checked(name, randomness.call(function, seeds, row, purpose, step, length))
             for row, (step, length) in enumerate(places)
         ]
         size = self._sizes.get(name, len(results[0]))

@@ -18,7 +18,7 @@ from .. import explain, origin
 from ..blob import Blob
 from ..fields import Field
 from ..hash import Hash
-from ..seeds import Keys
+from ..seeds import Seeds
 from ..spec import Context, Spec, first_filled
 from ..values import Misfit, Values, row_of
 from .items import LISTED, is_image, item_of, width_of
@@ -143,7 +143,7 @@ class Episodes:
         self,
         records: Records,
         wanted: Mapping[str, Runs | None],
-        keys: Keys,
+        seeds: Seeds,
         allocator: Callable[[str], Allocate] = lambda name: memory.empty,
     ) -> dict[str, Found]:
         """Decode these runs of each per-step feature, and all of any other. Reads only that."""
@@ -177,7 +177,7 @@ class Episodes:
 
         found = {}
         for name, runs in wanted.items():
-            feature, context = self.features[name], Context(allocator(name), sibling, keys)
+            feature, context = self.features[name], Context(allocator(name), sibling, seeds)
             column = columns.get(name) or origin.places(records, context.allocate)
             try:
                 if runs is not None and feature.item:

@@ -80,6 +80,10 @@ class EncodedTensor(Blob):
         return self.shape
 
     @property
+    def _is_encoded(self) -> bool:
+        return True
+
+    @property
     def _siblings(self) -> tuple[str, ...]:
         return (self.shape_key,) if self.shape_key else ()
 
@@ -140,6 +144,18 @@ class _Wrapper(Spec):
     @property
     def _kind(self) -> Kind:
         return self.spec._kind
+
+    @property
+    def _is_dense(self) -> bool:
+        return self._stacks and self.spec._is_dense
+
+    @property
+    def _is_image(self) -> bool:
+        return self.spec._is_image
+
+    @property
+    def _is_encoded(self) -> bool:
+        return self.spec._is_encoded
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
         raise ValueError(_READ_ONLY)
