@@ -29,7 +29,7 @@ from torchrec_io.features.decoder import SpecDecoder
 from torchrec_io.features.values import Misfit, rows_of
 from torchrec_io.records.index import find as index
 from torchrec_io.records.reader import Reader
-from torchrec_io.records.records import Records
+from torchrec_io.records.records import NUMBER, SIZE, START, Records
 from torchrec_io.records.scanner import Scanner
 from torchrec_io.storage.discovery.patterns import Selection
 
@@ -127,13 +127,17 @@ def parsing(make_payload, *feature_sets):
         if rng.random() < 0.05:
             payloads.insert(rng.randint(0, len(payloads)), LARGE)
         bounds = np.cumsum([0] + [len(payload) + 16 for payload in payloads])
-        table = np.zeros((5, len(payloads)), np.int64)
-        table[0], table[1], table[3] = bounds[:-1], bounds[1:], range(len(payloads))
+        table = np.zeros((6, len(payloads)), np.int64)
+        table[START], table[SIZE], table[NUMBER] = (
+            bounds[:-1],
+            np.diff(bounds),
+            range(len(payloads)),
+        )
 
         def decode():
             data = np.frombuffer(frame(payloads), np.uint8).copy()
             decoded = decoder.decode(
-                Records(data, table, ["fuzz"], Check.PAYLOADS),
+                Records(table, ["fuzz"], [data], pending=Check.PAYLOADS),
                 np.empty,
                 lambda: np.zeros(table.shape[1], np.uint64),
             )

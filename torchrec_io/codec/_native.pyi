@@ -30,6 +30,15 @@ def read(
 ) -> tuple[int, int]:
     """Read ranges end to end into `out`. Return a status, and the range that it concerns."""
 
+def map_file(path: bytes, size: int, mtime_ns: int, /) -> tuple[int, object] | None:
+    """As `Engine.map_file`."""
+
+def permute(values: Array, size: int, bits: int, seeds: Array, /) -> None:
+    """As `Engine.permute`, in place. `values` and `seeds` are uint64."""
+
+def locate(indices: Array, spans: Array, entries: Array, out: Array, /) -> None:
+    """As `Engine.locate`."""
+
 def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int, /) -> None:
     """Copy spans into `out`, which they must fill, each padded with zeros to any `stride`."""
 
@@ -48,8 +57,10 @@ def strings(data: Array, spans: Array, is_text: bool, /) -> list[Any]:
 def split(items: list[Any], offsets: Array, /) -> list[list[Any]]:
     """Return each `items[offsets[i]:offsets[i + 1]]`."""
 
-def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, /) -> None:
-    """Copy spans into `out`, which they must fill. Span i lies in `buffers[owners[i]]`."""
+def collect(
+    buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, unit: int, /
+) -> None:
+    """As `Engine.collect`."""
 
 def parse(
     text: bytes,
@@ -63,7 +74,7 @@ def parse(
 ) -> tuple[list[int], list[bool], bool] | None:
     """Check and parse records, or return None to decline them.
 
-    `source` is `data, starts, ends`; or `read`'s first six arguments, with `out` as scratch space.
+    `source` is `data, starts, ends`; or `read`'s first five arguments.
     `counts` is int32 `[records, keys]`. Each key has an output for its values, then one for their
     spans if they are unhashed bytes, then one for its steps if it is a feature list.
 

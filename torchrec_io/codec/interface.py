@@ -86,15 +86,20 @@ class FileTable:
     def __init__(self, files: Iterable[tuple[str, int, int]]) -> None:
         paths, stamps = bytearray(), []
         for path, size, mtime_ns in files:
-            stamps.append((len(paths), size, mtime_ns, NOT_OPEN))
+            stamps.append((len(paths), size, mtime_ns, NOT_OPEN, 0))
             paths += os.fsencode(path) + b"\0"
         self.paths = bytes(paths)
-        self.stamps = np.array(stamps, np.int64).reshape(-1, 4)
+        self.stamps = np.array(stamps, np.int64).reshape(-1, 5)
 
     @property
     def descriptors(self) -> Array:
-        """Where a file is already open, an engine may read through this, and leaves it open."""
+        """Each file's descriptor, or `NOT_OPEN`. An engine may read it, and leaves it open."""
         return self.stamps[:, 3]
+
+    @property
+    def mappings(self) -> Array:
+        """The address at which each file is mapped, or 0. An engine may read from there."""
+        return self.stamps[:, 4]
 
     def path(self, file: int) -> str:
         start = int(self.stamps[file, 0])
@@ -116,8 +121,6 @@ class InFiles(NamedTuple):
     files: Array
     offsets: Array
     sizes: Array
-    scratch: Array
-    """Room for the largest."""
 
 
 @dataclass(slots=True)
@@ -183,6 +186,23 @@ class Engine(Protocol):
         It opens only a few files at a time, and closes them, so any number can be read.
         """
 
+    def map_file(self, path: bytes, size: int, mtime_ns: int) -> tuple[int, object] | None:
+        """Map a file for `FileTable.mappings`, if it has this size and time and can be mapped.
+
+        Returns the address, and an object that keeps the mapping alive.
+        """
+
+    def permute(self, values: Array, size: int, bits: int, seeds: Array) -> None:
+        """Permute uint64s below `size` in place, by a Feistel network with a round a seed."""
+
+    def locate(self, indices: Array, spans: Array, entries: Array, out: Array) -> None:
+        """Fill the four rows of `out` with each index's file, number in that, offset and size.
+
+        A row of `spans` is a run of one file's records: the first one's index, the file, that
+        record's number, and its position in `entries`, which holds all files' offsets. Without
+        entries, the last two rows are left as they are.
+        """
+
     def gather(self, data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
         """Fill the bytes `out` with spans of `data`, each padded with zeros to any `stride`."""
 
@@ -205,9 +225,12 @@ class Engine(Protocol):
         """Return each `items[offsets[i]:offsets[i + 1]]`."""
 
     def collect(
-        self, buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array
+        self, buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, unit: int
     ) -> None:
-        """Like `gather`, where span i lies in `buffers[owners[i]]`."""
+        """Fill `out` with spans of contiguous buffers. Span i lies in `buffers[owners[i]]`.
+
+        `starts` and `ends` count in units of `unit` bytes.
+        """
 
     def framed(self, payload: bytes) -> bytes:
         """Return a payload as a record."""

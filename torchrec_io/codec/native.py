@@ -33,7 +33,12 @@ _DTYPES: dict[Kind, np.dtype[Any]] = {
     Kind.INT64: _INT64,
 }
 
-# These are called for each record, so no Python function stands in between.
+# These need no wrapper, and some are called for each record.
+collect = _native.collect
+locate = _native.locate
+map_file = _native.map_file
+permute = _native.permute
+split = _native.split
 framed = _native.framed
 try_encode = partial(_native.encode, _ARRAY_TYPES)
 
@@ -84,14 +89,6 @@ def hash_buckets(data: Array, spans: Array, buckets: int, out: Array) -> None:
 
 def strings(data: Array, spans: Array, is_text: bool) -> list[Any]:
     return _native.strings(data, np.ascontiguousarray(spans), is_text)
-
-
-def split(items: list[Any], offsets: Array) -> list[list[Any]]:
-    return _native.split(items, offsets)
-
-
-def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array) -> None:
-    _native.collect(buffers, owners, starts, ends, out)
 
 
 def try_parse(

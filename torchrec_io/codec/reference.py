@@ -118,12 +118,47 @@ def read(
                 now = os.fstat(file.fileno())
         except OSError as error:
             return error.errno or errno.EIO, ranges[0]
-        _, size, mtime_ns, _ = table.stamps[number].tolist()
+        size, mtime_ns = table.stamps[number, 1:3].tolist()
         if size not in (-1, now.st_size) or mtime_ns not in (-1, now.st_mtime_ns):
             return READ_CHANGED, ranges[0]
         if status != READ_OK:
             return status, i
     return READ_OK, len(files)
+
+
+def map_file(path: bytes, size: int, mtime_ns: int) -> tuple[int, object] | None:
+    return None  # This engine always opens files by name.
+
+
+def permute(values: Array, size: int, bits: int, seeds: Array) -> None:
+    # The network permutes a power of two. Walking its cycle until a value is back in range
+    # permutes the range.
+    outside = np.arange(len(values))
+    while len(outside):
+        values[outside] = again = _feistel(values[outside], bits, seeds)
+        outside = outside[again >= size]
+
+
+def _feistel(values: Array, bits: int, seeds: Array) -> Array:
+    low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
+    high, low = values >> low_bits, values & np.uint64((1 << bits // 2) - 1)
+    for round_seed in seeds:
+        noise = (low + round_seed) * np.uint64(0x9E3779B97F4A7C15)
+        noise ^= noise >> np.uint64(32)
+        noise *= np.uint64(0xBF58476D1CE4E5B9)
+        high ^= noise >> (np.uint64(64) - high_bits)
+        high, low, high_bits, low_bits = low, high, low_bits, high_bits
+    return high << low_bits | low  # type: ignore[no-any-return]
+
+
+def locate(indices: Array, spans: Array, entries: Array, out: Array) -> None:
+    chosen = spans[spans[:, 0].searchsorted(indices, "right") - 1]
+    first_indices, files, first_numbers, first_entries = chosen.T
+    within = indices - first_indices
+    out[0], out[1] = files, first_numbers + within
+    if len(entries):
+        out[2] = entries[first_entries + within]
+        out[3] = entries[first_entries + within + 1] - out[2]
 
 
 def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
@@ -172,9 +207,13 @@ def split(items: list[Any], offsets: Array) -> list[list[Any]]:
     return [items[start:end] for start, end in pairwise(offsets.tolist())]
 
 
-def collect(buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array) -> None:
-    spans = zip(owners.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    np.concatenate([NO_DATA, *(buffers[owner][start:end] for owner, start, end in spans)], out=out)
+def collect(
+    buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, unit: int
+) -> None:
+    as_bytes = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+    spans = zip(owners.tolist(), (starts * unit).tolist(), (ends * unit).tolist(), strict=True)
+    parts = [as_bytes[owner][start:end] for owner, start, end in spans]
+    np.concatenate([NO_DATA, *parts], out=np.frombuffer(out, np.uint8))
 
 
 def entries(payload: Array | bytes, sequence: bool) -> dict[tuple[bytes, bool], Any] | None:

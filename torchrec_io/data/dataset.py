@@ -15,7 +15,7 @@ from ..storage.files import StorageOptions, StrPath
 from ..storage.locate import keep_in_cache
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.rows import Transform
-from .indexed import Fetch, Indexed
+from .indexed import Indexed
 
 
 class TFRecordDataset(Indexed):
@@ -116,14 +116,6 @@ class TFRecordDataset(Indexed):
 
     def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
         return self._maker.samples(self._reader.locate(indices), seeds, allocate, self.transform)
-
-    def _fetcher(self, indices: Array) -> Fetch:
-        if self._replaces or not self._reader.has_offsets_in_memory:
-            return super()._fetcher(indices)
-        records = self._reader.locate(indices)  # That has a fixed cost, which batches then share.
-        return lambda rows, seeds, allocate: self._maker.samples(
-            records[rows], seeds, allocate, self.transform
-        )
 
     def _reads_batches_together(self) -> bool:
         return self._maker.reads_batches_together and not (self.transform or self._replaces)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .. import codec
 from ..codec.interface import Array
 from ..features.seeds import hash64 as hash64
 from ..features.seeds import hashed
@@ -20,24 +21,6 @@ def shuffled(count: int, seed: int) -> Array:
 def permute(positions: Array, size: int, seed: int) -> Array:
     """Return what stands at `positions` in one random order of `range(size)`, never building it."""
     bits = max((size - 1).bit_length(), _MIN_BITS)
-    seeds = hashed(np.arange(_ROUNDS), seed)
-    values = _feistel(positions.astype(np.uint64), bits, seeds)
-    # The network permutes a power of two. Walking its cycle until a value is back in range
-    # permutes the range.
-    outside = np.flatnonzero(values >= size)
-    while len(outside):
-        values[outside] = again = _feistel(values[outside], bits, seeds)
-        outside = outside[again >= size]
+    values = positions.astype(np.uint64)
+    codec.active().permute(values, size, bits, hashed(np.arange(_ROUNDS), seed))
     return values.view(np.int64)
-
-
-def _feistel(values: Array, bits: int, seeds: Array) -> Array:
-    low_bits, high_bits = np.uint64(bits // 2), np.uint64(bits - bits // 2)
-    high, low = values >> low_bits, values & np.uint64((1 << bits // 2) - 1)
-    for round_seed in seeds:
-        noise = (low + round_seed) * np.uint64(0x9E3779B97F4A7C15)
-        noise ^= noise >> np.uint64(32)
-        noise *= np.uint64(0xBF58476D1CE4E5B9)
-        high ^= noise >> (np.uint64(64) - high_bits)
-        high, low, high_bits, low_bits = low, high, low_bits, high_bits
-    return high << low_bits | low  # type: ignore[no-any-return]

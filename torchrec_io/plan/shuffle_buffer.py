@@ -18,7 +18,6 @@ from ..codec.interface import Array
 from ..errors import CorruptRecordError
 from ..records.cursor import Cursor, Piece, Shards
 from ..records.records import Records
-from ..records.scattered import join
 from ..storage.progress import Progress
 from ..storage.threads import FOR_REQUESTS, Helpers
 from . import order
@@ -189,7 +188,7 @@ class _Filler:
         parts = [part for turn in self._turns for part in turn]
         if not parts:
             return None
-        records, ranking = join(parts), self._ranking()
+        records, ranking = Records.join(parts), self._ranking()
         if ranking is not None:
             records = records[ranking]
         start, self._consumed = self._start, max(0, self._consumed - len(records))
@@ -264,7 +263,7 @@ class ShuffleBuffer:
         """Return the records that were handed out since the last call."""
         self._set_aside()
         parts, self._parts, self._block_end = self._parts, [], 0
-        return join(parts)
+        return Records.join(parts)
 
     def _set_aside(self) -> None:
         if self._window is not None and self._first < self._handed_out:

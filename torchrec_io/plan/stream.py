@@ -9,7 +9,7 @@ from ..records.cursor import Piece, Shards
 from ..records.index.find import Indexer
 from ..records.index.format import Index
 from ..records.records import Records
-from ..records.scattered import ShardReader
+from ..records.source import ShardFiles
 from ..storage.discovery.patterns import Selection
 from ..storage.threads import FOR_REQUESTS, NO_HELPERS, Helpers
 from . import order, sharding
@@ -124,7 +124,7 @@ class Router:
     def _follow(self, route: Route, position: Any, helpers: Helpers) -> ShuffleBuffer:
         sources = self.selection.shards
         names = [source.name for source in sources]
-        limit, reader = self.max_record_bytes, ShardReader(sources)
+        limit, reader = self.max_record_bytes, ShardFiles(sources, {}, "never")
         shards = Shards(self.selection, names, self.indexes, limit, self.skips, self.verify, reader)
         is_remote = any(source.location.is_remote for source in sources)
         return ShuffleBuffer(shards, route, position, FOR_REQUESTS if is_remote else helpers)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..codec.interface import Array
+from ..codec.interface import Array, Check
 from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
@@ -16,7 +16,7 @@ from .index.checks import refuse_if_cut
 from .index.format import Index
 from .records import Records, warn_of
 from .scanner import Scanner
-from .scattered import Scattered, ShardReader
+from .source import ShardFiles
 
 _LARGE = 1 << 20  # A remote record of this size takes longer to download than a request does.
 
@@ -41,9 +41,9 @@ class Shards:
     max_record_bytes: int
     skip_damage: bool
     verify: bool
-    reader: ShardReader
+    source: ShardFiles
 
-    def can_wait(self, shard: int) -> bool:
+    def can_defer(self, shard: int) -> bool:
         """Whether records can be taken by their headers alone, and their bytes fetched later."""
         source = self.selection.shards[shard]
         if self.skip_damage or detect(source.head):
@@ -81,8 +81,8 @@ class Cursor:
             wanted = count * self._piece.sharers
             if self._piece.stop is not None:
                 wanted = min(wanted, self._piece.stop - scanner.number)
-            can_wait = self._shards.can_wait(self._piece.shard)
-            if not (can_wait and (is_lazy or scanner.seems_cached)):
+            can_defer = self._shards.can_defer(self._piece.shard)
+            if not (can_defer and (is_lazy or scanner.seems_cached)):
                 scanner.read_ahead(wanted, max_bytes)
             elif scanner.source.location.is_remote:
                 scanner.read_headers_ahead(wanted, max_bytes * self._piece.sharers)
@@ -93,7 +93,7 @@ class Cursor:
     def take(self, count: int, max_bytes: int, is_lazy: bool) -> list[Records]:
         """Return `count` records: fewer if they reach `max_bytes`, or if the piece ends.
 
-        `is_lazy` says that their bytes are better left until they are used, if they can wait.
+        `is_lazy` says that their bytes are better left until they are used, where that is possible.
         """
         if self._reading is not None:
             self._scanner, self._reading = self._reading.result(), None
@@ -115,9 +115,8 @@ class Cursor:
                 continue
             if sharers > 1:
                 records = records[(turn - int(records.numbers[0])) % sharers :: sharers]
-                if len(records.data):  # Copied, so as not to hold the others' records in memory.
-                    records = Scattered.of([records])
-                    records.load()
+                if records.buffers:  # So as not to hold the other workers' records in memory.
+                    records = records.compacted()
             if self._shards.skip_damage and self._shards.verify:
                 good, damaged = records.sift()
                 for i in damaged:
@@ -133,12 +132,12 @@ class Cursor:
 
     def _next(self, scanner: Scanner, count: int, max_bytes: int, is_lazy: bool) -> Records | None:
         shards, shard = self._shards, self._piece.shard
-        if (is_lazy or scanner.seems_cached) and shards.can_wait(shard):
+        if (is_lazy or scanner.seems_cached) and shards.can_defer(shard):
             records = scanner.take_cached(count, max_bytes, shards.names, shard)
             if records is None and is_lazy:
                 records = scanner.take_headers(count, max_bytes, shards.names, shard)
             if records is not None:
-                return Scattered.unread(records, shards.reader)
+                return Records.unread(records.table, shards.names, shards.source, Check.NOTHING)
         return scanner.take(count, max_bytes, shards.names, shard)
 
     def _open(self) -> Scanner:

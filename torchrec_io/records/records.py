@@ -1,8 +1,9 @@
-"""Records in memory, each knowing where it came from."""
+"""A batch of framed records, in memory or still in their files."""
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -27,38 +28,81 @@ WAY_OUT = (
     "`torchrec-io verify` lists every damaged place."
 )
 
-_SCRATCH = 1 << 18
+# The rows of a table. `Engine.locate` fills the first four.
+FILE, NUMBER, OFFSET, SIZE, BUFFER, START = ROWS = range(6)
+_UNREAD = -1
 
-START, END, FILE, NUMBER, OFFSET = ROWS = range(5)
+
+class RecordSource(Protocol):
+    """Reads records that are still in their files."""
+
+    def in_files(self, records: "Records") -> tuple[InFiles, Check] | None:
+        """Return where an engine can read the records by itself, and what it must check."""
+
+    def admit(self, records: "Records") -> None:
+        """Prepare to read the records, or raise if they must not be read."""
+
+    def read_into(self, records: "Records") -> None:
+        """Fill `records.data`, and make the pending check."""
 
 
 def _row(row: int, meaning: str) -> Any:
     return property(lambda records: records.table[row], doc=meaning)
 
 
+@dataclass(eq=False, slots=True)
 class Records:
-    """Framed records in one buffer, with no Python object for any one of them.
+    """Framed records, with no Python object for any one of them.
 
-    The properties are rows of one `table`, so that choosing records takes one NumPy call.
-
-    A `pending` check is made when the records are first used, so that `parse` can make it in the
-    same pass over their bytes.
+    Choosing and joining records moves none of their bytes. Those are read, brought together and
+    checked when they are first used, so that `parse` can do it all in one pass.
     """
 
-    def __init__(
-        self, data: Array, table: Array, names: Sequence[str], pending: Check = Check.NOTHING
-    ) -> None:
-        self.data, self.table, self.names, self.pending = data, table, names, pending
+    table: Array
+    """A column for each record. The properties are its rows."""
+    names: Sequence[str]
+    buffers: list[Array]
+    """What holds the records that have been read."""
+    source: RecordSource | None = None
+    """What reads the others."""
+    pending: Check = Check.NOTHING
+    """The check that is still to be made."""
 
-    starts = _row(START, "Where each begins in `data`.")
-    ends = _row(END, "Where each ends in `data`.")
-    files = _row(FILE, "Each one's file, as an index into `names`.")
-    numbers = _row(NUMBER, "Each one's number in its file.")
-    offsets = _row(OFFSET, "Where each begins in its file, after inflating.")
+    files = _row(FILE, "Each record's file, as an index into `names`.")
+    numbers = _row(NUMBER, "Each record's number in its file.")
+    offsets = _row(OFFSET, "Where each record begins in its file, after inflating.")
+    sizes = _row(SIZE, "Each record's size, with its framing.")
+    starts = _row(START, "Where each record begins in its buffer.")
+
+    @staticmethod
+    def join(parts: "Sequence[Records]") -> "Records":
+        """Return the records of several parts, in turn."""
+        if len(parts) == 1:
+            return parts[0]
+        table = np.concatenate([part.table for part in parts], axis=1)
+        firsts = np.cumsum([0, *(len(part.buffers) for part in parts[:-1])])
+        table[BUFFER] += firsts.repeat(list(map(len, parts))) * (table[BUFFER] != _UNREAD)
+        buffers = [buffer for part in parts for buffer in part.buffers]
+        source = next((part.source for part in parts if part.source is not None), None)
+        return Records(table, parts[0].names, buffers, source, max(p.pending for p in parts))
+
+    @staticmethod
+    def unread(
+        table: Array, names: Sequence[str], source: RecordSource, pending: Check
+    ) -> "Records":
+        """Return records that `source` will read when they are used."""
+        table[BUFFER:] = _UNREAD
+        return Records(table, names, [], source, pending)
 
     @property
-    def sizes(self) -> Array:
-        return self.ends - self.starts  # type: ignore[no-any-return]
+    def data(self) -> Array:
+        """The one buffer that holds all the records, as it does after `load`."""
+        (buffer,) = self.buffers
+        return buffer
+
+    @property
+    def ends(self) -> Array:
+        return self.starts + self.sizes  # type: ignore[no-any-return]
 
     @property
     def nbytes(self) -> int:
@@ -69,26 +113,61 @@ class Records:
 
     def __getitem__(self, which: slice | Array) -> "Records":
         table = np.ascontiguousarray(self.table[:, which])
-        return Records(self.data, table, self.names, self.pending)
+        return Records(table, self.names, self.buffers, self.source, self.pending)
 
     def parse(self, query: Query, allocate: Allocate) -> Parsed:
-        """Raises `ParseError` for a record that is sound but does not fit the query."""
-        if parsed := codec.active().try_parse(self._source(), self.pending, query, allocate):
+        """Return the values of the query's keys. A sound record that misfits is a `ParseError`."""
+        found: tuple[InFiles | InMemory, Check] | None = None
+        if self.source is not None and not self.buffers:
+            self.source.admit(self)
+            found = self.source.in_files(self)
+        if found is None:
+            self._bring_together()
+            found = InMemory(self.data, self.starts, self.ends), self.pending
+        if parsed := codec.active().try_parse(*found, query, allocate):
             return parsed
         self.load()
         return reference.parse(self.data, self.starts, self.ends, query, allocate)
 
-    def _source(self) -> InMemory | InFiles:
-        return InMemory(self.data, self.starts, self.ends)
-
     def load(self) -> None:
         """Have the records in `data`, checked."""
+        self._bring_together()
         if self.pending:
             self.verify(self.pending)
 
+    def compacted(self) -> "Records":
+        """Return the same records in a new buffer, which keeps no other records in memory."""
+        buffers, table = self.buffers, self.table
+        if self.source is not None and not buffers:
+            self.source.admit(self)
+            whole = self._in_new_buffer()
+            self.source.read_into(whole)
+            return replace(whole, pending=Check.NOTHING)
+        if (is_unread := table[BUFFER] == _UNREAD).any():
+            rest = replace(self[is_unread], buffers=[], pending=Check.NOTHING).compacted()
+            table = table.copy()
+            table[BUFFER, is_unread], table[START, is_unread] = len(buffers), rest.starts
+            buffers = [*buffers, rest.data]
+        whole, ends = self._in_new_buffer(), table[START] + table[SIZE]
+        codec.active().collect(buffers, table[BUFFER], table[START], ends, whole.data, 1)
+        return whole
+
+    def _in_new_buffer(self) -> "Records":
+        table = self.table.copy()
+        table[BUFFER], table[START] = 0, self.sizes.cumsum() - self.sizes
+        buffer = memory.empty_bytes(self.nbytes, reach=1)
+        return Records(table, self.names, [buffer], None, self.pending)
+
+    def _bring_together(self) -> None:
+        if self.source is not None or len(self.buffers) != 1:
+            whole = self.compacted()
+            self.table, self.buffers = whole.table, whole.buffers
+            self.source, self.pending = None, whole.pending
+
     def payload(self, i: int) -> bytes:
         self.load()
-        return self.data[self.table[START, i] + HEADER : self.table[END, i] - FOOTER].tobytes()
+        start, size = self.table[START, i], self.table[SIZE, i]
+        return self.data[start + HEADER : start + size - FOOTER].tobytes()
 
     def place(self, i: int) -> str:
         return place(self.names[self.files[i]], int(self.numbers[i]), int(self.offsets[i]))
@@ -103,14 +182,14 @@ class Records:
     def sift(self) -> tuple["Records", list[int]]:
         """Return the records that pass their checksums, and the positions of the others."""
         damaged: list[int] = []
-        check, at = codec.active().check, 0
-        while (i := check(self.data, self.starts[at:], self.ends[at:], Check.PAYLOADS)) is not None:
+        check, ends, at = codec.active().check, self.ends, 0
+        while (i := check(self.data, self.starts[at:], ends[at:], Check.PAYLOADS)) is not None:
             damaged.append(at + i)
             at += i + 1
         return self[np.delete(np.arange(len(self)), damaged)] if damaged else self, damaged
 
     def damage(self, i: int) -> CorruptRecordError:
-        """Word the error for a record that failed its check."""
+        """Return the error for a record that failed its check."""
         start, end = int(self.starts[i]), int(self.ends[i])
         length, expected = reference.payload_length(self.data[start:end]), end - start - FRAMING
         if length == expected:
@@ -122,21 +201,8 @@ class Records:
         )
 
 
-def room_for(records: Records) -> Records:
-    """Return the same records, end to end in a new buffer that is yet to be filled."""
-    table, sizes = records.table.copy(), records.sizes
-    np.cumsum(sizes, out=table[END])
-    table[START] = table[END] - sizes
-    return Records(memory.empty_bytes(int(sizes.sum()), reach=1), table, records.names)
-
-
-def scratch_for(count: int, largest: int) -> Array:
-    """Return the scratch space for `InFiles`: for the largest record, or for many small ones."""
-    return memory.empty_bytes(max(largest, min(_SCRATCH, largest * count)))
-
-
 def warn_of(action: str, error: TFRecordError) -> None:
-    """Say what `on_error` has done about a record."""
+    """Warn that `on_error` has skipped or replaced a record."""
     warnings.warn(f"{action}: {without_advice(error)}", stacklevel=1)
 
 

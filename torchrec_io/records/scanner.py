@@ -13,7 +13,7 @@ from ..errors import CorruptRecordError, place
 from ..storage import compression, kinds
 from ..storage.files import LocalFile, Source
 from . import resync
-from .records import END, FILE, NUMBER, OFFSET, ROWS, START, WAY_OUT, Records, too_large
+from .records import BUFFER, FILE, NUMBER, OFFSET, ROWS, SIZE, START, WAY_OUT, Records, too_large
 
 MAX_RECORD_BYTES = 2**31
 
@@ -90,7 +90,7 @@ class Scanner:
         self._fill_for(count, max_bytes)
 
     def read_headers_ahead(self, count: int, max_bytes: int) -> None:
-        """The same for `take_headers`."""
+        """Read the headers that such a `take_headers` is likely to need."""
         offset, stop = self.offset, min(self.offset + max_bytes, self.source.size)
         while count > 0 and offset < stop:
             if offset not in self._headers:
@@ -145,11 +145,12 @@ class Scanner:
         file: int,
     ) -> Records:
         table = np.empty((len(ROWS), len(ends)), np.int64)
-        table[START, 0], table[START, 1:], table[END] = 0, ends[:-1], ends
-        table[FILE] = file
+        table[START, 0], table[START, 1:] = 0, ends[:-1]
+        table[SIZE] = ends - table[START]
+        table[FILE], table[BUFFER] = file, 0
         table[NUMBER] = np.arange(number, number + len(ends))
         table[OFFSET] = table[START] + offset
-        return Records(data, table, names or [self.source.name])
+        return Records(table, names or [self.source.name], [data])
 
     def skip(self, count: int = sys.maxsize) -> Array:
         """Pass 1 to `count` records, or none at the end, and return the offsets of their ends."""

@@ -12,14 +12,14 @@ import numpy as np
 
 from .. import codec
 from ..codec import memory
-from ..codec.interface import READ_DAMAGED, READ_OK, Array, Check, FileTable
-from ..storage import cache, compression
+from ..codec.interface import READ_DAMAGED, READ_OK, Array, Check, FileTable, InFiles
+from ..storage import cache
 from ..storage.cache import inflated, quota
 from ..storage.cache.retry import CacheGone
 from ..storage.files import LocalFile, Source
 from ..storage.progress import Report, with_progress
 from ..storage.threads import in_threads
-from .descriptors import OpenFiles
+from .open_files import OpenFiles
 from .records import Records
 
 _CONCURRENT_REQUESTS = 64
@@ -38,19 +38,22 @@ class _Group(NamedTuple):
     members: list[int]
 
 
-class Sources:
-    """It is replaced as a whole, so that another thread or a fork never sees half of a change.
+class ShardFiles:
+    """The files that hold some shards' records. It is a `RecordSource`.
+
+    When the cache changes, a reader makes a new one, so that another thread or a fork never sees
+    half of the change.
 
     Attributes:
         table: If every shard has a local file, those. A mirror may lack any record, which then
             fails its checksum.
-        compressed: The numbers of the shards that are.
+        compressed: The numbers of the shards that are read from inflated copies.
     """
 
-    def __init__(self, shards: list[Source], sizes: list[int], copying: Copying) -> None:
-        self._shards = shards
-        self.compressed = {n for n, shard in enumerate(shards) if compression.detect(shard.head)}
-        copies = _copies(shards, {n: sizes[n] for n in sorted(self.compressed)}, copying)
+    def __init__(self, shards: list[Source], sizes: dict[int, int], copying: Copying) -> None:
+        """`sizes` has the size of each inflated copy, by the shard's number."""
+        self._shards, self.compressed = shards, set(sizes)
+        copies = _copies(shards, sizes, copying)
         self._files = [copies.get(number, shard) for number, shard in enumerate(shards)]
         self._retry_at = time.time() + _RETRY_SECONDS if None in self._files else None
         self._faithful: set[tuple[int, int]] = set()
@@ -72,26 +75,39 @@ class Sources:
             self.table = FileTable(stamps) if self._entries else OpenFiles(stamps)
         self._shifts, self.has_mirrors = np.array(shifts, np.int64), any(shifts)
         self._touch_at = 0.0
-        self.admit(np.zeros(0, np.int64))
+        self._mark_used()
 
-    def admit(self, files: Array) -> None:
-        """Precedes any read of these shards."""
+    def admit(self, records: Records) -> None:
+        """Open and revalidate the records' shards, and mark them as used."""
         if isinstance(self.table, OpenFiles):
-            self.table.expect(files)
+            self.table.prepare(records)
         if self.compressed:
-            for number in self.compressed.intersection(files.tolist()):
+            for number in self.compressed.intersection(records.files.tolist()):
                 self._shards[number].check_unchanged()
-        if self._entries and (now := time.monotonic()) >= self._touch_at:
+        if self._entries:
+            self._mark_used()
+
+    def _mark_used(self) -> None:
+        if (now := time.monotonic()) >= self._touch_at:
             self._touch_at = now + len(self._entries) / 500  # So that it takes a 500th of the time.
             for entry in self._entries:
                 cache.touch(entry)
 
-    def local_offsets(self, records: Records) -> Array:
+    def in_files(self, records: Records) -> tuple[InFiles, Check] | None:
+        if self.table is None:
+            return None
+        files, offsets, sizes = records.files, records.offsets, records.sizes
         if not self.has_mirrors:
-            return records.offsets  # type: ignore[no-any-return]
-        return records.offsets + self._shifts[records.files]  # type: ignore[no-any-return]
+            return InFiles(self.table, files, offsets, sizes), records.pending
+        # Only a payload's checksum shows that a mirror has all of it.
+        return InFiles(self.table, files, offsets + self._shifts[files], sizes), Check.PAYLOADS
 
-    def fill(self, records: Records, level: Check) -> int | None:
+    def read_into(self, records: Records) -> None:
+        if (bad := self._fill(records, records.pending)) is not None:
+            self.vet(int(records.files[bad]), int(records.offsets[bad]), int(records.sizes[bad]))
+            raise records.damage(bad)
+
+    def _fill(self, records: Records, level: Check) -> int | None:
         """Fill `records.data`. Returns the first record that fails the check, if any does."""
         engine = codec.active()
         if self.table is not None and not self.has_mirrors:
@@ -113,7 +129,8 @@ class Sources:
         """Read the records that the local files have, and return the positions of the others."""
         assert self.table is not None
         read, lacking, first = codec.active().read, [], 0
-        files, offsets, sizes = records.files, self.local_offsets(records), records.sizes
+        files, sizes = records.files, records.sizes
+        offsets = records.offsets + self._shifts[files]
         while first < len(records):
             ranges = files[first:], offsets[first:], sizes[first:]
             out = records.data[records.starts[first] :]

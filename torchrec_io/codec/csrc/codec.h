@@ -110,8 +110,16 @@ int64_t check_records(Records records, int check, Parser *parser);
 enum { READ_OK = 0, READ_CHANGED = -1, READ_DAMAGED = -2 }; /* Anything else is an errno. */
 
 /* `path` is an offset into a block of C strings. A size or time of -1 is not compared. Unless `fd`
- * is -1, it is the file, which Python keeps open. */
-typedef struct { int64_t path, size, mtime_ns, fd; } File;
+ * is -1, it is the file, which Python keeps open. Unless `mapping` is 0, it is the address at which
+ * Python keeps the file mapped. */
+typedef struct { int64_t path, size, mtime_ns, fd, mapping; } File;
+
+/* Another thread may be setting these two. */
+static inline int kept_fd_of(const File *f) { return __atomic_load_n(&f->fd, __ATOMIC_RELAXED); }
+static inline int64_t mapping_of(const File *f) { return __atomic_load_n(&f->mapping, __ATOMIC_RELAXED); }
+
+/* A thread's buffer for gathered records: a memfd, and its mapping. Zeroed, it is closed. */
+typedef struct { int fd, pid; uint8_t *data; } Stage;
 
 /* Range i is sizes[i] bytes at offsets[i] in the file table[files[i]]. */
 typedef struct {
@@ -121,13 +129,46 @@ typedef struct {
     int64_t count;
 } Ranges;
 
-/* Reads and checks the ranges, end to end into `out`. With a parser, it parses them too, and
- * `out` is scratch space that need only hold the largest. On failure, `*at` is the range, and all
- * before it have been read. */
-int read_ranges(Ranges ranges, int check, Parser *parser, uint8_t *out, int64_t room, int64_t *at);
+/* Compares a file's size and time with the table's: by `fd`, or by `path` if that is not NULL. */
+int check_file(const File *file, int fd, const char *path);
+/* Reads and checks the ranges, end to end into `out`, which has room for them. On failure, `*at`
+ * is the range, and all before it have been read. */
+int read_ranges(Ranges ranges, int check, Stage *stage, uint8_t *out, int64_t *at);
+/* Reads, checks and parses the ranges, a few at a time. */
+bool parse_ranges(Ranges ranges, int check, Stage *stage, Parser *parser);
 /* Like scan_records, from `offset` in a file, until the records reach `max_bytes`. It reads only
  * headers, and stops at a record that the page cache does not seem to hold. */
 int64_t scan_cached(const char *path, int64_t offset, int64_t file_size, int64_t max_bytes,
                     int64_t *ends, int64_t capacity);
+
+/* ---- gather.c ---- */
+
+enum { MAX_GATHERED = 16 << 10 };
+
+/* Maps a whole file if it is as the table says, or returns NULL. Keeps no descriptor. */
+void *map_file(const char *path, const File *file);
+void unmap_file(void *address, int64_t size);
+/* Makes a stage ready for this process, unless the system cannot. */
+bool open_stage(Stage *stage);
+void close_stage(Stage *stage);
+/* Returns how often this thread has waited for a device to fill a mapped page. */
+int64_t major_faults(void);
+/* Copies up to `most` small, mapped ranges from `first` on into the stage, and stores their total
+ * size. Returns how many, or -1 if the copy failed. */
+int64_t gather_ranges(Ranges ranges, int64_t first, int64_t most, const Stage *stage, int64_t *size);
+
+/* ---- order.c ---- */
+
+/* Consecutive records of one file. The first is `first_index` in the dataset, `first_number` in its
+ * file, and `first_entry` among the entries of all indexes. */
+typedef struct { int64_t first_index, file, first_number, first_entry; } ShardSpan;
+
+/* Maps values, each below `size`, through a Feistel network on 2 to 63 bits. */
+void permute(uint64_t *values, int64_t count, uint64_t size, int bits, const uint64_t *seeds,
+             int64_t rounds);
+/* Fills the rows of `out` with each index's file, number and, given entries, offset and size.
+ * There is at least one span. Returns false if an index leads outside the entries. */
+bool locate(const int64_t *indices, int64_t count, const ShardSpan *spans, int64_t span_count,
+            const int64_t *entries, int64_t entry_count, int64_t *out);
 
 #endif

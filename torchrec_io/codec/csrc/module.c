@@ -10,6 +10,9 @@
 #define HOLDS(buffer, type, count) \
     (COUNT(buffer, type) == (count) && (uintptr_t)(buffer).buf % _Alignof(type) == 0)
 
+/* A shorter copy takes less time than getting the GIL back. */
+enum { LONG_COPY = 1 << 18 };
+
 static PyObject *misfit(void) {
     PyErr_SetString(PyExc_ValueError, "the buffers given to the native engine do not fit");
     return NULL;
@@ -42,6 +45,26 @@ static bool as_ranges(const Py_buffer *b, Ranges *r) {
             r->offsets[i] < 0 || r->offsets[i] > INT64_MAX - r->sizes[i])
             return false;
     return true;
+}
+
+static void free_stage(PyObject *capsule) {
+    Stage *stage = PyCapsule_GetPointer(capsule, NULL);
+    close_stage(stage);
+    PyMem_Free(stage);
+}
+
+/* Returns this thread's stage, which is closed when the thread ends; or NULL, with an error set. */
+static Stage *thread_stage(void) {
+    PyObject *locals = PyThreadState_GetDict();
+    if (!locals) return (Stage *)PyErr_NoMemory();
+    PyObject *capsule = PyDict_GetItemString(locals, "torchrec_io stage");
+    if (capsule) return PyCapsule_GetPointer(capsule, NULL);
+    Stage *stage = PyMem_Calloc(1, sizeof *stage);
+    if (!stage) return (Stage *)PyErr_NoMemory();
+    if (!(capsule = PyCapsule_New(stage, NULL, free_stage))) return PyMem_Free(stage), NULL;
+    int failed = PyDict_SetItemString(locals, "torchrec_io stage", capsule);
+    Py_DECREF(capsule);
+    return failed ? NULL : stage;
 }
 
 static PyObject *py_crc32c(PyObject *self, PyObject *args) {
@@ -99,11 +122,61 @@ static PyObject *py_read(PyObject *self, PyObject *args) {
     int64_t at;
     if (!PyArg_ParseTuple(args, "y*y*y*y*y*w*i", b, b + 1, b + 2, b + 3, b + 4, b + 5, &check))
         return NULL;
-    if (!as_ranges(b, &r)) return finish(misfit(), b, 6);
+    int64_t room = as_ranges(b, &r) ? b[5].len : -1;
+    for (int64_t i = 0; room >= 0 && i < r.count; i++) room -= r.sizes[i];
+    Stage *stage = room < 0 ? (Stage *)misfit() : thread_stage();
+    if (!stage) return finish(NULL, b, 6);
     Py_BEGIN_ALLOW_THREADS
-    status = read_ranges(r, check, NULL, b[5].buf, b[5].len, &at);
+    status = read_ranges(r, check, stage, b[5].buf, &at);
     Py_END_ALLOW_THREADS
     return finish(Py_BuildValue("iL", status, (long long)at), b, 6);
+}
+
+/* A mapping's capsule has its size as its context. */
+static void free_mapping(PyObject *capsule) {
+    unmap_file(PyCapsule_GetPointer(capsule, NULL), (uintptr_t)PyCapsule_GetContext(capsule));
+}
+
+static PyObject *py_map_file(PyObject *self, PyObject *args) {
+    const char *path;
+    long long size, mtime_ns;
+    void *address;
+    if (!PyArg_ParseTuple(args, "yLL", &path, &size, &mtime_ns)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    address = map_file(path, &(File){.size = size, .mtime_ns = mtime_ns, .fd = -1});
+    Py_END_ALLOW_THREADS
+    if (!address) Py_RETURN_NONE;
+    PyObject *capsule = PyCapsule_New(address, NULL, free_mapping);
+    if (!capsule) return unmap_file(address, size), NULL;
+    PyCapsule_SetContext(capsule, (void *)(uintptr_t)size);
+    return Py_BuildValue("LN", (long long)(uintptr_t)address, capsule);
+}
+
+static PyObject *py_permute(PyObject *self, PyObject *args) {
+    Py_buffer b[2];
+    long long size;
+    int bits;
+    if (!PyArg_ParseTuple(args, "w*Liy*", b, &size, &bits, b + 1)) return NULL;
+    uint64_t *values = b[0].buf;
+    int64_t count = COUNT(b[0], uint64_t), rounds = COUNT(b[1], uint64_t);
+    bool ok = HOLDS(b[0], uint64_t, count) && HOLDS(b[1], uint64_t, rounds) && bits >= 2 &&
+              bits <= 63 && size >= 0 && (uint64_t)size <= UINT64_C(1) << bits;
+    for (int64_t i = 0; ok && i < count; i++) ok = values[i] < (uint64_t)size; /* Or it might not end. */
+    if (!ok) return finish(misfit(), b, 2);
+    Py_BEGIN_ALLOW_THREADS
+    permute(values, count, size, bits, b[1].buf, rounds);
+    Py_END_ALLOW_THREADS
+    return finish(Py_NewRef(Py_None), b, 2);
+}
+
+static PyObject *py_locate(PyObject *self, PyObject *args) {
+    Py_buffer b[4];
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", b, b + 1, b + 2, b + 3)) return NULL;
+    int64_t count = COUNT(b[0], int64_t), spans = COUNT(b[1], ShardSpan), entries = COUNT(b[2], int64_t);
+    bool ok = HOLDS(b[0], int64_t, count) && HOLDS(b[1], ShardSpan, spans) && (spans || !count) &&
+              HOLDS(b[2], int64_t, entries) && HOLDS(b[3], int64_t, 4 * count) &&
+              locate(b[0].buf, count, b[1].buf, spans, b[2].buf, entries, b[3].buf);
+    return finish(ok ? Py_NewRef(Py_None) : misfit(), b, 4);
 }
 
 static PyObject *py_gather(PyObject *self, PyObject *args) {
@@ -118,8 +191,7 @@ static PyObject *py_gather(PyObject *self, PyObject *args) {
         room = !stride ? room - size : size <= stride ? room - stride : -1;
     }
     if (room != 0) return finish(misfit(), b, 4);
-    /* A short copy takes less time than getting the GIL back. */
-    PyThreadState *thread = b[3].len > 1 << 20 ? PyEval_SaveThread() : NULL;
+    PyThreadState *thread = b[3].len > LONG_COPY ? PyEval_SaveThread() : NULL;
     uint8_t *out = b[3].buf;
     for (int64_t i = 0; i < r.count; i++) {
         int64_t size = r.ends[i] - r.starts[i];
@@ -216,13 +288,14 @@ static PyObject *py_split(PyObject *self, PyObject *args) {
 static PyObject *py_collect(PyObject *self, PyObject *args) {
     PyObject *list;
     Py_buffer b[4];
-    if (!PyArg_ParseTuple(args, "O!y*y*y*w*", &PyList_Type, &list, b, b + 1, b + 2, b + 3))
+    Py_ssize_t unit;
+    if (!PyArg_ParseTuple(args, "O!y*y*y*w*n", &PyList_Type, &list, b, b + 1, b + 2, b + 3, &unit))
         return NULL;
     const int64_t *owners = b[0].buf, *starts = b[1].buf, *ends = b[2].buf;
-    int64_t count = COUNT(b[0], int64_t), buffer_count = PyList_Size(list), room = b[3].len;
+    int64_t count = COUNT(b[0], int64_t), buffer_count = PyList_Size(list), room = b[3].len, end;
     Py_buffer *views = PyMem_Calloc(buffer_count, sizeof(Py_buffer));
     if (!views) return finish(PyErr_NoMemory(), b, 4);
-    bool ok = true;
+    bool ok = unit > 0;
     for (int i = 0; i < 3; i++) ok = ok && HOLDS(b[i], int64_t, count);
     for (int64_t i = 0; ok && i < count; i++) {
         ok = owners[i] >= 0 && owners[i] < buffer_count;
@@ -230,15 +303,18 @@ static PyObject *py_collect(PyObject *self, PyObject *args) {
         Py_buffer *view = &views[owners[i]];
         PyObject *item = PyList_GetItem(list, owners[i]);
         ok = (view->obj || (item && PyObject_GetBuffer(item, view, PyBUF_SIMPLE) == 0)) &&
-             starts[i] >= 0 && starts[i] <= ends[i] && ends[i] <= view->len &&
-             (room -= ends[i] - starts[i]) >= 0;
+             starts[i] >= 0 && starts[i] <= ends[i] && !__builtin_mul_overflow(ends[i], unit, &end) &&
+             end <= view->len && (room -= end - starts[i] * unit) >= 0;
     }
     if ((ok = ok && room == 0)) {
         uint8_t *out = b[3].buf;
-        Py_BEGIN_ALLOW_THREADS
-        for (int64_t i = 0; i < count; out += ends[i] - starts[i], i++)
-            memcpy(out, (uint8_t *)views[owners[i]].buf + starts[i], ends[i] - starts[i]);
-        Py_END_ALLOW_THREADS
+        PyThreadState *thread = b[3].len > LONG_COPY ? PyEval_SaveThread() : NULL;
+        for (int64_t i = 0; i < count; i++) {
+            int64_t size = (ends[i] - starts[i]) * unit;
+            if (size) memcpy(out, (uint8_t *)views[owners[i]].buf + starts[i] * unit, size);
+            out += size;
+        }
+        if (thread) PyEval_RestoreThread(thread);
     }
     finish(NULL, views, buffer_count);
     PyMem_Free(views);
@@ -315,24 +391,24 @@ static PyObject *report(const Job *job) {
     return result;
 }
 
-/* The source is the arguments of `check` or, with three more buffers, those of `read`. */
+/* The source is the arguments of `check` or, with two more buffers, the first five of `read`. */
 static PyObject *py_parse(PyObject *self, PyObject *args) {
-    Py_buffer b[9] = {0}, *source = b + 3;
+    Py_buffer b[8] = {0}, *source = b + 3;
     PyObject *outputs, *result = NULL;
     int sequence, check;
-    if (!PyArg_ParseTuple(args, "y*y*w*O!piy*y*y*|y*y*w*", b, b + 1, b + 2, &PyList_Type, &outputs,
-                          &sequence, &check, b + 3, b + 4, b + 5, b + 6, b + 7, b + 8))
+    if (!PyArg_ParseTuple(args, "y*y*w*O!piy*y*y*|y*y*", b, b + 1, b + 2, &PyList_Type, &outputs,
+                          &sequence, &check, b + 3, b + 4, b + 5, b + 6, b + 7))
         return NULL;
     Records records = {0};
     Ranges ranges = {0};
     Job job = {.parser.sequence = sequence};
-    bool in_files = source[5].obj != NULL, ok;
+    bool in_files = source[4].obj != NULL, ok;
+    Stage *stage;
     if (in_files ? !as_ranges(source, &ranges) : !as_records(source, &records)) {
         misfit();
-    } else if (start_job(&job, b, ranges.count + records.count, outputs)) {
-        int64_t at;
+    } else if ((stage = thread_stage()) && start_job(&job, b, ranges.count + records.count, outputs)) {
         Py_BEGIN_ALLOW_THREADS
-        ok = in_files ? !read_ranges(ranges, check, &job.parser, source[5].buf, source[5].len, &at)
+        ok = in_files ? parse_ranges(ranges, check, stage, &job.parser)
                       : check_records(records, check, &job.parser) < 0;
         finish_parsing();
         Py_END_ALLOW_THREADS
@@ -343,7 +419,7 @@ static PyObject *py_parse(PyObject *self, PyObject *args) {
     PyMem_Free(job.parser.slots);
     PyMem_Free(job.views);
     PyMem_Free(job.sinks);
-    return finish(result, b, 9);
+    return finish(result, b, 8);
 }
 
 PyObject *py_encode(PyObject *, PyObject *), *py_framed(PyObject *, PyObject *); /* encode.c */
@@ -355,6 +431,7 @@ static PyMethodDef methods[] = {
     METHOD(read),      METHOD(gather),           METHOD(parse),   METHOD(hash_buckets),
     METHOD(checksums), METHOD(split_fields),     METHOD(strings), METHOD(split),
     METHOD(collect),   METHOD(encode),           METHOD(framed),  METHOD(scan_cached),
+    METHOD(map_file),  METHOD(permute),          METHOD(locate),
     {NULL},
 };
 

@@ -18,7 +18,6 @@ from ...codec.interface import Allocate, Array
 from ...errors import TFRecordError
 from ...plan.shuffle_buffer import ShuffleBuffer
 from ...records.records import Records, warn_of
-from ...records.scattered import Scattered
 from ...storage.threads import Ahead, Helpers
 from .. import bad_samples
 from ..batch.rows import Lazy, Row, Transform, apply, plain, with_specs
@@ -125,7 +124,7 @@ class Sieve(Plan):
         """If few have passed, decode those again, so that a batch does not hold on to the rest."""
         rows = [row for row, outcome in enumerate(outcomes) if isinstance(outcome, _Passed)]
         if 0 < len(rows) <= len(outcomes) // 8:
-            records, seeds = Scattered.of([records[np.array(rows)]]), seeds[rows]
+            records, seeds = records[np.array(rows)].compacted(), seeds[rows]
             for i, (row, sample) in enumerate(zip(rows, self.decode(records, seeds), strict=True)):
                 outcomes[row] = _Passed(sample, outcomes[row].position, records, seeds, i)
         return outcomes

@@ -13,7 +13,6 @@ from ...plan.shuffle_buffer import ShuffleBuffer
 from ...plan.state import Pass
 from ...plan.stream import Router
 from ...records.records import Records
-from ...records.scattered import join
 from ...storage.threads import NO_HELPERS, Ahead, Helpers
 from .. import bad_samples
 from ..batch.maker import SampleMaker
@@ -138,7 +137,7 @@ class _StreamPlan(Plan):
         return ((self._job(records), positions) for records, positions in self.windows.blocks())
 
     def _joined(self, parts: list[Records]) -> Job:
-        return self._job(join(parts))
+        return self._job(Records.join(parts))
 
     def _job(self, records: Records) -> Job:
         # Seeds outlive their job. They must not keep its buffer from being reused while it is hot.

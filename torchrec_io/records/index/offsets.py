@@ -11,6 +11,7 @@ from ...storage.files import LocalFile
 from .format import BODY, Index
 
 _MAX_RESIDENT_BYTES = 1 << 25
+_NO_ENTRIES = np.empty(0, np.int64)
 
 
 def index_gone(table: FileTable, file: int) -> CacheGone:
@@ -30,8 +31,12 @@ class Offsets:
 
     The page cache then shares them between workers and ranks, however large they are. That costs
     a system call for each record of a shuffled batch, so indexes that are small in all are also
-    kept in memory, which forked workers share. A mapping would serve for both, but holds a
-    descriptor for each shard, and kills the process if its file shrinks.
+    kept in memory, which forked workers share. A mapping would serve for both, but kills the
+    process if its file shrinks.
+
+    Attributes:
+        resident: All the indexes' entries, end to end; or none, if they are not kept in memory.
+        firsts: Where each file's entries begin among those.
     """
 
     def __init__(self, indexes: list[Index]) -> None:
@@ -40,19 +45,19 @@ class Offsets:
         self._table = FileTable((file.location.path, file.size, -1) for file in files)
         self._content_sizes = np.array([index.header.content_size for index in indexes], np.int64)
         lengths = np.array([index.header.records + 1 for index in indexes], np.int64)
-        self._firsts = np.cumsum(lengths) - lengths
-        self.resident: Array | None = None
+        self.firsts, self.resident = np.cumsum(lengths) - lengths, _NO_ENTRIES
         if 8 * lengths.sum() <= _MAX_RESIDENT_BYTES:
-            self.resident = self._read(np.arange(len(files)), np.zeros_like(lengths), lengths)
+            entries = self._read(np.arange(len(files)), np.zeros_like(lengths), lengths)
+            # A damaged index is left to `look_up`, which checks each entry that it uses.
+            if all(map(_is_sound, np.split(entries, self.firsts[1:]), self._content_sizes)):
+                self.resident = entries
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "resident": None}
+        return {**vars(self), "resident": _NO_ENTRIES}
 
     def look_up(self, files: Array, numbers: Array) -> tuple[Array, Array]:
-        """Return the offset and size of one or more records, by file and number."""
-        if self.resident is not None:
-            entries, positions = self.resident, self._firsts[files] + numbers
-        elif np.ptp(numbers) < 64 * len(numbers) and (files == files[0]).all():
+        """Read the offset and size of one or more records, by file and number."""
+        if np.ptp(numbers) < 64 * len(numbers) and (files == files[0]).all():
             first = numbers.min(keepdims=True)  # Close together: one read serves them all.
             entries = self._read(files[:1], first, numbers.max() - first + 2)
             positions = numbers - first
@@ -71,3 +76,8 @@ class Offsets:
         ranges = np.array([files, BODY + 8 * firsts, 8 * counts], np.int64)
         read_indexes(self._table, ranges[0], ranges[1], ranges[2], entries.view(np.uint8))
         return entries
+
+
+def _is_sound(entries: Array, content_size: int) -> bool:
+    is_sorted = (entries[:-1] <= entries[1:]).all()
+    return bool(is_sorted and entries[0] >= 0 and entries[-1] <= content_size)

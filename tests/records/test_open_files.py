@@ -10,7 +10,7 @@ import pytest
 
 import torchrec_io as tio
 from tests.support import ID, example, ids, ints, numbered, open_files, write
-from torchrec_io.records import descriptors
+from torchrec_io.records import open_files as tables
 
 SHARDS = 60
 ALL = list(range(2 * SHARDS))
@@ -70,14 +70,14 @@ def test_kept_shards_are_read_without_being_opened_again(paths, allow):
 
 def test_threads_that_race_keep_one_descriptor_for_each_shard(paths, allow, monkeypatch):
     allow(4096)
-    dataset, together, open_one = tio.TFRecordDataset(paths, ID), Barrier(2), descriptors._open
+    dataset, together, open_one = tio.TFRecordDataset(paths, ID), Barrier(2), tables._open
 
     def open_together(*args):
         with suppress(BrokenBarrierError):
             together.wait(timeout=1)
         return open_one(*args)
 
-    monkeypatch.setattr(descriptors, "_open", open_together)
+    monkeypatch.setattr(tables, "_open", open_together)
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(epoch, [dataset] * 2)) == [ALL, ALL]
     assert len(high_descriptors()) == SHARDS
