@@ -13,7 +13,8 @@ import torchrec_io as tio
 from tests.data.images import FEATURES, is_intact, write_images
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ids, open_files
-from torchrec_io.data.transfer import handoff, slabs
+from torchrec_io.data.transfer import slabs
+from torchrec_io.data.transfer import workers as handoff
 
 pytestmark = pytest.mark.skipif(not slabs.AVAILABLE, reason="needs memfd_create")
 

@@ -13,7 +13,8 @@ import torchrec_io as tio
 from tests.data.images import FEATURES, SIZE, is_intact, write_images
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ids, plain
-from torchrec_io.data.transfer import gpu, packing, pinned
+from torchrec_io.data.transfer import buffers as packing
+from torchrec_io.data.transfer import gpu, pinned
 
 
 class Pretend(gpu.Link):

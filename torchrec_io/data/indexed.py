@@ -17,7 +17,7 @@ from ..features.seeds import Seeds
 from . import bad_samples, randomness
 from .batch import batcher
 from .batch.rows import Lazy, Transform, made, plain, with_specs
-from .transfer import handoff
+from .transfer import workers as handoff
 
 Fetch: TypeAlias = Callable[[slice, Seeds, Allocate], Sequence[Any]]
 """Does the `Job` for a part of some indices."""

@@ -22,7 +22,7 @@ from .loading.job import Feed, Job, Plan
 from .loading.other_ranks import own_position
 from .randomness import this_thread
 from .ranks import Ranks
-from .transfer import handoff
+from .transfer import workers as handoff
 
 
 class Stream(IterableDataset[Any], ABC):

@@ -23,7 +23,7 @@ from ...features.tfds.specs import StepImages
 from ...features.values import Flat, Misfit, Values, row_of, stack
 from ...records.records import Records
 from ..compat import torch as torch_compat
-from ..transfer import handoff
+from ..transfer import workers as handoff
 from ..transfer.tensors import is_plain, to_array, to_tensor, to_torch
 from .bare import BARE, unmarked
 from .rows import Block, Row, Rows, Sample

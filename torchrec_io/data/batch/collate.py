@@ -16,7 +16,8 @@ from ...features.seeds import Seeds
 from ...features.spec import Features, Spec
 from .. import randomness
 from ..compat import torch as torch_compat
-from ..transfer import gpu, handoff
+from ..transfer import gpu
+from ..transfer import workers as handoff
 from ..transfer.device import Transfers
 from ..transfer.gpu import Device
 from ..transfer.tensors import map_leaves

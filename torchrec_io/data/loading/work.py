@@ -22,7 +22,7 @@ from ..batch import batcher
 from ..batch.collate import Collate
 from ..batch.rows import made, realised
 from ..compat import torch as torch_compat
-from ..transfer import handoff
+from ..transfer import workers as handoff
 from ..transfer.device import Transfer
 from .bundles import Bundler, Planned, batched_together
 from .job import Feed, Job, fail_with

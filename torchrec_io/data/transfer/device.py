@@ -15,8 +15,9 @@ import torch
 
 from ...codec import memory
 from ...codec.interface import Array
-from . import gpu, packing
-from .packing import Slot
+from . import buffers as packing
+from . import gpu
+from .buffers import Slot
 from .pinned import Buffer, Pinned
 from .tensors import is_plain, map_leaves
 

@@ -19,7 +19,8 @@ from ...codec import memory
 from ...codec.interface import Allocate, Array
 from ..compat.torch import current_error, register_like
 from ..ragged import Ragged
-from . import packing, slabs
+from . import buffers as packing
+from . import slabs
 from .tensors import is_plain, to_tensor
 
 _INLINE = 1 << 14  # Up to this many bytes of small tensors simply go through the pipe.
