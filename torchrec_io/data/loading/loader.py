@@ -12,7 +12,7 @@ from ...plan import sharding
 from ...plan import state as states
 from ...plan.sharding import Balance
 from ..batch.collate import Collate
-from ..compat import lightning
+from ..compat.lightning import Advance, LightningTracker
 from ..iterable import Stream
 from ..mixture import Mixture
 from ..ranks import Ranks
@@ -22,7 +22,6 @@ from ..transfer.gpu import Device
 from .job import Feed
 from .map_feed import Sampler
 from .other_ranks import own_position
-from .progress import Bookmark
 from .thread_count import default_threads
 from .threads import Pool
 from .work import Item, Work
@@ -34,7 +33,7 @@ class Loader:
     """Batches from a dataset: prefetched, sharded by rank, on a device, and resumable.
 
     The epoch advances with its last batch. A loop that was left early starts again where it began:
-    at the start of that epoch, or at a loaded state's place in it. Under Lightning, it follows
+    at the start of that epoch, or at a loaded state's position. Under Lightning, it follows
     that trainer's epochs and checkpoints.
 
     Args:
@@ -117,28 +116,28 @@ class Loader:
             self._feed = Sampler(
                 self.batch_size, drop_last, ranks, balance, dataset, bool(shuffle), seed
             )
-        self._bookmark = Bookmark()
+        self._tracker = LightningTracker()
         self._epoch_calls = 0
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to."""
-        return self._place().epoch
+        return self._synced_tracker().epoch
 
-    def _place(self) -> Bookmark:
-        """Return the bookmark, once it has followed any `set_epoch` made on a stream itself."""
+    def _synced_tracker(self) -> LightningTracker:
+        """Return the epoch tracker, after applying any `set_epoch` called on the stream."""
         if isinstance(self.dataset, Stream) and self.dataset._epochs.calls != self._epoch_calls:
             self._epoch_calls = self.dataset._epochs.calls
-            self._bookmark.set_epoch(self.dataset._epochs.get() or 0)
-        return self._bookmark
+            self._tracker.set_epoch(self.dataset._epochs.get() or 0)
+        return self._tracker
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. Naming a loaded state's epoch keeps its place."""
-        self._place().set_epoch(operator.index(epoch))
+        """Go to the start of another epoch. Setting a loaded state's epoch keeps its position."""
+        self._synced_tracker().set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last batch that the loop received, as JSON-safe values."""
-        epoch, position = self._place().place()
+        """Return the position after the last batch that the loop received, as JSON-safe values."""
+        epoch, position = self._synced_tracker().resume_point()
         return {
             "version": states.VERSION,
             "layout": self._feed.layout(self._workers or 1),
@@ -147,7 +146,7 @@ class Loader:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from the place that any rank saved. Other data or another order is refused."""
+        """Resume from a state that any rank saved. Other data or another order is refused."""
         states.check_version(state)
         workers, epoch, position = self._workers or 1, state["epoch"], state["position"]
         layout = self._feed.layout(workers)
@@ -159,18 +158,18 @@ class Loader:
             passes = [states.Pass(epoch, 0, worker, workers) for worker in range(workers)]
             own = partial(own_position, self._feed, state["layout"])
             position = turn, list(map(own, passes, places))
-        self._place().load(epoch, states.as_lists(position))
+        self._synced_tracker().load(epoch, states.as_lists(position))
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
         return self._feed.length(self._workers or 1)
 
     def __iter__(self) -> Iterator[Any]:
-        return lightning.follow_lightning(self, self._place(), self._loop)
+        return self._synced_tracker().iterate(self, self._loop)
 
-    def _loop(self, is_followed: bool) -> Iterator[Any]:
-        bookmark, workers = self._place(), self._workers or 1
-        if (loop := bookmark.begin(is_followed)) is None:
+    def _loop(self, advance: Advance) -> Iterator[Any]:
+        tracker, workers = self._synced_tracker(), self._workers or 1
+        if (loop := tracker.begin()) is None:
             return
         transfer = self._transfers.current() if self._transfers else None
         collate: Any = self._collate
@@ -183,17 +182,17 @@ class Loader:
             has_device=transfer is not None,
         )
         with ExitStack() as stack:
-            stack.callback(bookmark.leave, loop)
+            stack.callback(tracker.leave, loop)
             for (batch, worker, place, seeds), is_last in self._start(work, transfer, stack):
                 if transfer:
                     batch = transfer.receive(batch)
                 if work.defers_transform:
                     batch = collate._destination.finish(batch, seeds)
-                bookmark.advance(loop, self._feed.merge(loop.position, worker, place, workers))
+                advance(loop, self._feed.merge(loop.position, worker, place, workers))
                 if is_last:
-                    bookmark.finish(loop)
+                    tracker.finish(loop)
                 yield batch
-            bookmark.finish(loop)  # It may have had no batches.
+            tracker.finish(loop)  # It may have had no batches.
 
     def _start(
         self, work: Work, transfer: Transfer | None, stack: ExitStack
