@@ -1,4 +1,4 @@
-"""On one rank, where a stream may have no length, so that Lightning takes a batch ahead."""
+"""Lightning on one rank, where a stream may have no length, so that Lightning prefetches."""
 
 import logging
 import warnings
@@ -38,20 +38,12 @@ def files(tmp_path):
 
 
 def epochs(loader, count, limit=None):
-    """The batches of a loop that no trainer has a hand in."""
+    """Return the batches of `count` epochs of a plain loop, without a trainer."""
     batches = []
     for epoch in range(count):
         loader.set_epoch(epoch)
         batches += id_batches(batch for _, batch in zip(range(limit or 99), loader, strict=False))
     return batches
-
-
-class Validating(Module):
-    def val_dataloader(self):
-        return LOADERS["dataset"](self.files)
-
-    def validation_step(self, batch):
-        pass
 
 
 @pytest.mark.parametrize("kind", ["dataset", "stream", "indexed stream", "steps", "mixture"])
@@ -75,11 +67,14 @@ def test_a_limited_epoch_has_a_new_order_and_resumes(files, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["dataset", "stream"])
 @pytest.mark.parametrize("interval", [1.0, 1])
 def test_checkpoints_from_validation_go_on_exactly(files, tmp_path, kind, interval):
-    def module():
-        made = Validating(partial(LOADERS[kind], files))
-        made.files = files
-        return made
+    class Validating(Module):
+        def val_dataloader(self):
+            return LOADERS["dataset"](files)
 
+        def validation_step(self, batch):
+            pass
+
+    module = partial(Validating, partial(LOADERS[kind], files))
     options = {"val_check_interval": interval, "limit_val_batches": 2, "max_epochs": 2}
     assert resumes_exactly(module, tmp_path, **options) == epochs(LOADERS[kind](files), 2)
 
