@@ -39,7 +39,7 @@ ENDLESS = ["blend", "filtered", "endless"]
 
 
 class Module(lightning.LightningModule):
-    """Notes the ids of each batch that it trains on."""
+    """Records the ids of each batch that it trains on."""
 
     def __init__(self, make_loader):
         super().__init__()
@@ -73,7 +73,7 @@ def fit(module, *callbacks, checkpoint=None, **options):
 
 
 def savers(folder):
-    """After each step, each epoch and each validation."""
+    """Return callbacks that save a checkpoint after each step, epoch and validation."""
     return [
         ModelCheckpoint(folder, "step-{step}", save_top_k=-1, every_n_train_steps=1),
         EpochSaver(folder, "epoch-{step}", save_top_k=-1, save_on_train_epoch_end=True),
@@ -90,7 +90,7 @@ class ValidationSaver(ModelCheckpoint):
 
 
 def resumes_exactly(make_module, folder, **options):
-    """Check the run from each checkpoint against the unbroken one, and return that."""
+    """Check that each checkpoint resumes an unbroken run, and return that run's batches."""
     whole = fit(make_module(), *savers(folder), **options)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()  # Rank 0 has finished saving.

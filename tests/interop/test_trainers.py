@@ -1,4 +1,4 @@
-"""Each trainer, through a stop and a resume. Importing them is slow, so each job runs them all."""
+"""Stops and resumes each trainer. Importing them is slow, so one process runs them all."""
 
 import importlib.util
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Runs on each rank. A failure is an exception."""
+"""The script that test_trainers.py runs on each rank. A failed check raises."""
 
 import logging
 import os
@@ -217,7 +217,7 @@ if __name__ == "__main__":
     if RANKS > 1:
         lightning_resumes_all_ranks_from_any_checkpoint()
         prepare_refuses_a_stream_that_is_told_to_shard()
-    else:  # On more, Accelerate's own state is ahead of the loop by what it has yet to send.
+    else:  # On several ranks, Accelerate's state also counts batches that it has yet to send.
         a_prepared_loader_saves_its_place()
     the_recipes_resume_exactly()
     prepare_gives_each_record_once()

@@ -62,7 +62,7 @@ class Ragged:
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         if not torch.compiler.is_compiling() and lightning.lightning_guesses_batch_size():
-            return iter([self.offsets[1:]])  # It would take the first row's length for that.
+            return iter([self.offsets[1:]])  # One tensor whose length is the batch size.
         return iter(torch.split(self.values, self.lengths.tolist()) if len(self) else ())
 
     def to_padded(self, value: float = 0) -> torch.Tensor:
@@ -101,7 +101,7 @@ class Ragged:
 
     @property
     def device(self) -> torch.device:
-        """Where the tensors are."""
+        """The device that holds the tensors."""
         return self.values.device
 
     def record_stream(self, stream: torch.Stream) -> None:
@@ -111,7 +111,7 @@ class Ragged:
 
     @property
     def data(self) -> "Ragged":
-        """Itself. DDP asks this for `device` and `record_stream`."""
+        """This Ragged. DDP reads `.data.device` and calls `.data.record_stream`."""
         return self
 
     def _mask(self) -> torch.Tensor:

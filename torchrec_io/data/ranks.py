@@ -1,4 +1,4 @@
-"""Which rank this is."""
+"""Finds this process's rank and world size."""
 
 import os
 from typing import Any
@@ -9,23 +9,23 @@ from .compat import accelerate
 
 
 class Ranks:
-    """A rank and world size, each given or else torch.distributed's or torchrun's.
+    """A rank and world size: the user's, or else torch.distributed's or torchrun's.
 
     They are looked up at each use, since a process group may start after a dataset is made.
     """
 
-    _is_whole = False
+    _is_whole = False  # True in a copy pickled for a worker while Accelerate does the sharding.
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._given = rank, world_size
-        self._inherited: tuple[int, int] | None = None
+        self._inherited: tuple[int, int] | None = None  # As detected when this was pickled.
         self.resolve()
 
     def resolve(self) -> tuple[int, int]:
         rank, size = self._given
         if rank is None and size == 1:
             return 0, 1
-        if self._is_left_to_trainer():
+        if self._trainer_shards():
             if self._given not in ((None, None), (0, 1)):
                 raise ValueError(
                     "Accelerate shares this stream out among the ranks, so its own rank= and "
@@ -40,14 +40,13 @@ class Ranks:
                 raise ValueError(
                     f"world_size={size} is not this job's ({found_size}). Give rank= too."
                 )
+            rank = found_rank if rank is None else rank
             size = found_size
-            if rank is None:
-                rank = found_rank
         if not 0 <= rank < size:
             raise ValueError(f"rank={rank} does not fit world_size={size}.")
         return int(rank), int(size)
 
-    def _is_left_to_trainer(self) -> bool:
+    def _trainer_shards(self) -> bool:
         if self._is_whole:
             return True
         return accelerate.accelerate_shards() and (self._detect() or (0, 1))[1] > 1
@@ -60,5 +59,5 @@ class Ranks:
         return self._inherited
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group of its own, and cannot see who started it.
-        return {**vars(self), "_inherited": self._detect(), "_is_whole": self._is_left_to_trainer()}
+        # A spawned worker has no process group, and no trainer in its call stack.
+        return {**vars(self), "_inherited": self._detect(), "_is_whole": self._trainer_shards()}

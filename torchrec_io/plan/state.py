@@ -1,4 +1,4 @@
-"""Where a loop stands in its data, and the state that says so."""
+"""Identifies a pass over the data, and converts and checks saved states."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,22 +11,22 @@ class Pass(NamedTuple):
 
     epoch: int
     repeat: int
-    """How many passes came before, if nobody sets epochs. It never changes who owns a record."""
+    """The number of earlier passes, if `set_epoch` is never called. Sharding ignores it."""
     worker: int
     workers: int
     salt: int = 0
-    """Gives a mixture's members random numbers of their own."""
+    """Mixed into the seeds, so that each member of a mixture has its own random numbers."""
     is_endless: bool = False
-    """Whether a mixture starts the data again when it ends, so that its length does not matter."""
+    """Whether a mixture repeats this data forever, so that ranks may have unequal lengths."""
 
 
 def as_lists(value: Any) -> Any:
-    """Return a position as JSON would give it back."""
+    """Return a position as nested lists, as a round trip through JSON would."""
     return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def as_tuples(value: Any) -> Any:
-    """Return a position without our own classes, which `torch.load` would refuse."""
+    """Return a position as nested plain tuples, since `torch.load` refuses our named ones."""
     return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
@@ -42,15 +42,15 @@ def check_version(state: Mapping[str, Any]) -> None:
 def check_layout(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if saved.get("data") != now["data"]:
         raise ValueError("This state was saved from other data, so it cannot be resumed here.")
-    saved, now = _on_any_rank(saved), _on_any_rank(now)
+    saved, now = _without_rank(saved), _without_rank(now)
     if changes := [f"{k}={saved.get(k)}, not {v}" for k, v in now.items() if saved.get(k) != v]:
         raise ValueError(
             f"This state was saved with {'; '.join(changes)}. Resume with the same settings."
         )
 
 
-def _on_any_rank(layout: Mapping[str, Any]) -> dict[str, Any]:
+def _without_rank(layout: Mapping[str, Any]) -> dict[str, Any]:
     shared = {name: value for name, value in layout.items() if name != "rank"}
     if "streams" in shared:
-        shared["streams"] = list(map(_on_any_rank, shared["streams"]))
+        shared["streams"] = list(map(_without_rank, shared["streams"]))
     return shared

@@ -1,4 +1,4 @@
-"""Accelerate's `prepare`, which transformers.Trainer calls by itself."""
+"""Detects Accelerate's prepared DataLoaders, which shard a stream and have no hook to say so."""
 
 import sys
 
@@ -10,20 +10,20 @@ _TRAINER = "transformers.trainer.Trainer."
 
 
 def accelerate_shards() -> bool:
-    """Whether the caller wants all of a stream, to share it out among the ranks by itself."""
+    """Whether Accelerate is calling, and wants the whole stream, to shard among the ranks."""
     return "accelerate" in sys.modules and any(calls(_DISPATCHER, _SHARD))
 
 
 def transformers_counts_examples() -> bool:
-    """Whether the caller wants the length of a whole stream, for its logs."""
+    """Whether `transformers.Trainer` is calling, for the unsharded length that it logs."""
     return "transformers" in sys.modules and any(calls(_TRAINER + "num_examples"))
 
 
 def accelerate_turn() -> int | None:
-    """Return how many items the caller takes from each worker in turn, if that must come out even.
+    """Return how many consecutive items Accelerate takes from a worker, or None if any will do.
 
     Accelerate drops the odd samples of a short batch that is not the last, and Trainer ends an
-    epoch after `len(loader)` batches. So workers must not each make a short batch of their own.
+    epoch after `len(loader)` batches. So workers take turns, and only the last batch is short.
     """
     if "accelerate" not in sys.modules:
         return None

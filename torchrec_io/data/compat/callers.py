@@ -1,4 +1,4 @@
-"""Finding a trainer in the call stack."""
+"""Finds a trainer in the call stack, for what its hooks do not tell the data."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def calls(*names: str) -> Iterator[FrameType]:
-    """Yield this thread's running calls, innermost first, whose full names hold one of these."""
+    """Yield this thread's frames, innermost first, whose `module.qualname` contains a name."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
@@ -17,5 +17,5 @@ def calls(*names: str) -> Iterator[FrameType]:
 
 
 def caller(*names: str) -> Any:
-    """Return the `self` of the innermost such call, or None."""
+    """Return the `self` of the innermost frame that `calls(*names)` finds, or None."""
     return next((frame.f_locals.get("self") for frame in calls(*names)), None)

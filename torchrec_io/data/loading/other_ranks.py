@@ -1,6 +1,6 @@
-"""From one rank's place in a stream to this rank's, since trainers save only one.
+"""Converts another rank's stream position to this rank's, since trainers save only one.
 
-Ranks take their steps together, so all that carries over is how far each reader has come.
+Ranks read different records but stay in step, so only each worker's count of items carries over.
 """
 
 from collections.abc import Mapping
@@ -13,20 +13,20 @@ from .job import Feed
 
 
 def own_position(feed: Feed, saved: Mapping[str, Any], this: Pass, position: Any) -> Any:
-    """Return where this rank's worker stood when that of the `saved` layout was at `position`."""
+    """Return this rank's equivalent of `position`, which a worker saved with layout `saved`."""
     if position is None or _ranks(saved) == _ranks(feed.layout(this.workers)):
         return position
-    if "streams" not in saved and _leaves_out(saved):
+    if "streams" not in saved and _drops_samples(saved):
         raise ValueError(
             f"This state is rank {saved['rank']}'s. Each rank of this stream leaves out samples "
             "of its own and makes up for none, so it says nothing of the others. Load each rank's "
             'own state, or read the stream through Mixture([stream], [1], stop="never").'
         )
-    if all(map(_keeps_step, saved.get("streams", ()))):
+    if all(map(_stays_in_step, saved.get("streams", ()))):
         return _as_counts(saved, position)
-    # The members end at other draws on each rank, so the draws have to be made again.
+    # A mixture's members run out at different draws on each rank, so replay the draws.
     plan, own = feed.plan(this, None, NO_HELPERS), None
-    while (own is None or _items(own) < _items(position)) and plan.advance():
+    while (own is None or _items_yielded(own) < _items_yielded(position)) and plan.advance():
         own = plan.position
         if plan.is_full():
             plan.cut()
@@ -37,27 +37,27 @@ def _ranks(layout: Mapping[str, Any]) -> list[Any]:
     return [layout.get("rank"), *map(_ranks, layout.get("streams", ()))]
 
 
-def _leaves_out(layout: Mapping[str, Any]) -> bool:
+def _drops_samples(layout: Mapping[str, Any]) -> bool:
     skips = layout.get("on_error") == "skip" and layout["balance"] == "none"
     return skips or bool(layout.get("filter"))
 
 
-def _keeps_step(layout: Mapping[str, Any]) -> bool:
-    """Whether a mixture's member has as many items on each rank."""
-    if layout.get("balance") == "none" or _leaves_out(layout):
+def _stays_in_step(layout: Mapping[str, Any]) -> bool:
+    """Whether a mixture's member has the same number of items on every rank."""
+    if layout.get("balance") == "none" or _drops_samples(layout):
         return False
-    return all(map(_keeps_step, layout.get("streams", ())))
+    return all(map(_stays_in_step, layout.get("streams", ())))
 
 
-def _items(position: Any) -> int:
-    """Return how many items a mixture has given. A member's end uses up a draw."""
+def _items_yielded(position: Any) -> int:
+    """Return how many items a mixture has yielded: one a draw, unless the member had ended."""
     drawn, places = position
     return int(drawn - places.count(None))
 
 
 def _as_counts(layout: Mapping[str, Any], position: Any) -> Any:
-    """Return a position in numbers that are the same on all ranks. Nothing is read."""
-    if position is None or isinstance(position, int):  # A map-style dataset's is that already.
+    """Return a position as counts of items, which are the same on all ranks. Nothing is read."""
+    if position is None or isinstance(position, int):  # A map-style position is a count.
         return position
     if "streams" in layout:
         drawn, places = position
@@ -67,4 +67,4 @@ def _as_counts(layout: Mapping[str, Any], position: Any) -> Any:
         ]
     mark, handed_out = position
     records, size = Mark(*mark).records_read + handed_out, layout["batch_size"] or 1
-    return Position(Mark(), -(-records // size) * size)  # Its last batch may have been shorter.
+    return Position(Mark(), -(-records // size) * size)  # Round up a short last batch.

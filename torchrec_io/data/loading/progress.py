@@ -54,12 +54,11 @@ class EpochTracker:
 
     def resume_point(self) -> tuple[int, Any]:
         """Return the epoch and position to save, which follow the active loop's last batch."""
-        active = self._active()
-        return self.epoch, active.position if active else self._start
+        return self.epoch, (active.position if (active := self._active()) else self._start)
 
     def set_epoch(self, epoch: int) -> None:
         self._exits.clear()
-        # After a resume from an epoch's last batch, setting that epoch asks for its empty rest.
+        # After a resume from an epoch's last batch, setting that epoch gives an empty loop.
         self._skip_next_loop = epoch == self._finished_epoch
         if epoch not in (self.epoch, self._finished_epoch):
             self._go_to(epoch, None)
@@ -84,7 +83,7 @@ class EpochTracker:
                 stacklevel=3,
             )
         if previous := self._active():
-            previous.previous_iterator = None  # Or all earlier loops would stay alive.
+            previous.previous_iterator = None  # Otherwise all earlier loops would stay in memory.
         return Loop(self.epoch, self._start, previous)
 
     def advance(self, loop: Loop, position: Any) -> None:
