@@ -1,5 +1,4 @@
 import json
-import math
 import multiprocessing
 import os
 import resource
@@ -7,8 +6,6 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-
-from torchrec_io.data.loading import bundles
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -51,18 +48,6 @@ def engine(request, monkeypatch):
         pytest.importorskip("torchrec_io.codec._native")
     monkeypatch.setenv("TORCHREC_IO_ENGINE", request.param)
     return request.param
-
-
-@pytest.fixture
-def bundles_of(monkeypatch):
-    """Fixes how many jobs go to a thread at a time, which otherwise depends on their speed."""
-
-    def fix(count):
-        monkeypatch.setattr(bundles, "_MAX_JOBS", count)
-        monkeypatch.setattr(bundles, "_WALL_SECONDS", math.inf)
-        monkeypatch.setattr(bundles.Bundler, "_share", 0)
-
-    return fix
 
 
 @pytest.fixture

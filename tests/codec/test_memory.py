@@ -14,11 +14,11 @@ def test_a_block_is_reused_only_after_its_last_view_dies():
 
 
 def idle_bytes():
-    return sum(size * len(blocks) for size, blocks in memory._idle.items())
+    return sum(size * len(blocks) for size, blocks in memory._ordinary._idle.items())
 
 
 def test_idle_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(memory, "_idle", {})
+    monkeypatch.setattr(memory._ordinary, "_idle", {})
     held = [memory.empty_bytes(1 << 25) for _ in range(20)]
     held.clear()
     assert 0 < idle_bytes() <= 1 << 28
@@ -29,8 +29,10 @@ def test_idle_memory_is_bounded(monkeypatch):
 
 
 def test_growing_arrays_leave_no_idle_blocks_of_each_size(monkeypatch):
-    monkeypatch.setattr(memory, "_idle", {})
+    monkeypatch.setattr(memory._ordinary, "_idle", {})
     for megabytes in (1, 2, 3, 4, 2, 1):
         arrays = [memory.empty_bytes(megabytes << 20) for _ in range(3)]
         del arrays
-    assert {size: len(idle) for size, idle in memory._idle.items() if idle} == {4 << 20: 3}
+    assert {size: len(idle) for size, idle in memory._ordinary._idle.items() if idle} == {
+        4 << 20: 3
+    }

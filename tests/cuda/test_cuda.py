@@ -9,6 +9,7 @@ from tests.data.test_transfer import unusual
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ids
 from torchrec_io.data.transfer import pinned
+from torchrec_io.data.transfer.device import _transfer, transfer_to
 from torchrec_io.data.transfer.tensors import map_leaves
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -107,7 +108,7 @@ def test_pinned_memory_is_not_reused_while_its_copy_is_held_up(images):
     loader, work = tio.Loader(images, 10, device="cuda"), torch.rand(8192, 8192, device="cuda")
     assert len(list(loader)) == 20
     torch.cuda.synchronize()
-    with torch.cuda.stream(loader._transfers.current()._link._stream):
+    with torch.cuda.stream(transfer_to(torch.device("cuda"))._link._stream):
         for _ in range(20):
             work @ work
     batches = [{name: value.cpu() for name, value in batch.items()} for batch in list(loader)]
@@ -116,15 +117,16 @@ def test_pinned_memory_is_not_reused_while_its_copy_is_held_up(images):
 
 
 @pytest.mark.parametrize("bound", [0, 1 << 20, pinned.MAX_BYTES])
-def test_memory_stays_within_its_bound_over_many_epochs(images, monkeypatch, bound, bundles_of):
-    bundles_of(4)  # An epoch is then five blocks of 2 MiB.
+def test_memory_stays_within_its_bound_over_many_epochs(images, monkeypatch, bound):
+    torch.cuda.synchronize()
+    _transfer.cache_clear()  # So that the blocks of earlier tests do not count.
     monkeypatch.setattr(pinned, "MAX_BYTES", bound)
     loader, reserved = tio.Loader(images, 10, device="cuda", threads=4), []
     for _ in range(30):
         assert all(is_intact({name: value.cpu() for name, value in b.items()}) for b in loader)
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= reserved[5] + (4 << 20)
-    assert loader._transfers.current()._pinned.nbytes <= min(bound, 16 << 20)
+    assert transfer_to(torch.device("cuda"))._pinned.nbytes <= min(bound, 16 << 20)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

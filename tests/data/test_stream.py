@@ -243,7 +243,9 @@ def test_shards_of_one_class_each_are_mixed_with_few_open_files(tmp_path, few_fi
 
 @pytest.mark.parametrize("kind", [None, "GZIP"])
 def test_memory_is_bounded_by_buffer_bytes_with_no_copy_on_disk(tmp_path, cache, monkeypatch, kind):
-    monkeypatch.setattr(memory, "_idle", {})  # Blocks from earlier tests would not be counted.
+    monkeypatch.setattr(
+        memory._ordinary, "_idle", {}
+    )  # Blocks from earlier tests would not be counted.
     path = write(tmp_path / "data", [example(x=strings(bytes(50_000)))] * 2000, kind)
     tracemalloc.start()
     try:

@@ -13,8 +13,7 @@ import torchrec_io as tio
 from tests.data.images import FEATURES, SIZE, is_intact, write_images
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ids, plain
-from torchrec_io.data.transfer import buffers as packing
-from torchrec_io.data.transfer import gpu, pinned
+from torchrec_io.data.transfer import device, gpu, pinned
 
 
 class Pretend(gpu.Link):
@@ -60,8 +59,10 @@ class Pretend(gpu.Link):
 @pytest.fixture
 def links(monkeypatch):
     made = []
-    monkeypatch.setattr(gpu, "link_to", lambda device: made.append(Pretend(device)) or made[-1])
-    return made
+    monkeypatch.setattr(gpu, "link_to", lambda to: made.append(Pretend(to)) or made[-1])
+    device._transfer.cache_clear()
+    yield made
+    device._transfer.cache_clear()
 
 
 @pytest.fixture
@@ -98,8 +99,7 @@ def test_every_kind_of_value_arrives(links, load):
 
 
 @ALL_WAYS
-def test_a_batch_is_copied_then_waited_for_then_recorded(links, images, load, bundles_of):
-    bundles_of(1)
+def test_a_batch_is_copied_then_waited_for_then_recorded(links, images, load):
     loader = load(images, 10)
     for batch in (batches := [*loader, *loader]):
         assert is_intact(batch)
@@ -117,33 +117,33 @@ def test_a_batch_is_copied_then_waited_for_then_recorded(links, images, load, bu
 
 
 @pytest.mark.parametrize("way", ["threads", "workers"])
-def test_the_next_batch_and_no_more_is_copied_off_the_loops_thread(links, images, way):
+def test_the_loop_starts_the_copy_of_the_next_batch_and_no_more(links, images, way):
     for step, _ in enumerate(WAYS[way](images, 50)):
         for _ in range([2, 1, 1, 0][step]):
             assert links[0].copied.acquire(timeout=20)
         assert not links[0].copied.acquire(timeout=0.05)
     calls = {(name, on_loop) for name, _, on_loop in links[0].calls}
-    assert calls == {("copy", False), ("wait", True), ("record_stream", True)}
+    assert calls == {("copy", True), ("wait", True), ("record_stream", True)}
 
 
 @pytest.mark.parametrize("way", ["threads", "inline"])
 @pytest.mark.parametrize("kind", [tio.TFRecordDataset, tio.TFRecordStream])
 def test_large_tensors_are_parsed_straight_into_pinned_memory(
-    links, tmp_path, monkeypatch, way, kind, bundles_of
+    links, tmp_path, monkeypatch, way, kind
 ):
-    bundles_of(3)
-    on_host, view = [], packing.view
-    monkeypatch.setattr(packing, "view", lambda at, slot: on_host.append(slot[3]) or view(at, slot))
+    reserved, reserve = [], pinned.PinnedPool.reserve
+    monkeypatch.setattr(
+        pinned.PinnedPool,
+        "reserve",
+        lambda pool, size: reserved.append(size) or reserve(pool, size),
+    )
     assert all(map(is_intact, WAYS[way](kind(write_images(tmp_path), FEATURES), 10)))
-    assert on_host == [(10,)] * 20
+    assert reserved == [256] * 20  # Only the ids were copied there.
 
 
 @ALL_WAYS
 @pytest.mark.parametrize("bound", [None, 2_000_000])
-def test_a_block_is_not_reused_before_its_copy_ends(
-    links, images, monkeypatch, load, bound, bundles_of
-):
-    bundles_of(2)
+def test_a_block_is_not_reused_before_its_copy_ends(links, images, monkeypatch, load, bound):
     monkeypatch.setattr(pinned, "MAX_BYTES", bound or pinned.MAX_BYTES)
     copy = Pretend.copy
 
@@ -162,8 +162,7 @@ def test_a_block_is_not_reused_before_its_copy_ends(
     assert 0 < total <= bound if bound else total > 200 * SIZE
 
 
-def test_pinned_memory_does_not_grow_over_many_epochs(links, images, bundles_of):
-    bundles_of(4)  # An epoch is then five blocks of 2 MiB.
+def test_pinned_memory_does_not_grow_over_many_epochs(links, images):
     loader = tio.Loader(images, 10, device="meta", threads=4)
     for _ in range(30):
         assert all(map(is_intact, loader))

@@ -141,7 +141,7 @@ def parsing(make_payload, *feature_sets):
                 np.empty,
                 lambda: np.zeros(table.shape[1], np.uint64),
             )
-            pairs = zip(decoded.fields, decoded.columns, strict=True)
+            pairs = zip(decoded.schema.fields, decoded.values, strict=True)
             try:
                 return [comparable(rows_of(f.spec._batch(v, np.empty))) for f, v in pairs]
             except Misfit as misfit:

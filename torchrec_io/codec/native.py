@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _native
+from . import _native, memory
 from .forecast import Forecast
 from .interface import (
     FRAMING,
@@ -94,12 +94,12 @@ def strings(data: Array, spans: Array, is_text: bool) -> list[Any]:
 def try_parse(
     records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
 ) -> Parsed | None:
-    plan = query.memo = query.memo or ParseProgram(query, strips=True)
-    parsed = plan.run(records, level, allocate)
-    if parsed is None and plan.has_prefixes:  # Perhaps this file's values begin another way.
-        plan = ParseProgram(query, strips=False)
-        if parsed := plan.run(records, level, allocate):
-            query.memo = plan
+    program = query.memo = query.memo or ParseProgram(query, strips=True)
+    parsed = program.run(records, level, allocate)
+    if parsed is None and program.has_prefixes:  # Perhaps this file's values begin another way.
+        program = ParseProgram(query, strips=False)
+        if parsed := program.run(records, level, allocate):
+            query.memo = program
     return parsed
 
 
@@ -132,8 +132,10 @@ class ParseProgram:
         counts = np.empty((len(sizes), len(self._keys)), np.int32)
         room = self._forecast.room(sizes)
         for _ in range(2):
-            pairs = zip(room, self._dtypes, strict=True)
-            outputs = [allocate((size // dtype.itemsize,), dtype) for size, dtype in pairs]
+            outputs = [  # No allocator has anything better for a small array.
+                (np.empty if size < memory.SMALL else allocate)((size // dtype.itemsize,), dtype)
+                for size, dtype in zip(room, self._dtypes, strict=True)
+            ]
             result = _native.parse(
                 self._text, self._table, counts, outputs, self._sequence, level, *source
             )

@@ -1,17 +1,22 @@
 """What `on_error` does about a damaged record, or a value that cannot be decoded."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import numpy as np
+
+from ..codec.interface import Allocate, Array
 from ..errors import CorruptRecordError, TFRecordError, UndecodableError
+from ..features.columns import Picks
 from ..records.records import warn_of, without_advice
-from .batch.rows import Lazy
+from ..records.spans import ramp
+from .batch.samples import Samples, pick
 
 _T = TypeVar("_T")
 
 MAX_RUN = 100
-"""So many bad samples in a row are no accident."""
+"""After this many bad samples in a row, the data or the spec is taken to be wrong."""
 
 
 def attempt(make: Callable[[], _T]) -> _T | TFRecordError:
@@ -32,28 +37,36 @@ def too_many(last: TFRecordError) -> TFRecordError:
     )
 
 
+def split_at_bad(
+    read: Callable[[Array], _T], rows: Array
+) -> Iterator[tuple[Array, _T | TFRecordError]]:
+    """Yield runs of sound rows with their samples, and each bad row with its error, in order."""
+    outcome = attempt(lambda: read(rows))
+    if isinstance(outcome, TFRecordError) and len(rows) > 1:
+        for half in np.array_split(rows, 2):
+            yield from split_at_bad(read, half)
+    else:
+        yield rows, outcome
+
+
 def replacing(
-    make: Callable[[], Sequence[Any]],
-    choices: Callable[[int], Iterable[Callable[[], Sequence[Any]]]],
+    read: Callable[[Array], Samples],
+    stand_ins: Callable[[int], Iterable[Callable[[], Samples]]],
     count: int,
     action: str,
-) -> Sequence[Any]:
-    """Return what `make` gives or, if a sample is bad, each row's first choice that is sound.
-
-    A choice makes one sample, and a row's first is the row itself.
-    """
-    if not isinstance(samples := attempt(make), TFRecordError):
-        return samples
-    singles = []
-    for row in range(count):
-        errors = []
-        for choice in islice(choices(row), MAX_RUN):
-            if not isinstance(single := attempt(choice), TFRecordError):
-                singles.append(single)
-                break
-            errors.append(single)
-        else:
-            raise too_many(errors[0])
-        if errors:
-            warn_of(action, errors[0])
-    return Lazy(lambda row: singles[row][0], count)
+    allocate: Allocate,
+) -> Samples:
+    """Read `count` rows, and replace each bad one by the first of its stand-ins that is sound."""
+    parts: list[Samples] = []
+    for rows, outcome in split_at_bad(read, np.arange(count)):
+        if isinstance(error := outcome, TFRecordError):
+            for outcome in map(attempt, islice(stand_ins(int(rows[0])), MAX_RUN - 1)):
+                if not isinstance(outcome, TFRecordError):
+                    break
+            else:
+                raise too_many(error)
+            warn_of(action, error)
+        parts.append(outcome)  # type: ignore[arg-type]
+    if len(parts) == 1:
+        return parts[0]
+    return pick(parts, Picks(*ramp(np.array(list(map(len, parts))))), allocate)

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from ..codec.interface import Allocate, Array
 from ..features import tfds
-from ..features.fields import Field, flatten
+from ..features.fields import Schema
 from ..features.seeds import Seeds
 from ..records.index.find import Indexer, IndexOption
 from ..records.reader import Reader
@@ -14,7 +14,7 @@ from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions, StrPath
 from ..storage.locate import keep_in_cache
 from .batch.maker import FeaturesOption, SampleMaker
-from .batch.rows import Transform
+from .batch.samples import Samples, Transform
 from .indexed import Indexed
 
 
@@ -98,7 +98,7 @@ class TFRecordDataset(Indexed):
 
     @property
     def features(self) -> Any:
-        """The specs in use."""
+        """A copy of the specs in use."""
         return self._maker.features
 
     @property
@@ -114,14 +114,12 @@ class TFRecordDataset(Indexed):
             f"<{type(self).__name__}: {len(self):,} records in {len(self._reader.shards):,} files>"
         )
 
-    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
+    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
         return self._maker.samples(self._reader.locate(indices), seeds, allocate, self.transform)
 
-    def _reads_batches_together(self) -> bool:
-        return self._maker.reads_batches_together and not (self.transform or self._replaces)
-
-    def _fields(self) -> list[Field]:
-        return [] if self.features is bytes else flatten(self.features)
+    @property
+    def _schema(self) -> Schema:
+        return self._maker.decoder.schema
 
     def _identity(self) -> object:
         reader = self._reader

@@ -13,19 +13,22 @@ from ..codec import memory
 from ..plan import state as states
 from ..plan.sharding import Balance
 from ..plan.state import Pass
-from ..storage.threads import NO_HELPERS
-from .batch import batcher
-from .batch.rows import Row, made, release_block
+from ..storage.threads import Executor
+from .batch.batcher import batch_for_main_process
+from .batch.rows import Row, release_block
+from .batch.samples import Samples
 from .compat import accelerate
 from .loading.epochs import Epochs
 from .loading.job import Feed, Job, Plan
-from .loading.other_ranks import own_position
+from .loading.other_ranks import position_on_this_rank
 from .randomness import this_thread
 from .ranks import Ranks
-from .transfer import workers as handoff
+from .transfer.workers import allocator
 
 
 class Stream(IterableDataset[Any], ABC):
+    """The base class of our iterable datasets."""
+
     batch_size: int | None
     _ranks: Ranks
     _balance: Balance
@@ -41,12 +44,12 @@ class Stream(IterableDataset[Any], ABC):
     def __iter__(self) -> "StreamIterator":
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        turn = (accelerate.accelerate_turn() or self._inherited_turn) if workers > 1 else None
+        turn = (accelerate.items_per_worker_turn() or self._inherited_turn) if workers > 1 else None
         return StreamIterator(self, self._epochs.begin(worker, workers), turn)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker cannot see who started it.
-        return {**vars(self), "_inherited_turn": accelerate.accelerate_turn()}
+        return {**vars(self), "_inherited_turn": accelerate.items_per_worker_turn()}
 
     def __bool__(self) -> bool:
         return True  # Otherwise `if stream:` would ask for a length that may not be known.
@@ -68,7 +71,7 @@ class Stream(IterableDataset[Any], ABC):
 
 
 class StreamIterator(Iterator[Any]):
-    """torchdata's StatefulDataLoader saves and restores this, in each worker."""
+    """One worker's pass over a stream. torchdata's StatefulDataLoader saves and restores it."""
 
     def __init__(self, stream: Stream, this: Pass, turn: int | None) -> None:
         """With `turn`, workers follow one plan, and take so many of its items in turn."""
@@ -81,7 +84,7 @@ class StreamIterator(Iterator[Any]):
         self._pid = os.getpid()
         self._last: tuple[Sequence[Any], int] = [position], 0  # Only looked up to be saved.
         self._jobs: Iterator[tuple[Job, Sequence[Any]]] | None = None
-        self._samples: Sequence[Any] = ()
+        self._samples: Samples = ()
         self._row = self._count = 0
         self._handed_out: list[Row] = []
 
@@ -91,9 +94,8 @@ class StreamIterator(Iterator[Any]):
         row = self._row
         self._row += 1
         if self._feed.batch_size:
-            allocate = handoff.allocator()
-            batch = batcher.collate(made(self._job.samples(allocate)), allocate)
-            item, this_thread.streamed = handoff.for_main_process(batch), (self._job.seeds, -1)
+            item = batch_for_main_process(self._job.run(allocator()))
+            this_thread.streamed = self._job.seeds, -1
         else:
             item, this_thread.streamed = self._samples[row], (self._job.seeds, row)
             if type(item) is Row:
@@ -113,34 +115,12 @@ class StreamIterator(Iterator[Any]):
         if self._pid != os.getpid():  # The reads that were under way belong to the parent.
             self._go_to(self._position)
         if self._jobs is None:
-            plan = self._feed.plan(self._planned, self._position, NO_HELPERS)
-            self._jobs = self._own_turns(plan, self._turn) if self._turn else plan.jobs()
+            self._jobs = _jobs(self._feed, self._pass, self._position, self._turn)
         jobs, self._jobs = self._jobs, iter(())  # Going on after an error would lose a block.
         self._job, self._positions = next(jobs)
         if not self._feed.batch_size:
-            self._samples = self._job.samples(memory.empty)
+            self._samples = self._job.run(memory.empty)
         self._jobs, self._row, self._count = jobs, 0, len(self._positions)
-
-    @property
-    def _planned(self) -> Pass:
-        return self._pass._replace(worker=0, workers=1) if self._turn else self._pass
-
-    def _own_turns(self, plan: Plan, size: int) -> Iterator[tuple[Job, list[Any]]]:
-        """Like `plan.jobs`. What falls to other workers is never decoded."""
-        worker, workers = self._pass.worker, self._pass.workers
-        # A state is saved after one of this worker's turns.
-        first = 0 if self._position is None else (worker + 1) * size
-        positions = []
-        for number in count(first):
-            if has_item := plan.advance():
-                positions.append(plan.position)
-            if positions and (not has_item or plan.is_full() or (number + 1) % size == 0):
-                job = plan.cut()
-                if (number if has_item else number - 1) // size % workers == worker:
-                    yield job, positions
-                positions = []
-            if not has_item:
-                return
 
     def _current_layout(self) -> dict[str, Any]:
         if self._layout is None:
@@ -166,4 +146,45 @@ class StreamIterator(Iterator[Any]):
         states.check_layout(state["layout"], self._current_layout())
         self._pass = self._pass._replace(epoch=state["epoch"], repeat=state["repeat"])
         self._epochs.count(self._pass)
-        self._go_to(own_position(self._feed, state["layout"], self._planned, state["position"]))
+        self._go_to(
+            position_on_this_rank(
+                self._feed, state["layout"], _planned(self._pass, self._turn), state["position"]
+            )
+        )
+
+
+def _planned(this: Pass, turn: int | None) -> Pass:
+    """Return the pass to plan. Workers that take turns all follow the plan of a single one."""
+    return this._replace(worker=0, workers=1) if turn else this
+
+
+def _jobs(
+    feed: Feed, this: Pass, position: Any, turn: int | None
+) -> Iterator[tuple[Job, Sequence[Any]]]:
+    """Yield a worker's jobs, with the position after each item. Ending this stops its retries."""
+    executor = Executor()
+    try:
+        plan = feed.plan(_planned(this, turn), position, executor)
+        if turn:
+            # A state is saved after one of this worker's turns.
+            first = 0 if position is None else (this.worker + 1) * turn
+            yield from _own_turns(plan, this, turn, first)
+        else:
+            yield from plan.jobs()
+    finally:
+        executor.stopped.is_set = True
+
+
+def _own_turns(plan: Plan, this: Pass, size: int, first: int) -> Iterator[tuple[Job, list[Any]]]:
+    """Like `plan.jobs`, for this worker's turns of `size` items. The others' are never decoded."""
+    positions = []
+    for number in count(first):
+        if has_item := plan.advance():
+            positions.append(plan.position)
+        if positions and (not has_item or plan.is_full() or (number + 1) % size == 0):
+            job = plan.cut()
+            if (number if has_item else number - 1) // size % this.workers == this.worker:
+                yield job, positions
+            positions = []
+        if not has_item:
+            return

@@ -10,15 +10,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ..features.seeds import hashed, uniform
+from ..codec.interface import Allocate, Array
+from ..features.fields import Schema
+from ..features.seeds import Seeds, hashed, lazy_seeds, uniform
 from ..plan import order
 from ..plan.sharding import Balance
 from ..plan.shuffle_buffer import BLOCK_RECORDS
 from ..plan.state import Pass
-from ..storage.threads import Helpers
+from ..storage.threads import Executor
+from .batch.samples import Samples, interleave
 from .iterable import Stream
-from .loading.job import Feed, Job, Plan, interleaved
-from .loading.map_feed import Blender
+from .loading.job import Feed, Job, Plan
+from .loading.map_feed import BlendFeed
 from .ranks import Ranks
 
 _DRAWS = 1024
@@ -78,15 +81,22 @@ class Mixture(Stream):
         self._ranks = iterables[0]._ranks if iterables else Ranks(None, None)
         self._balance = iterables[0]._balance if iterables else "pad"
 
-    def _sharded(self, size: int | None, drop_last: bool, ranks: Ranks, balance: Balance) -> Feed:
+    def _sharded(
+        self,
+        size: int | None,
+        drop_last: bool,
+        ranks: Ranks,
+        balance: Balance,
+        given: Schema | None,
+    ) -> Feed:
         """Return a mixture of map-style datasets as a Loader reads it."""
         mixing = self._streams, self._weights, self._seed, self._stop
-        return Blender(size, drop_last, ranks, balance, *mixing, is_shared=True)
+        return BlendFeed(size, drop_last, ranks, balance, given, *mixing, is_shared=True)
 
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
         def blend(datasets: list[Any], weights: list[float], stop: str) -> Feed:
             sharding = self.batch_size, False, self._ranks, self._balance
-            return Blender(*sharding, datasets, weights, self._seed, stop, is_shared=False)
+            return BlendFeed(*sharding, None, datasets, weights, self._seed, stop, is_shared=False)
 
         if self._is_map_style:
             return blend(self._streams, self._weights, self._stop)
@@ -112,6 +122,8 @@ def _is_map_style(data: Any) -> bool:
 
 @dataclass
 class _MixtureFeed(Feed):
+    """A mixture of which at least one member is a stream."""
+
     members: list[Feed]
     weights: list[float]
     seed: int
@@ -141,8 +153,8 @@ class _MixtureFeed(Feed):
             "stop": self.stop,
         }
 
-    def plan(self, this: Pass, position: Any, helpers: Helpers) -> Plan:
-        return _MixturePlan(self, this, position, helpers)
+    def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
+        return _MixturePlan(self, this, position, executor)
 
 
 class _Place(NamedTuple):
@@ -153,10 +165,10 @@ class _Place(NamedTuple):
 
 
 class _MixturePlan(Plan):
-    """A position is the number of draws so far, and each member's place."""
+    """Draws from the members' plans. A position is the number of draws, and each member's place."""
 
-    def __init__(self, feed: _MixtureFeed, this: Pass, position: Any, helpers: Helpers) -> None:
-        self._feed, self._pass, self._helpers = feed, this, helpers
+    def __init__(self, feed: _MixtureFeed, this: Pass, position: Any, executor: Executor) -> None:
+        self._feed, self._pass, self._executor = feed, this, executor
         self._drawn: int
         self._drawn, saved = position or (0, [_Place()] * len(feed.members))
         self._places = [place and _Place(*place) for place in saved]
@@ -165,7 +177,7 @@ class _MixturePlan(Plan):
         self._draws = _draws(
             order.hash64("mixture", feed.seed, this.epoch, this.worker), self._drawn
         )
-        self._picks: list[Plan] = []  # Whose each item of the coming job is.
+        self._picks: list[Plan] = []  # The member that each item of the coming job is from.
 
     def advance(self) -> bool:
         wanted, drawn = self._feed.draws_an_item, 0
@@ -182,7 +194,12 @@ class _MixturePlan(Plan):
     def cut(self) -> Job:
         picks, self._picks = self._picks, []
         numbers = {plan: number for number, plan in enumerate(dict.fromkeys(picks))}
-        return interleaved([plan.cut() for plan in numbers], [numbers[plan] for plan in picks])
+        jobs = [plan.cut() for plan in numbers]
+        if len(jobs) == 1:
+            return jobs[0]
+        members = np.array(list(map(numbers.get, picks)))
+        seeds = lazy_seeds(_interleaved_seeds, [job.seeds for job in jobs], members)
+        return Job(_run_members, (jobs, members), seeds)
 
     def _open(self, number: int, place: _Place) -> Plan:
         # Each lap is an epoch of its own to the member, so it has a new order.
@@ -191,7 +208,7 @@ class _MixturePlan(Plan):
         salt = order.hash64(this.salt, self._feed.seed, number)
         is_endless = this.is_endless or self._feed.stop == "never"
         this = this._replace(epoch=epoch, salt=salt, is_endless=is_endless)
-        return self._feed.members[number].plan(this, place.position, self._helpers)
+        return self._feed.members[number].plan(this, place.position, self._executor)
 
     def _draw(self) -> bool:
         """Add one member's next item, unless the mixture has ended."""
@@ -223,6 +240,15 @@ class _MixturePlan(Plan):
         return number
 
 
-def _draws(key: int, first: int) -> Iterator[float]:
+def _run_members(selection: tuple[list[Job], Array], seeds: Seeds, allocate: Allocate) -> Samples:
+    jobs, members = selection
+    return interleave(members, lambda member, _, allocate: jobs[member].run(allocate), allocate)
+
+
+def _interleaved_seeds(parts: list[Seeds], members: Array) -> Array:
+    return np.concatenate([seeds() for seeds in parts])[members.argsort(kind="stable").argsort()]
+
+
+def _draws(seed: int, first: int) -> Iterator[float]:
     for start in count(first, _DRAWS):
-        yield from uniform(hashed(np.arange(start, start + _DRAWS), key)).tolist()
+        yield from uniform(hashed(np.arange(start, start + _DRAWS), seed)).tolist()

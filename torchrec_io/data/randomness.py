@@ -1,10 +1,10 @@
 """Running users' code, with the random numbers that belong to its sample."""
 
-import functools
 import random
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ import torch
 from numpy.random import Generator, default_rng
 
 from ..codec.interface import Array
-from ..features.seeds import Seeds, hash64, hashed
+from ..features.seeds import Seeds, hash64, hashed, lazy_seeds
 
 
 @dataclass(slots=True)
 class _Call:
+    """A running call to a user's function, for one sample (`row`) or for a whole batch (None)."""
+
     seeds: Seeds
     row: int | None
     purpose: str
@@ -30,7 +32,7 @@ class _Call:
 class _Thread(threading.local):
     call: _Call | None = None
     streamed: tuple[Seeds, int] | None = None
-    """What a stream has just yielded. A stock DataLoader cannot tell its `collate_fn` that."""
+    """The seeds and row that a stream last yielded, which a DataLoader's `collate_fn` needs."""
 
 
 this_thread = _Thread()
@@ -74,23 +76,11 @@ def call(
         this_thread.call = outer
 
 
-def once(make: Seeds) -> Seeds:
-    """Like `functools.cache`, which takes longer to set up than a small batch does to read."""
-    made: list[Array] = []
-
-    def seeds() -> Array:
-        if not made:
-            made.append(make())
-        return made[0]
-
-    return seeds
-
-
 def unplanned_seeds(count: int) -> Seeds:
-    """Return seeds for samples that someone has asked a dataset for by their indices."""
+    """Return seeds for samples that no plan has seeded, as when a dataset is indexed."""
     this_thread.streamed = None
     if (current := this_thread.call) is None:
-        return once(functools.partial(_from_torch, count))
+        return lazy_seeds(_from_torch, count)
     # A wrapper of our dataset, or a transform that reads another sample, passes its own seeds on.
     current.reads += 1
     salt = current.purpose, current.reads
@@ -100,7 +90,12 @@ def unplanned_seeds(count: int) -> Seeds:
         numbers = own if len(own) == count else own[-1] + np.arange(count, dtype=np.uint64)
         return hashed(numbers, hash64(*salt))
 
-    return once(derive)
+    return lazy_seeds(derive)
+
+
+def wrapped_seeds(seeds: Seeds) -> Seeds:
+    """Return the seeds that `unplanned_seeds` gives samples that a wrapper reads one by one."""
+    return lazy_seeds(lambda: hashed(seeds(), hash64("dataset", 1)))
 
 
 def batch_seeds() -> Seeds | None:
@@ -114,8 +109,8 @@ def batch_seeds() -> Seeds | None:
 
 
 def portable(seeds: Seeds) -> Seeds:
-    """Return a batch's key, which is its last sample's, in a form that can be pickled."""
-    return functools.partial(np.full, 1, int(seeds()[-1]), "u8")
+    """Return a batch's seed, which is its last sample's, in a form that can be pickled."""
+    return partial(np.full, 1, int(seeds()[-1]), "u8")
 
 
 def _from_torch(count: int) -> Array:

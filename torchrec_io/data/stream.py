@@ -2,19 +2,20 @@
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from ..features import tfds
 from ..plan import sharding
 from ..plan.sharding import Balance
-from ..plan.stream import Router
+from ..plan.stream import StreamOptions
 from ..records.index.find import Indexer, IndexOption
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions, StrPath
 from ..storage.locate import keep_in_cache
 from .batch.maker import FeaturesOption, SampleMaker
-from .batch.rows import Transform
+from .batch.samples import Transform
 from .iterable import Stream
 from .loading.job import Feed
 from .loading.stream_feed import StreamFeed
@@ -97,22 +98,14 @@ class TFRecordStream(Stream):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         if drop_last and batch_size is None:
             raise ValueError("drop_last needs batch_size. Give both here, or both to the loader.")
-        self.transform, self._filter = transform, filter
+        self.transform = transform
         self.batch_size = None if batch_size is None else int(batch_size)
         self.class_names: dict[str, list[str]] = {}
         self._ranks, self._balance = Ranks(rank, world_size), balance
-        skips = on_error == "skip"
         selection = Selection.of(files, storage_options)
         keep_in_cache(selection.shards, cache)
         self._maker = SampleMaker(features, selection.shards)
-        indexer = Indexer(
-            selection.shards, index, max_record_bytes, storage_options, allow_damage=skips
-        )
-        self._router = Router(
-            selection=selection,
-            indexer=indexer,
-            indexes=None if index is None else indexer.find(cached=False),
-            ranks=self._ranks.resolve,
+        options = StreamOptions(
             batch_size=self.batch_size,
             drop_last=drop_last,
             balance=balance,
@@ -121,11 +114,17 @@ class TFRecordStream(Stream):
             buffer_size=int(buffer_size),
             buffer_bytes=int(buffer_bytes),
             interleave=int(interleave or (_INTERLEAVE if shuffle else 1)),
-            skips=skips,
+            on_error=on_error,
             verify=verify,
             max_record_bytes=max_record_bytes,
-            is_filtered=filter is not None,
         )
+        indexer = Indexer(
+            selection.shards, index, max_record_bytes, storage_options, allow_damage=options.skips
+        )
+        self._template = StreamFeed(options, selection, indexer, self._ranks, self._maker, filter)
+        if index is not None:
+            self._template.indexes[False] = indexer.find(cached=False)
+        self._template.counts(1)  # Several ranks count the records now, and not in each worker.
 
     @classmethod
     def from_tfds(
@@ -141,16 +140,17 @@ class TFRecordStream(Stream):
 
     @property
     def features(self) -> Any:
-        """The specs in use."""
+        """A copy of the specs in use."""
         return self._maker.features
 
     @property
     def files(self) -> list[str]:
         """The files' names, as `Origin` numbers them and errors give them."""
-        return [shard.name for shard in self._router.selection.shards]
+        return [shard.name for shard in self._template.selection.shards]
 
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
-        if batch_size is None:
-            batch_size, drop_last = self.batch_size, self._router.drop_last
-        router = self._router.batched(batch_size, drop_last)
-        return StreamFeed(self, router, self._maker, self._filter)
+        feed = replace(self._template, stream=self)
+        if batch_size is not None:
+            options = replace(feed.options, batch_size=batch_size, drop_last=drop_last)
+            (feed := replace(feed, options=options)).counts(1)
+        return feed

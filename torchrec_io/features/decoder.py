@@ -1,45 +1,45 @@
 """From records to each feature's values."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
 from ..records.records import Records
 from . import explain
-from .fields import Field, flatten, is_optional
+from .columns import Columns
+from .fields import Field, Schema, flatten, is_optional
+from .fixed import Fixed
+from .lists import STORED_DTYPES
 from .origin import Origin, places
 from .seeds import Seeds
-from .spec import Context, Features, first_filled
-from .spelling import Watch
+from .spec import Context, Features, Spec, first_filled
+from .spelling import SpellingCheck
 from .values import Misfit, Values
 
 
-@dataclass(slots=True)
-class Decoded:
-    """The values of each field, for some records."""
-
-    records: Records
-    fields: list[Field]
-    columns: list[Values]
-
-
 class Decoder(Protocol):
+    """Turns records into columns."""
+
     @property
     def features(self) -> Any: ...
 
-    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Decoded:
-        """Raises `FeatureError` for a record that does not fit."""
+    @property
+    def schema(self) -> Schema: ...
+
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
+        """Read, check and decode records. One that does not fit is a `FeatureError`."""
 
 
 class SpecDecoder:
-    """Decodes by the specs that it is given."""
+    """Decodes Examples by a dict of specs."""
 
     def __init__(self, features: Features, *, as_stored: bool = False) -> None:
         """`as_stored` says that the names come from records, which may be SequenceExamples."""
         self.fields = flatten(features)
-        self.features = features
+        self.features, self.schema = features, Schema(self.fields)
         self._stored = [field for field in self.fields if not isinstance(field.spec, Origin)]
         keys: dict[tuple[str, bool], Key] = {}
         for key in self._keys():
@@ -55,9 +55,10 @@ class SpecDecoder:
         positions = [self._position(field) for field in self.fields]
         uses = Counter(positions)
         self._sources = [(position, uses[position] > 1) for position in positions]
+        self._plain_shapes = [_plain_shape(field.spec) for field in self.fields]
         pairs = zip(positions, self.fields, strict=True)
         optional = {at: field for at, field in pairs if at is not None and is_optional(field)}
-        self._watch = Watch(optional, keys) if optional and not as_stored else None
+        self._spelling = SpellingCheck(optional, keys) if optional and not as_stored else None
 
     def _position(self, field: Field) -> int | None:
         if isinstance(field.spec, Origin):
@@ -70,16 +71,16 @@ class SpecDecoder:
             yield Key(field.key, spec._kind, spec._is_list, spec._prefix, spec._buckets)
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
-    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Decoded:
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
         try:
             parsed = self.parse(records, allocate)
         except ParseError as error:
             raise explain.parse_error(records, error) from None
-        if watch := self._watch:
-            watch.look(records, parsed.columns)
-            if watch.is_over:
-                self._watch = None
-        return self.shape(records, parsed.columns, allocate, seeds)
+        if spelling := self._spelling:
+            spelling.look(records, parsed.columns)
+            if spelling.is_over:
+                self._spelling = None
+        return self.from_parsed(records, parsed.columns, allocate, seeds)
 
     def parse(self, records: Records, allocate: Allocate) -> Parsed:
         if self.fields and not self._stored:  # An Origin alone does not need an Example.
@@ -87,20 +88,38 @@ class SpecDecoder:
             return Parsed([], has_others=False)
         return records.parse(self._query, allocate)
 
-    def shape(
+    def from_parsed(
         self, records: Records, columns: list[Column], allocate: Allocate, seeds: Seeds
-    ) -> Decoded:
+    ) -> Columns:
+        """Have each spec view its parsed column as samples."""
+
         def sibling(name: str) -> Column:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
             return first_filled(found)
 
-        context, decoded = Context(allocate, sibling, seeds), []
-        for field, (position, shared) in zip(self.fields, self._sources, strict=True):
+        context = Context(allocate, sibling, seeds)
+        decoded: list[Values] = []
+        for field, (position, shared), (size, shape) in zip(
+            self.fields, self._sources, self._plain_shapes, strict=True
+        ):
             column = places(records, allocate) if position is None else columns[position]
             if shared:  # Editing one result in place must not change another.
                 column = replace(column, values=column.values.copy(), data=column.data.copy())
+            if column.width == size:  # Most fields need only this, and a batch may have hundreds.
+                decoded.append(column.values.reshape(shape))
+                continue
             try:
                 decoded.append(field.spec._decode(column, context))
             except Misfit as misfit:
                 raise explain.misfit_error(records, field, misfit) from None
-        return Decoded(records, self.fields, decoded)
+        return Columns(self.schema, decoded, records)
+
+
+def _plain_shape(spec: Spec) -> tuple[int, tuple[int, ...]]:
+    """For numbers that are read as they are stored, return a row's count and the column's shape.
+
+    Any other spec gets a count that no row has.
+    """
+    if type(spec) is Fixed and spec._stacks and spec.dtype == STORED_DTYPES[spec._kind]:
+        return math.prod(spec.shape), (-1, *spec.shape)
+    return -1, ()

@@ -12,6 +12,8 @@ Path: TypeAlias = tuple[str, ...]
 
 
 class Field(NamedTuple):
+    """One spec, with its place in a sample and its name in the file."""
+
     path: Path
     """Where its value goes in a sample. Empty, if it is the whole sample."""
     key: str
@@ -26,13 +28,47 @@ class Field(NamedTuple):
         return "/".join(self.path)
 
 
+class Schema:
+    """The fields of a sample, and what follows from them. It is worked out once, not each batch."""
+
+    def __init__(self, fields: list[Field]) -> None:
+        self.fields = fields
+        self.paths = [field.path for field in fields]
+        self.is_bare = self.paths == [()]
+        """Whether a sample is one value, and not a dict."""
+        self.names: dict[str, list[int]] = {}
+        """Each key of a sample, with the positions of the fields at or below it."""
+        for position, path in enumerate([] if self.is_bare else self.paths):
+            self.names.setdefault(path[0], []).append(position)
+        self.is_dense = all(field.spec._is_dense for field in fields)
+        """Whether samples of one shape batch as they would without specs."""
+        self._is_flat = all(len(path) == 1 for path in self.paths)
+        self._signature: str | None = None
+
+    def nest(self, values: Iterable[Any]) -> Any:
+        """Return a sample or a batch, given a value for each field."""
+        if self._is_flat:
+            return dict(zip(self.names, values, strict=True))
+        return nest(zip(self.paths, values, strict=True))
+
+    def matches(self, other: "Schema") -> bool:
+        """Whether both have the same specs at the same paths, so that their columns can join."""
+        return self is other or self._described() == other._described()
+
+    def _described(self) -> str:
+        if self._signature is None:  # Comparing specs one by one would take longer than a batch.
+            self._signature = repr([(field.path, field.spec) for field in self.fields])
+        return self._signature
+
+
 def is_optional(field: Field) -> bool:
-    """Whether a record may lack it."""
+    """Whether a record may lack the field."""
     spec = field.spec
     return isinstance(spec, VarLen | FeatureList) or getattr(spec, "default", None) is not None
 
 
 def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
+    """Return the fields of nested dicts of specs, depth first."""
     if isinstance(features, Spec):
         return [_bare(features)]
     if not isinstance(features, Mapping):
@@ -45,7 +81,7 @@ def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
         return "/".join((*prefix, name)) if key is None else key
 
     def candidates(name: str) -> tuple[str, ...]:
-        """In a group, a name that the group lacks may also be one at the top."""
+        """Return the keys that a name may mean. One that a group lacks may be at the top."""
         return (key_of(name), name) if prefix and name not in features else (key_of(name),)
 
     fields = []

@@ -1,4 +1,4 @@
-"""Random seeds: 64 bits from which everything random about a sample or an order follows.
+"""Seeds: 64 bits from which everything random about a sample or an order follows.
 
 Saved states depend on these exact values, so they use no library's generator, whose output may
 change between releases. tests/golden pins them.
@@ -6,6 +6,7 @@ change between releases. tests/golden pins them.
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from ..codec.interface import Array
 
 Seeds: TypeAlias = Callable[[], Array]
-"""Returns a uint64 for each sample, the same at each call. Call it only if they are needed."""
+"""Returns a uint64 for each sample, the same at each call. Most batches never need them."""
 
 
 def hash64(*parts: object) -> int:
@@ -40,3 +41,25 @@ def uniform(bits: Array) -> Array:
 def zero_seeds(count: int) -> Seeds:
     """Return seeds for work whose result must not vary from run to run."""
     return lambda: np.zeros(count, np.uint64)
+
+
+def known_seeds(values: Array) -> Seeds:
+    """Return seeds that have been worked out already. They can be pickled."""
+    return partial(np.asarray, values)
+
+
+def lazy_seeds(compute: Callable[..., Array], *arguments: object) -> Seeds:
+    """Return seeds that are computed on first use. `functools.cache` is too slow to set up."""
+    computed: list[Array] = []
+
+    def seeds() -> Array:
+        if not computed:
+            computed.append(compute(*arguments))
+        return computed[0]
+
+    return seeds
+
+
+def seeds_at(seeds: Seeds, rows: Array | slice) -> Seeds:
+    """Return the seeds of some of the samples."""
+    return lambda: seeds()[rows]

@@ -17,12 +17,12 @@ _RECORDS, _BYTES, _NAMES = 128, 1 << 22, 1000
 
 
 def near_match(name: str, others: Iterable[str]) -> str | None:
-    """Return one of `others` that `name` seems to be a slip for."""
+    """Return one of `others` that `name` seems to be a misspelling of."""
     return next((other for other in sorted(others) if _is_near(name.lower(), other.lower())), None)
 
 
 def _is_near(a: str, b: str) -> bool:
-    if re.findall(r"\d+", a) != re.findall(r"\d+", b):  # camera_1 is no slip for camera_2.
+    if re.findall(r"\d+", a) != re.findall(r"\d+", b):  # camera_1 is no misspelling of camera_2.
         return False
     if a.endswith(f"/{b}") or b.endswith(f"/{a}"):
         return True
@@ -35,10 +35,11 @@ def _is_near(a: str, b: str) -> bool:
     return sorted(a) == sorted(b) or SequenceMatcher(None, a, b).ratio() >= 0.8
 
 
-class Watch:
-    """Looks in the first few records for the optional features that have not turned up yet.
+class SpellingCheck:
+    """Warns if an optional feature is missing from the first records, but a similar name is there.
 
-    It is over when all have, which is usually at the first batch, or when its budget is spent.
+    It is over once all optional features have turned up, which is usually at the first batch, or
+    when its budget is spent.
     """
 
     def __init__(self, fields: dict[int, Field], wanted: Iterable[tuple[str, bool]]) -> None:

@@ -14,8 +14,9 @@ from ..records.records import Records
 from ..records.scanner import Scanner
 from ..storage.files import Source
 from . import explain
-from .decoder import Decoded, SpecDecoder
-from .fields import Field
+from .columns import Columns
+from .decoder import SpecDecoder
+from .fields import Field, Schema
 from .lists import STORED_DTYPES
 from .seeds import Seeds
 from .sequences import FeatureList, VarLen
@@ -28,7 +29,7 @@ _PROBE_RECORDS, _PROBE_BYTES, _PROBE_FILES = 1000, 1 << 23, 8
 
 
 def survey(records: Records, after_examples: bool) -> Kinds:
-    """Return what these records hold. `after_examples` says that others were Examples."""
+    """Return the kinds that these records hold. `after_examples` says that others were Examples."""
     kinds: Kinds = {}
     for row in range(len(records)):
         payload = records.payload(row)
@@ -52,7 +53,7 @@ def merge(kinds: Kinds, more: Kinds) -> None:
 
 
 def name_in_sample(name: str, is_list: bool, kinds: Kinds) -> str:
-    """A feature list that shares its name with a context feature moves aside."""
+    """Return a key's name in a sample. A feature list gets a prefix if a feature has its name."""
     while is_list and (name, False) in kinds:
         name = f"feature_lists/{name}"
     return name
@@ -107,21 +108,26 @@ class StoredDecoder:
     def features(self) -> Any:
         return self._known[1].features
 
-    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Decoded:
+    @property
+    def schema(self) -> Schema:
+        return self._known[1].schema
+
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
         kinds, decoder = self._known
         with suppress(ParseError):
             columns, has_others = decoder.parse(records, allocate)
             if any(kinds.values()) and not has_others:
-                return decoder.shape(records, columns, allocate, seeds)
+                return decoder.from_parsed(records, columns, allocate, seeds)
         kinds = dict(kinds)
         merge(kinds, survey(records, any(kinds.values())))
         decoded = as_stored(kinds).decode(records, allocate, seeds)
+        fields = list(decoded.schema.fields)
         for (name, is_list), seen in kinds.items():
             if len(seen) > 1:  # Its kind differs between records, so it batches as strings do.
                 path = (name_in_sample(name, is_list, kinds),)
-                decoded.fields.append(Field(path, name, VarLen(bytes)))
-                decoded.columns.append(_read_each(records, name, is_list))
-        return decoded
+                fields.append(Field(path, name, VarLen(bytes)))
+                decoded.values.append(_read_each(records, name, is_list))
+        return Columns(Schema(fields), decoded.values, records)
 
 
 def _read_each(records: Records, name: str, is_list: bool) -> list[Any]:

@@ -19,11 +19,11 @@ from ..errors import CorruptRecordError
 from ..records.cursor import Cursor, Piece, Shards
 from ..records.records import Records
 from ..storage.progress import Progress
-from ..storage.threads import FOR_REQUESTS, Helpers
+from ..storage.threads import Executor, RequestExecutor
 from . import order
 
 BLOCK_RECORDS, BLOCK_BYTES = 1024, 1 << 21
-"""Single samples are decoded this many at a time."""
+"""The most single samples, and bytes of their records, that are decoded together as a block."""
 
 _OPEN_AHEAD_BYTES = 1 << 24  # For the first reads of pieces whose turn has not come.
 
@@ -39,6 +39,8 @@ class Mark(NamedTuple):
 
 
 class Position(NamedTuple):
+    """A place in a pass."""
+
     mark: Mark = Mark()
     handed_out: int = 0
     """How many records from there on. It may be more than that window holds."""
@@ -60,6 +62,8 @@ class Route(NamedTuple):
 
 
 class Window(NamedTuple):
+    """The records that are shuffled together, in their order."""
+
     records: Records
     start: Mark
     end: Mark
@@ -83,10 +87,12 @@ class Positions(Sequence[Position]):
 
 
 class _Filler:
-    """Takes records from the cursors in turn. Helpers read ahead for the turns that come next."""
+    """Fills windows from the cursors in turn. The executor reads ahead for the coming turns."""
 
-    def __init__(self, shards: Shards, route: Route, position: Position, helpers: Helpers) -> None:
-        self._shards, self._route, self._helpers = shards, route, helpers
+    def __init__(
+        self, shards: Shards, route: Route, position: Position, executor: Executor
+    ) -> None:
+        self._shards, self._route, self._executor = shards, route, executor
         # Of a window that was partly handed out, only the rest is read again.
         mark, self._consumed = position
         self._pieces = route.pieces + route.spares
@@ -120,7 +126,7 @@ class _Filler:
             if not wanted or not self._open_cursors():
                 return
             piece, cursor = self._cursors.popleft()
-            self._read_ahead(self._helpers.width - 1)
+            self._read_ahead(self._executor.width - 1)
             parts = cursor.take(
                 min(self._turn[0], most - self._count, wanted),
                 min(self._turn[1], most_bytes - self._bytes),
@@ -129,8 +135,8 @@ class _Filler:
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
             # A local read is best parsed by the core that made it.
-            if self._helpers is FOR_REQUESTS:
-                self._read_ahead(self._helpers.width)
+            if isinstance(self._executor, RequestExecutor):
+                self._read_ahead(self._executor.width)
             self._turns.append(parts)
             for part in parts:
                 self._count += len(part)
@@ -150,7 +156,7 @@ class _Filler:
                 self._coming[piece] = Cursor(self._shards, self._pieces[piece])
             cursors.append(self._coming[piece])
         for cursor in cursors:
-            cursor.read_ahead(*self._turn, self._is_lazy, self._helpers)
+            cursor.read_ahead(*self._turn, self._is_lazy, self._executor)
 
     def _open_cursors(self) -> bool:
         route, own = self._route, len(self._route.pieces)
@@ -171,7 +177,7 @@ class _Filler:
         return self._open_cursors()
 
     def fill_first_remote(self) -> None:
-        """No batch comes before a whole window has, which from a bucket can take a minute.
+        """Fill the first window from remote shards, with a progress bar: it can take a minute.
 
         Its order depends only on its records' sizes, so large ones are taken by their headers.
         """
@@ -208,17 +214,24 @@ class _Filler:
 
 
 class ShuffleBuffer:
-    """Hands out a pass's records, from a position on. It copies none of their bytes."""
+    """Hands out a pass's records in their order, from a position on, and copies none of them."""
 
-    def __init__(self, shards: Shards, route: Route, position: Any, helpers: Helpers) -> None:
-        start = Position(Mark(*position[0]), position[1]) if position else Position()
-        self._filler = _Filler(shards, route, start, helpers)
-        self._fills_early = route.shuffle_seed is not None
+    def __init__(
+        self, shards: Shards, route: Route, position: Any, executor: Executor, block_records: int
+    ) -> None:
+        self._block_records = block_records
         self._is_remote = any(shard.location.is_remote for shard in shards.selection.shards)
+        if self._is_remote:
+            executor = RequestExecutor(executor.stopped)
+        start = Position(Mark(*position[0]), position[1]) if position else Position()
+        self._filler = _Filler(shards, route, start, executor)
+        self._fills_early = route.shuffle_seed is not None
         self._window: Window | None = None
         self._size = 0  # Of the window.
-        self._first = self._handed_out = start.handed_out  # The stretch of it that is not yet cut.
-        self._parts: list[Records] = []  # And those of earlier windows.
+        self._first = self._handed_out = (
+            start.handed_out
+        )  # The window's records since the last cut.
+        self._parts: list[Records] = []  # Earlier windows' records since the last cut.
         self._block_end = 0
 
     @property
@@ -233,7 +246,7 @@ class ShuffleBuffer:
         """Whether what has been handed out since the last `cut` makes a block."""
         if self._block_end <= self._first:
             assert self._window is not None
-            sizes = self._window.records[self._first : self._first + BLOCK_RECORDS].sizes
+            sizes = self._window.records.sizes[self._first : self._first + self._block_records]
             count = min(len(sizes), int(sizes.cumsum().searchsorted(BLOCK_BYTES)) + 1)
             self._block_end = self._first + count
         return self._handed_out >= self._block_end

@@ -11,7 +11,7 @@ from ..codec.reference import payload_length
 from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.discovery.patterns import Selection
-from ..storage.threads import Ahead, Helpers
+from ..storage.threads import Executor, Prefetch
 from .index.checks import refuse_if_cut
 from .index.format import Index
 from .records import Records, warn_of
@@ -69,12 +69,12 @@ class Cursor:
     def __init__(self, shards: Shards, piece: Piece, position: Sequence[int] | None = None) -> None:
         self._shards, self._piece = shards, piece
         self._scanner: Scanner | None = None
-        self._reading: Ahead[Scanner] | None = None
+        self._reading: Prefetch[Scanner] | None = None
         self.position = Place(*position) if position else None
         self.ended = False
 
-    def read_ahead(self, count: int, max_bytes: int, is_lazy: bool, helpers: Helpers) -> None:
-        """Have a helper open the shard, and read and inflate for the next `take`."""
+    def read_ahead(self, count: int, max_bytes: int, is_lazy: bool, executor: Executor) -> None:
+        """Have the executor open the shard, and read and inflate for the next `take`."""
 
         def read() -> Scanner:
             scanner = self._scanner or self._open()
@@ -88,7 +88,7 @@ class Cursor:
                 scanner.read_headers_ahead(wanted, max_bytes * self._piece.sharers)
             return scanner
 
-        self._reading = self._reading or Ahead(read, helpers)
+        self._reading = self._reading or Prefetch(read, executor)
 
     def take(self, count: int, max_bytes: int, is_lazy: bool) -> list[Records]:
         """Return `count` records: fewer if they reach `max_bytes`, or if the piece ends.

@@ -1,17 +1,49 @@
-"""Working on several files at once."""
+"""Running work on other threads, and stopping it when nobody waits for it any more."""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
-_this_thread = threading.local()
+
+class StopFlag:
+    """Says that some work's result is no longer wanted. Unlike an `Event`, it takes no lock."""
+
+    is_set = False
+
+
+class _ThisThread(threading.local):
+    stop_flags: tuple[StopFlag, ...] = ()
+
+
+_this_thread = _ThisThread()
+
+
+def stop_on(*flags: StopFlag) -> None:
+    """Have this thread's work be interrupted once any of these flags is set."""
+    _this_thread.stop_flags = flags
+
+
+def raise_if_stopped() -> None:
+    """Interrupt work that nobody waits for, as after a Ctrl-C or the end of a loop."""
+    for flag in _this_thread.stop_flags:
+        if flag.is_set:
+            raise InterruptedError
+
+
+def pause(seconds: float) -> None:
+    """Sleep before a retry, unless the work is stopped or Python is exiting."""
+    while seconds > 0:
+        raise_if_stopped()
+        if getattr(threading, "_SHUTTING_DOWN", False):
+            raise InterruptedError
+        time.sleep(min(seconds, 0.1))
+        seconds -= 0.1
 
 
 def in_threads(
@@ -23,30 +55,14 @@ def in_threads(
     """Map `function` over `items`, leaving no thread behind. `stop` hurries any still running."""
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
-    over = threading.Event()
-    callers = [*getattr(_this_thread, "callers", ()), over]
-    pool = ThreadPoolExecutor(threads, initializer=partial(_work_for, callers))
+    over = StopFlag()
+    pool = ThreadPoolExecutor(threads, "", stop_on, (*_this_thread.stop_flags, over))
     try:
         return list(pool.map(function, items))
     finally:
-        over.set()
+        over.is_set = True
         stop()
         pool.shutdown(cancel_futures=True)
-
-
-def _work_for(callers: list[threading.Event]) -> None:
-    """Note the `in_threads` calls that wait for this thread. Each event is set when one ends."""
-    _this_thread.callers = callers
-
-
-def pause(seconds: float) -> None:
-    """Sleep, unless nobody waits for this thread's result any more, as after a Ctrl-C."""
-    while seconds > 0:
-        is_exiting = getattr(threading, "_SHUTTING_DOWN", False)
-        if is_exiting or any(over.is_set() for over in getattr(_this_thread, "callers", ())):
-            raise InterruptedError
-        time.sleep(min(seconds, 0.1))
-        seconds -= 0.1
 
 
 def each_file(function: Callable[[_T], _R], items: Sequence[_T], remote: bool) -> list[_R]:
@@ -61,37 +77,54 @@ def cpu_count() -> int:
     return os.cpu_count() or 1
 
 
-class Helpers(NamedTuple):
-    """Threads that work may be left to."""
+class Executor:
+    """Runs a plan's prefetching. This base has no threads, so work waits until it is needed.
 
-    submit: Callable[[Callable[[], None]], None]
-    width: int
-    """How many tasks they can run at once."""
-    run_queued_task: Callable[[], bool] = lambda: False
-    """Has the calling thread, which is one of them, run a task that is waiting, if one is."""
-
-
-def _start_thread(task: Callable[[], None]) -> None:
-    threading.Thread(target=task, name="torchrec_io request", daemon=True).start()
-
-
-NO_HELPERS = Helpers(_start_thread, 0)
-FOR_REQUESTS = Helpers(_start_thread, 16)
-"""Requests mostly wait, so they do not take up a pool's threads."""
-
-
-class Ahead(Generic[_R]):
-    """Work that a helper does early, if it gets to it before the result is needed.
-
-    Whoever needs it never waits for a helper to become free, so a pool's own threads may ask.
+    Attributes:
+        width: How many tasks it can run at once.
+        stopped: Its owner sets this when the plan is abandoned.
     """
 
-    def __init__(self, work: Callable[[], _R], helpers: Helpers) -> None:
+    width = 0
+
+    def __init__(self) -> None:
+        self.stopped = StopFlag()
+
+    def submit(self, task: Callable[[], None]) -> None:
+        """Have a thread run a task."""
+
+    def run_queued_task(self) -> bool:
+        """Run one queued task on this thread, which is one of the executor's, if there is one."""
+        return False
+
+
+class RequestExecutor(Executor):
+    """A new thread for each task. Remote requests mostly wait, so they stay out of the pool."""
+
+    width = 16
+
+    def __init__(self, stopped: StopFlag) -> None:
+        self.stopped = stopped
+
+    def submit(self, task: Callable[[], None]) -> None:
+        def run() -> None:
+            stop_on(self.stopped)
+            task()
+
+        threading.Thread(target=run, name="torchrec_io request", daemon=True).start()
+
+
+class Prefetch(Generic[_R]):
+    """Work that an executor does early, if it gets to it before the result is needed.
+
+    `result` does the work itself if no thread has begun it, so a pool's own threads may call it.
+    """
+
+    def __init__(self, work: Callable[[], _R], executor: Executor) -> None:
         self._work: Callable[[], _R] | None = work
         self._error: BaseException | None = None
-        self._running, self._helpers = threading.Lock(), helpers
-        if helpers.width:
-            helpers.submit(lambda: self._run(wait=False))
+        self._running, self._executor = threading.Lock(), executor
+        executor.submit(lambda: self._run(wait=False))
 
     def _run(self, wait: bool) -> None:
         if not self._running.acquire(wait):
@@ -106,7 +139,7 @@ class Ahead(Generic[_R]):
             self._running.release()
 
     def result(self) -> _R:
-        while self._running.locked() and self._helpers.run_queued_task():
+        while self._running.locked() and self._executor.run_queued_task():
             pass
         self._run(wait=True)
         if self._error is not None:

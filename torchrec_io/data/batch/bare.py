@@ -8,32 +8,32 @@ from typing import Any
 
 import torch
 
-from ...features.fields import Field
+from ...features.fields import Schema
 from ...features.lists import is_text
 from ..compat.torch import register_like
-from ..transfer.tensors import is_plain
+from ..transfer.tensors import plain_arrays
 
 
 class BareTensor(torch.Tensor):
-    """As with a Parameter, whatever is computed from it is a plain tensor."""
+    """A tensor that remembers its spec. Whatever is computed from it is a plain tensor."""
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
-    fields: list[Field]
+    schema: Schema
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(unmarked(self))
+        return repr(without_spec(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return unmarked, (unmarked(self),)
+        return without_spec, (without_spec(self),)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return copy.deepcopy(unmarked(self), memo)
+        return copy.deepcopy(without_spec(self), memo)
 
 
 class BareStrings(list[Any]):
-    """A tensor of strings. The default would transpose such lists, and so mix up the samples."""
+    """Lists of strings that remember their spec. `default_collate` would transpose plain ones."""
 
-    fields: list[Field]
+    schema: Schema
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -42,22 +42,18 @@ class BareStrings(list[Any]):
 BARE = (BareTensor, BareStrings)
 
 
-def is_bare(fields: list[Field]) -> bool:
-    return len(fields) == 1 and not fields[0].path
-
-
-def marked(value: Any, fields: list[Field]) -> Any:
-    if is_plain(value):
+def bare_with_spec(value: Any, schema: Schema) -> Any:
+    if plain_arrays([value]):
         value = value.as_subclass(BareTensor)
     elif type(value) is list and (not value or is_text(value)):
         value = BareStrings(value)
     else:
         return value
-    value.fields = fields
+    value.schema = schema
     return value
 
 
-def unmarked(value: Any) -> Any:
+def without_spec(value: Any) -> Any:
     if type(value) is BareTensor:
         return value.as_subclass(torch.Tensor)
     return list(value) if type(value) is BareStrings else value

@@ -11,18 +11,17 @@ import torch
 from torch.utils.data import get_worker_info
 
 from ...codec.interface import Allocate
-from ...features.fields import flatten
+from ...features.fields import Schema, flatten
 from ...features.seeds import Seeds
 from ...features.spec import Features, Spec
 from .. import randomness
-from ..compat import torch as torch_compat
-from ..transfer import gpu
-from ..transfer import workers as handoff
-from ..transfer.device import Transfers
+from ..compat.torch import unpinnable
+from ..transfer import gpu, workers
+from ..transfer.device import transfer_to
 from ..transfer.gpu import Device
-from ..transfer.tensors import map_leaves
+from ..transfer.tensors import map_leaves, with_tensors
 from . import batcher
-from .rows import Transform
+from .samples import Transform
 
 
 class Collate:
@@ -35,8 +34,8 @@ class Collate:
         device: Where the tensors go. "cuda" is whichever GPU is current when a batch arrives.
         transform: Maps a whole batch, after the copy. So uint8 can cross the bus, and be
             normalised on the device. Without a device, it runs in the worker.
-        features: The specs to batch plain dicts by, such as a `ConcatDataset` gives. Samples that
-            come straight from a dataset know their own.
+        features: The specs to batch plain dicts by, such as a `ConcatDataset` gives, or values that
+            a transform has made. Samples that come straight from a dataset know their own.
 
     Example:
         >>> dataset = tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed(torch.int64)})
@@ -52,18 +51,18 @@ class Collate:
         transform: Transform | None = None,
         features: Features | Spec | None = None,
     ) -> None:
-        self._fields = [] if features is None else flatten(features)
+        self._schema = None if features is None else Schema(flatten(features))
         self._destination = Destination(gpu.check(device), transform)
 
     def __call__(self, samples: Any) -> Any:
         seeds, destination = randomness.batch_seeds(), self._destination
         # With batch_size=None, a DataLoader passes on a batch that the dataset has made.
-        is_batch = isinstance(samples, handoff.Collated | bytes) or hasattr(samples, "_fields")
+        is_batch = isinstance(samples, workers.Collated | bytes) or hasattr(samples, "_fields")
         if isinstance(samples, Sequence) and not is_batch:
-            samples = batcher.collate(samples, destination.allocator(), self._fields)
-        if destination.transfers is not None:
-            return handoff.for_main_process(samples, destination.arrival(seeds))
-        return handoff.for_main_process(destination.finish(samples, seeds))
+            samples = batcher.collate(samples, destination.allocator(), self._schema)
+        if destination.device is not None:
+            return workers.for_main_process(samples, destination.arrival(seeds))
+        return workers.for_main_process(destination.finish(samples, seeds))
 
     @property
     def _is_overridden(self) -> bool:
@@ -71,11 +70,10 @@ class Collate:
 
 
 class Destination:
-    """What is done to a batch once it is made. A worker's batches name it by its token."""
+    """A `Collate`'s device and transform. A worker's batches find the main process's by token."""
 
     def __init__(self, device: torch.device | None, transform: Any, token: bytes = b"") -> None:
         self.device, self._transform = device, transform
-        self.transfers = Transfers(device) if device else None
         self._token = token or os.urandom(16)
         _destinations[self._token] = self
 
@@ -90,28 +88,30 @@ class Destination:
         return self
 
     def allocator(self) -> Allocate:
-        if self.transfers is None or get_worker_info():
-            return handoff.allocator()
-        return self.transfers.current().allocate
+        if self.device is None or get_worker_info():
+            return workers.allocator()
+        return transfer_to(self.device).allocate
 
     def finish(self, batch: Any, seeds: Seeds | None) -> Any:
-        """Apply the transform."""
+        """Apply the transform, if there is one. Otherwise a `FlatBatch` stays one."""
         if self._transform is None:
             return batch
         if isinstance(self._transform, bytes):
             self._transform = pickle.loads(self._transform)
         seeds = seeds or randomness.unplanned_seeds(1)
-        return randomness.call(self._transform, seeds, None, "batch's transform", batch)
+        return randomness.call(
+            self._transform, seeds, None, "batch's transform", with_tensors(batch)
+        )
 
     def arrival(self, seeds: Seeds | None) -> "_Arrival":
         seeds = randomness.portable(seeds) if seeds and self._transform is not None else None
         return (_Departure if get_worker_info() else _Arrival)(self._token, seeds)
 
     def deliver(self, batch: Any, seeds: Seeds | None) -> Any:
-        assert self.transfers is not None
-        transfer = self.transfers.current()
+        assert self.device is not None
+        transfer = transfer_to(self.device)
         batch = transfer.receive(transfer.send(transfer.stage(batch)))
-        return torch_compat.unpinnable(self.finish(batch, seeds), map_leaves)
+        return unpinnable(self.finish(batch, seeds), map_leaves)
 
 
 _destinations: weakref.WeakValueDictionary[bytes, Destination] = weakref.WeakValueDictionary()
@@ -122,7 +122,7 @@ def _restore(device: torch.device | None, transform: Any, token: bytes) -> Desti
 
 
 class _Arrival:
-    """Delivers a batch once that is in the main process."""
+    """Delivers a batch to its destination, once the batch is in the main process."""
 
     def __init__(self, token: bytes, seeds: Seeds | None) -> None:
         self._token, self._keys = token, seeds
@@ -134,7 +134,7 @@ class _Arrival:
 
 
 class _Departure(_Arrival):
-    """The same in a worker, where a batch can be taken apart before it leaves."""
+    """An arrival that is still in a worker. It warns if its batch is dropped and never sent."""
 
     _has_left = False
 

@@ -1,46 +1,55 @@
-"""What both datasets do with records once they have them."""
+"""From records to samples, by a dataset's `features`."""
 
-from collections.abc import Sequence
+import math
+import warnings
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
 from ... import codec
 from ...codec.interface import Allocate
-from ...features.bare import BareDecoder
-from ...features.blob import Blob
+from ...features.bare import BareDecoder, PayloadDecoder
 from ...features.decoder import Decoder, SpecDecoder
-from ...features.fields import flatten
-from ...features.hash import Hash
 from ...features.seeds import Seeds
 from ...features.spec import Features, Spec
 from ...features.stored import StoredDecoder
 from ...records.records import Records
 from ...storage.files import Source
-from .rows import Lazy, Transform, apply, samples_of
+from .samples import Samples, Transform, decoded
 
 FeaturesOption: TypeAlias = Features | Spec | type[bytes] | None
 
+_UNKNOWN_BYTES = 1 << 18  # What an image or a tensor of no stated shape is taken to decode to.
+
 
 class SampleMaker:
-    """Turns records into samples, by `features`."""
+    """Decodes and transforms records, for both kinds of dataset.
+
+    Attributes:
+        can_be_undecodable: Whether a sound record can still be a bad sample.
+        decoded_bytes: About how much a sample holds beyond what its record does.
+    """
 
     def __init__(self, features: FeaturesOption, shards: list[Source]) -> None:
         codec.active()  # Chosen here, so that threads do not race to warn of a missing extension.
-        self._decoder: Decoder | None = None
+        self.decoder: Decoder
         if features is None:
-            self._decoder = StoredDecoder(shards)
+            self.decoder = StoredDecoder(shards)
+        elif features is bytes:
+            self.decoder = PayloadDecoder()
         elif isinstance(features, Spec):
-            self._decoder = BareDecoder(features)
-        elif features is not bytes:
-            self._decoder = SpecDecoder(features)  # type: ignore[arg-type]
-        self.fields = [] if features is None or features is bytes else flatten(features)  # type: ignore[arg-type]
-        specs = [field.spec for field in self.fields]
-        self.reads_batches_together = bool(specs) and all(map(_ignores_neighbours, specs))
-        self.can_be_undecodable = any(spec._is_encoded for spec in specs)
+            self.decoder = BareDecoder(features)
+        else:
+            self.decoder = SpecDecoder(_copied(features, dict))
+        # Without specs nothing is encoded, and asking for the schema would read records.
+        self.specs = [] if features is None else [f.spec for f in self.decoder.schema.fields]
+        encoded = [spec for spec in self.specs if spec._is_encoded]
+        self.can_be_undecodable = bool(encoded)
+        self.decoded_bytes = sum(map(_decoded_bytes, encoded))
 
     @property
     def features(self) -> Any:
-        return bytes if self._decoder is None else self._decoder.features
+        return _copied(self.decoder.features, _FeaturesCopy)
 
     def samples(
         self,
@@ -49,29 +58,32 @@ class SampleMaker:
         allocate: Allocate,
         transform: Transform | None,
         copies: bool = False,
-    ) -> Sequence[Any]:
-        if self._decoder is not None:
-            decode = partial(self._decoder.decode, records, seeds=seeds)
-            return samples_of(len(records), decode, seeds, allocate, transform, copies)
-        payloads = list(map(records.payload, range(len(records))))
-        if transform is None:
-            return payloads
-        return Lazy(
-            lambda i: apply(transform, "transform", payloads[i], seeds, i, records), len(payloads)
+    ) -> Samples:
+        decode = partial(self.decoder.decode, records, seeds=seeds)
+        return decoded(len(records), decode, seeds, allocate, transform, copies)
+
+
+def _decoded_bytes(spec: Spec) -> int:
+    shape = getattr(spec, "_shape", None)
+    return _UNKNOWN_BYTES if shape is None or None in shape else math.prod(shape)
+
+
+class _FeaturesCopy(dict[str, Any]):
+    """What `dataset.features` returns. It may be edited to make another dataset with."""
+
+    def __setitem__(self, name: str, spec: Any) -> None:
+        warnings.warn(
+            "dataset.features is a copy, so this edit does not change what that dataset reads. "
+            "Make a new dataset with `dataset.features | {name: spec}`.",
+            stacklevel=2,
         )
+        super().__setitem__(name, spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
-def inner_spec(spec: Any) -> Any:
-    """Return the spec that a sequence or a wrapper holds, or None."""
-    return getattr(spec, "_item", None) or getattr(spec, "spec", None)
-
-
-def _ignores_neighbours(spec: Any) -> bool:
-    """Whether a sample is the same whichever records it is decoded with.
-
-    An empty sequence of tensors or images takes the shape of those beside it, and the alignment of
-    tensors in a list depends on those before them.
-    """
-    if (inner := inner_spec(spec)) is None:
-        return spec._stacks or not isinstance(spec, Blob)
-    return isinstance(inner, Hash) or (not isinstance(inner, Blob) and _ignores_neighbours(inner))
+def _copied(features: Any, kind: type[dict[str, Any]]) -> Any:
+    if not isinstance(features, Mapping):
+        return features
+    return kind({name: _copied(value, kind) for name, value in features.items()})

@@ -1,76 +1,102 @@
-"""Samples that stay in their batch's arrays until someone looks at them."""
+"""Samples that stay in their columns until someone looks at them."""
 
 import sys
-from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, Sequence
+from collections import UserList
+from collections.abc import Callable, Iterator, MutableMapping
 from copy import deepcopy
+from functools import partial
 from itertools import repeat
-from typing import Any, TypeAlias
+from operator import is_
+from typing import Any
+
+import numpy as np
 
 from ...codec import memory
 from ...codec.interface import Allocate
-from ...features.decoder import Decoded
-from ...features.fields import Field, nest
-from ...features.seeds import Seeds
+from ...features.bare import PAYLOADS
+from ...features.columns import Columns, Picks
+from ...features.fields import Schema, nest
 from ...features.values import row_of
-from .. import randomness
-from ..compat.torch import register_like
+from ..compat.torch import is_unedited, register_like
 from ..transfer.tensors import to_torch
-from .bare import is_bare, marked, unmarked
+from ..transfer.workers import allocator
+from .bare import bare_with_spec, without_spec
 
-Transform: TypeAlias = Callable[[Any], Any]
-Decode: TypeAlias = Callable[[Allocate], Decoded]
+_WIDE = 32
+"""A sample with more keys than this stays lazy even in a transform or a filter."""
+
+_NO_SPECS = Schema([])
 
 
 class Block:
-    """Some samples, decoded together."""
+    """Some samples, decoded together into columns. `block[row]` is a lazy sample."""
 
-    def __init__(self, count: int, decode: Decode, allocate: Allocate, copies: bool) -> None:
+    def __init__(
+        self, count: int, decode: Callable[[Allocate], Columns], allocate: Allocate, copies: bool
+    ) -> None:
         """With `copies`, a sample has memory of its own, so that keeping it keeps no others."""
-        self._count, self._decode, self._copies = count, decode, copies
-        self._decoded: Decoded | None = decode(allocate)
-        self.fields = self._decoded.fields
+        self._count, self._decode, self.copies = count, decode, copies
+        self._columns: Columns | None = decode(allocate)
+        self.schema = self._columns.schema
 
     def __len__(self) -> int:
         return self._count
 
+    def __getitem__(self, row: int) -> Any:
+        return with_spec(self.sample(row), self.schema) if self.schema.is_bare else Row(self, row)
+
     @property
-    def decoded(self) -> Decoded:
-        if self._decoded is None:
-            self._decoded = self._decode(memory.empty)
-        return self._decoded
+    def columns(self) -> Columns:
+        if self._columns is None:
+            self._columns = self._decode(memory.empty)
+        return self._columns
+
+    def give_away(self) -> Columns:
+        """Let the columns become a batch. Should a row be wanted later, it is decoded again."""
+        columns, self._columns = self.columns, None
+        return columns
 
     def sample(self, row: int) -> Any:
-        values = [row_of(column, row) for column in self.decoded.columns]
-        if self._copies:
-            values = [deepcopy(v) if isinstance(v, list) else _own(v) for v in values]
-        return nest(zip([field.path for field in self.fields], map(to_torch, values), strict=True))
+        """Materialise a whole sample."""
+        return self.schema.nest(self._cell(column, row) for column in self.columns.values)
 
-    def bare_sample(self, row: int) -> Any:
-        return marked(self.sample(row), self.fields)
+    def sample_for_user(self, row: int) -> Any:
+        """Return what a transform or a filter is given: a real dict, unless that would be slow."""
+        return Row(self, row) if len(self.schema.names) > _WIDE else self.sample(row)
 
-    def give_away(self) -> Decoded:
-        """Let the arrays become a batch. Should a row be wanted later, it is decoded again."""
-        decoded, self._decoded = self.decoded, None
-        return decoded
+    def value(self, row: int, name: str) -> Any:
+        """Materialise one key of a sample, which may be a group of features."""
+        values, paths = self.columns.values, self.schema.paths
+        return nest((paths[i][1:], self._cell(values[i], row)) for i in self.schema.names[name])
 
-
-def _own(value: Any) -> Any:
-    return value.copy("K") if hasattr(value, "copy") else value
+    def _cell(self, column: Any, row: int) -> Any:
+        value = row_of(column, row)
+        if self.copies and hasattr(value, "copy"):
+            value = deepcopy(value) if isinstance(value, list) else value.copy("K")
+        return to_torch(value)
 
 
 class Row(MutableMapping[str, Any]):
-    """A sample, which becomes a dict when it is first used."""
+    """A sample that acts as a dict, and materialises each value when it is first used.
 
-    __slots__ = ("block", "data", "fields", "number")
+    Attributes:
+        names: Its keys, in order. Rows share this dict, so it is replaced and never edited.
+        loaded: The values that have been read or set. All others are still in `block`.
+    """
+
+    __slots__ = ("block", "loaded", "names", "number", "schema")
 
     def __init__(self, source: Any, number: int | None = None) -> None:
         """Take a block's row; or a mapping, since collate functions call `type(sample)(...)`."""
-        self.block: Block | None = source  # Until it is used.
-        self.fields: list[Field]
+        self.block: Block | None
+        self.names: dict[str, Any]
+        self.loaded: dict[str, Any]
         if number is None:
-            self.block, self.fields, self.data = None, [], dict(source)
+            self.block, self.number, self.schema = None, 0, _NO_SPECS
+            self.loaded, self.names = dict(source), dict.fromkeys(source)
         else:
-            self.number, self.fields = number, source.fields
+            self.block, self.number, self.schema = source, number, source.schema
+            self.loaded, self.names = {}, source.schema.names
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -78,71 +104,96 @@ class Row(MutableMapping[str, Any]):
         # C code would then read its storage, and silently find it empty.
         return dict
 
-    def _dict(self) -> dict[str, Any]:
-        if self.block is not None:
-            self.data, self.block = self.block.sample(self.number), None
-        return self.data
-
     def __getitem__(self, name: str) -> Any:
-        return self._dict()[name]
+        if name not in self.loaded:
+            if self.block is None or name not in self.names:
+                raise KeyError(name)
+            self.loaded[name] = self.block.value(self.number, name)
+        return self.loaded[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._dict()[name] = value
+        if name not in self.names:
+            self.names = {**self.names, name: None}
+        self.loaded[name] = value
 
     def __delitem__(self, name: str) -> None:
-        del self._dict()[name]
+        self.names = dict(self.names)
+        del self.names[name]
+        self.loaded.pop(name, None)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._dict())
+        return iter(self.names)
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self.names)
 
     def __len__(self) -> int:
-        return len(self._dict())
+        return len(self.names)
 
     def __repr__(self) -> str:
-        return repr(self._dict())
+        return repr(dict(self))
 
-    def __or__(self, other: Any) -> "Sample":
-        return Sample({**self, **other}, self.fields)
+    def __ior__(self, other: Any) -> "Row":
+        self.update(other)
+        return self
+
+    def __or__(self, other: Any) -> Any:
+        return self.copy().__ior__(other)
 
     def __ror__(self, other: Any) -> "Sample":
-        return Sample({**other, **self}, self.fields)
+        return Sample({**other, **self}, self.schema)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._dict(),)
+        return dict, (dict(self),)
 
-    def copy(self) -> "Sample":
-        return Sample(self._dict(), self.fields)
+    def copy(self) -> "Row | Sample":
+        if self.block is None or len(self) <= _WIDE:
+            return Sample(self, self.schema)
+        clone = Row(self.block, self.number)
+        clone.names, clone.loaded = self.names, dict(self.loaded)
+        return clone
+
+    def _leave_block(self) -> None:
+        self.loaded, self.block = dict(self), None
 
 
 class Sample(dict[str, Any]):
     """A dict that remembers the specs it was read by, so that it is batched by them."""
 
-    __slots__ = ("fields",)
+    __slots__ = ("schema",)
 
-    def __init__(self, items: Any = (), fields: list[Field] | None = None) -> None:
+    def __init__(self, items: Any = (), schema: Schema = _NO_SPECS) -> None:
         super().__init__(items)
-        self.fields = fields or []
+        self.schema = schema
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
-def with_specs(sample: Any, fields: list[Field]) -> Any:
+def with_spec(sample: Any, schema: Schema) -> Any:
+    """Return a dict or a bare value in a form that remembers its specs."""
+    if schema is PAYLOADS:
+        return sample
     if type(sample) is dict:
-        return Sample(sample, fields)
-    return marked(sample, fields) if is_bare(fields) else sample
+        return Sample(sample, schema)
+    return bare_with_spec(sample, schema) if schema.is_bare else sample
 
 
-def realised(sample: Any) -> Any:
-    return sample.copy() if type(sample) is Row else unmarked(sample)
+def as_sample(sample: Any) -> Any:
+    """Materialise a lazy row. The result still remembers its specs."""
+    return Sample(sample, sample.schema) if type(sample) is Row else without_spec(sample)
 
 
-def plain(sample: Any) -> Any:
-    return dict(sample) if type(sample) in (Row, Sample) else unmarked(sample)
+def as_dict(sample: Any) -> Any:
+    """Return a sample as a plain dict or a plain bare value, with no specs."""
+    return dict(sample) if type(sample) in (Row, Sample) else without_spec(sample)
 
 
 def release_block(rows: list[Any]) -> None:
-    """Make the few rows that someone else holds into dicts, so that they let go of their block."""
+    """Materialise the few rows that someone else holds, so that they let go of their block."""
     # A weak reference to each would keep the garbage collector busy for a quarter of the time.
     rows.append(object())
     *counts, unheld = map(sys.getrefcount, rows)
@@ -151,122 +202,73 @@ def release_block(rows: list[Any]) -> None:
     if 0 < 8 * (len(counts) - counts.count(unheld)) < len(rows):
         for row, count in zip(rows, counts, strict=False):
             if count > unheld:
-                row._dict()
+                row._leave_block()
 
 
-class Rows(MutableSequence[Any]):
-    """A list of a block's rows, which makes them only as they are asked for."""
+class Rows(UserList[Any]):
+    """A list of a block's rows, which is only built if more than the first is asked for."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
-        self._row = Block.bare_sample if is_bare(block.fields) else Row
-        self._first = self._row(block, 0)  # All that `default_collate` looks at.
+        self._first = Row(block, 0)  # All that `default_collate` looks at.
         self._list: list[Any] | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return list  # As for `Row`.
+        return list  # As for `Row`. It also has `+`, `*` and slices give real lists.
+
+    @property
+    def data(self) -> list[Any]:
+        if self._list is None:
+            self._list = [self._first, *map(Row, repeat(self._block), range(1, len(self._block)))]
+        return self._list
+
+    @data.setter
+    def data(self, rows: list[Any]) -> None:
+        self._list = rows
 
     def whole_block(self) -> Block | None:
         """Return the block, if this is still exactly its rows."""
-        is_touched = type(self._first) is Row and self._first.block is None
+        is_touched = self._first.loaded or self._first.names is not self._block.schema.names
         return self._block if self._list is None and not is_touched else None
-
-    def _all(self) -> list[Any]:
-        if self._list is None:
-            others = map(self._row, repeat(self._block), range(1, len(self._block)))
-            self._list = [self._first, *others]
-        return self._list
 
     def __len__(self) -> int:
         return len(self._block if self._list is None else self._list)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._first if index == 0 and self._list is None else self._all()[index]
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self._all()[index] = value
-
-    def __delitem__(self, index: Any) -> None:
-        del self._all()[index]
+        return self._first if index == 0 and self._list is None else self.data[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._all())
-
-    def __add__(self, other: Any) -> list[Any]:
-        return [*self, *other]
-
-    def __radd__(self, other: Any) -> list[Any]:
-        return [*other, *self]
-
-    def __repr__(self) -> str:
-        return repr(self._all())
+        return iter(self.data)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self._all(),)
+        return list, (self.data,)
 
-    def __mul__(self, times: int) -> list[Any]:
-        return self._all() * times
-
-    def copy(self) -> list[Any]:
-        return list(self)
-
-    def insert(self, index: int, value: Any) -> None:
-        self._all().insert(index, value)
-
-    def sort(self, **options: Any) -> None:
-        self._all().sort(**options)
+    __copy__ = UserList.copy
 
 
-class Lazy(Sequence[Any]):
-    """Samples that are each made when they are asked for, which is once."""
+class BareRows(list[Any]):
+    """A block's bare values, in a real list: `torch.stack` and its like take nothing else."""
 
-    def __init__(self, make: Callable[[int], Any], count: int) -> None:
-        self.make, self._count = make, count
+    def __init__(self, block: Block) -> None:
+        super().__init__(map(block.__getitem__, range(len(block))))
+        self._block, self._made = block, tuple(self)
 
-    def __len__(self) -> int:
-        return self._count
+    def whole_block(self) -> Block | None:
+        """Return a copy of the block, if this is still exactly its tensors."""
+        if len(self) != len(self._made) or not all(map(is_, self, self._made)):
+            return None
+        if not all(map(is_unedited, self)):
+            return None
+        rows = np.arange(len(self))
+        copy = partial(Columns.join, [self._block.columns], Picks(np.zeros_like(rows), rows))
+        return Block(len(self), copy, allocator(), copies=False)
 
-    def __getitem__(self, row: Any) -> Any:
-        return self.make(range(self._count)[row])
-
-
-def made(samples: Sequence[Any]) -> Sequence[Any]:
-    """Return samples as a `collate_fn` expects them."""
-    return [samples.make(i) for i in range(len(samples))] if type(samples) is Lazy else samples
-
-
-def samples_of(
-    count: int,
-    decode: Decode,
-    seeds: Seeds,
-    allocate: Allocate,
-    transform: Transform | None,
-    copies: bool = False,
-) -> Sequence[Any]:
-    """Decode now. Without a transform, the samples can become a batch without ever being made."""
-    if not count:
-        return []
-    if transform is None:
-        return Rows(Block(count, decode, allocate, copies))
-    block = Block(count, decode, memory.empty, copies)
-
-    def make(row: int) -> Any:
-        sample = apply(transform, "transform", block.sample(row), seeds, row, block.decoded.records)
-        return with_specs(sample, block.fields)
-
-    return Lazy(make, count)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
-def apply(function: Transform, purpose: str, sample: Any, seeds: Seeds, row: int, of: Any) -> Any:
-    """Call a user's function on a sample. If it fails, a note names the record in `of`."""
-    try:
-        return randomness.call(function, seeds, row, purpose, sample)
-    except Exception as error:
-        error.add_note(f"The {purpose} raised this for {of.place(row)}.")
-        raise
-
-
+register_like(BareRows, list)
 register_like(Row, dict)
 register_like(Sample, dict)
 register_like(Rows, list)

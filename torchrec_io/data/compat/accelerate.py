@@ -19,7 +19,7 @@ def transformers_counts_examples() -> bool:
     return "transformers" in sys.modules and any(calls(_TRAINER + "num_examples"))
 
 
-def accelerate_turn() -> int | None:
+def items_per_worker_turn() -> int | None:
     """Return how many consecutive items Accelerate takes from a worker, or None if any will do.
 
     Accelerate drops the odd samples of a short batch that is not the last, and Trainer ends an

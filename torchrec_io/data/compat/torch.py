@@ -20,8 +20,10 @@ def collate_with(function: Callable[[Any], Any], *kinds: type) -> None:
         default_collate_fn_map.setdefault(kind, lambda batch, **options: function(batch))
 
 
-def collate_without_our_types(samples: Any) -> Any:
-    return collate(samples)
+def collate_without(kind: type, samples: Any) -> Any:
+    """Do what `default_collate` would if nothing were registered for exactly this type."""
+    others = {key: found for key, found in default_collate_fn_map.items() if key is not kind}
+    return collate(samples, collate_fn_map=others)
 
 
 def register_like(kind: type, plain: type) -> None:
@@ -64,7 +66,7 @@ def move_with_ddp(kind: type) -> None:
 
 
 def current_error(where: str) -> Any:
-    """Return what has a DataLoader raise the error being handled, at its batch's turn."""
+    """Wrap the error that is being handled, so that a DataLoader raises it at its batch's turn."""
     return ExceptionWrapper(where=where)
 
 
@@ -72,16 +74,22 @@ def stop_workers(batches: Any) -> None:
     batches._shutdown_workers()
 
 
-def keep_alive(tensor: torch.Tensor, source: object) -> None:
-    """Tie `source` to a tensor's storage, even if that is moved to shared memory."""
-    tensor.untyped_storage()._source = source  # type: ignore[attr-defined]
+def is_unedited(value: Any) -> bool:
+    """Whether a value is a tensor that no operation has changed in place."""
+    return isinstance(value, torch.Tensor) and not (value.is_inference() or value._version)
+
+
+def keep_alive(tensors: list[torch.Tensor], sources: list[Any]) -> None:
+    """Tie each source to a tensor's storage, even if that is moved to shared memory."""
+    for tensor, source in zip(tensors, sources, strict=True):
+        tensor.untyped_storage()._source = source  # type: ignore[attr-defined]
 
 
 # ---- Getting a batch that is already on a device past a DataLoader's `pin_memory=True` ----
 
 
 class _Delivered:
-    """Pinning a CUDA tensor is an error, so this answers `pin_memory=True` itself."""
+    """A container that `pin_memory=True` leaves alone, since pinning a CUDA tensor is an error."""
 
     plain: type
 
@@ -93,7 +101,7 @@ class _Delivered:
 
 
 class _DeliveredTensor(torch.Tensor):
-    """The same, for a tensor whose container cannot answer."""
+    """A tensor that `pin_memory=True` leaves alone, where its container cannot see to that."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

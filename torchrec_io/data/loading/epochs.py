@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -13,29 +14,47 @@ from ...plan.state import Pass
 _SLOTS = 255
 # The columns of row 0: the number of `set` calls, and the epoch that the last one gave.
 _CALLS, _EPOCH = 0, 1
-# The columns of a worker's row: its count of passes, the key of the pass that it is on, whether
+# The columns of a worker's row: its count of passes, the id of the pass that it is on, whether
 # that began with no epoch set, and otherwise the epoch that it began in.
-_PASSES, _PASS_KEY, _BEGAN_UNSET, _BEGAN_IN = range(4)
+_PASSES, _PASS_ID, _BEGAN_UNSET, _BEGAN_IN = range(4)
+
+
+# Shared memory holds a descriptor, so many streams' tables lie in one allocation.
+_TABLES_AT_ONCE = 64
+_spare_tables: dict[int, list[torch.Tensor]] = {}  # By process, since a fork has a copy.
+
+
+def _shared_table(content: Any) -> torch.Tensor:
+    """Return a new table in shared memory, filled with `content`."""
+    spares = _spare_tables.setdefault(os.getpid(), [])
+    if not spares:
+        tables = torch.empty((_TABLES_AT_ONCE, 1 + _SLOTS, 4), dtype=torch.int64, device="cpu")
+        spares += tables.share_memory_().unbind()
+    table = spares.pop()
+    table.numpy()[...] = content
+    return table
 
 
 class Epochs:
     """A shared table: row 0 is for `set_epoch`, and each worker has a row of its own."""
 
     def __init__(self) -> None:
-        self._cells = torch.zeros((1 + _SLOTS, 4), dtype=torch.int64, device="cpu")
-        self._cells.share_memory_()
+        self._cells = _shared_table(0)
         self._owner, self._begun = os.getpid(), 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker that is being spawned shares the table. Any other copy gets one of its own.
+        return vars(self) | ({} if get_spawning_popen() else {"_cells": self._cells.numpy()})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        # A plain pickle or a deep copy has unshared it.
-        self._cells.share_memory_()
+        if not (torch.is_tensor(self._cells) and self._cells.is_shared()):
+            self._cells = _shared_table(self._cells)
 
     def _rows(self) -> Any:
         # Ranks that were forked or spawned from one parent must not share an epoch.
         if self._owner != os.getpid() and get_worker_info() is None:
-            self._cells, self._owner = self._cells.clone(), os.getpid()
-            self._cells.share_memory_()
+            self._cells, self._owner = _shared_table(self._cells), os.getpid()
         return self._cells.numpy()
 
     def _row_of(self, worker: int) -> Any:
@@ -85,9 +104,9 @@ class Epochs:
         own = (True, 0) if epoch is None else (False, epoch)
         is_unset, epoch = next(iter(choices()), own)
         row = self._row_of(worker)
-        row[_PASS_KEY] = 0  # So that nobody takes the last pass's epoch for this one's.
+        row[_PASS_ID] = 0  # So that nobody takes the last pass's epoch for this one's.
         row[_BEGAN_UNSET], row[_BEGAN_IN] = is_unset, epoch
-        row[_PASS_KEY] = this_pass
+        row[_PASS_ID] = this_pass
         if len(choices()) > 1:
             raise RuntimeError("Call set_epoch before iterating, not while workers are starting.")
         return None if is_unset else epoch

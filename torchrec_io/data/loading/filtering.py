@@ -1,12 +1,12 @@
 """The plan of a stream that leaves samples out: by `filter`, or because they cannot be decoded.
 
-Which records make a batch is then known only once they are decoded. So helpers decode and sift
-blocks of records ahead of the plan, and a job is left to transform and batch those that passed.
+Which records make a batch is then known only once they are decoded. So the executor decodes and
+filters blocks of records ahead of the plan, and a job is left to join the rows that were kept.
 A position is the place after the last of them, so it means what it does in any stream.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -14,78 +14,83 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...codec import memory
 from ...codec.interface import Allocate, Array
 from ...errors import TFRecordError
+from ...features.columns import Picks
+from ...features.seeds import Seeds, known_seeds, lazy_seeds, seeds_at
 from ...plan.shuffle_buffer import ShuffleBuffer
+from ...plan.stream import StreamOptions
 from ...records.records import Records, warn_of
-from ...storage.threads import Ahead, Helpers
+from ...storage.threads import Executor, Prefetch, raise_if_stopped
 from .. import bad_samples
-from ..batch.rows import Lazy, Row, Transform, apply, plain, with_specs
-from .job import Job, Plan, fail_with
+from ..batch.rows import Block
+from ..batch.samples import Samples, Transform, call_on_row, pick, transformed
+from .job import Job, Plan, defer_error, raise_deferred
 
 
-class _Passed(NamedTuple):
-    sample: Any
-    position: Any
-    records: Records
-    seeds: Array
+@dataclass(eq=False, slots=True)
+class _Part:
+    """Some samples that were decoded together."""
+
+    block: Block
+    seeds: Seeds
+    positions: Sequence[Any]
+    """The position after each of the records that they were read among."""
+
+
+class _Kept(NamedTuple):
+    """A sample that has passed."""
+
+    part: _Part
     row: int
+    record: int
+    """Where it is in `part.positions`."""
 
 
 @dataclass(eq=False)
-class Sieve(Plan):
-    windows: ShuffleBuffer
-    helpers: Helpers
-    batch_size: int | None
-    drop_last: bool
-    seeds_of: Callable[[Array, Array], Array]
-    decode: Callable[[Records, Array], Sequence[Any]]
-    skips: bool
+class FilterPlan(Plan):
+    buffer: ShuffleBuffer
+    options: StreamOptions
+    executor: Executor
+    seeds_of: Callable[[Records], Seeds]
+    decode: Callable[[Records, Seeds, Allocate], Any]
     filter: Transform | None
     transform: Transform | None
 
     def __post_init__(self) -> None:
-        self._blocks = self._read()
-        self._coming: deque[Ahead[list[_Passed | TFRecordError | None]]] = deque()
-        self._waiting: deque[_Passed] = deque()
-        self._taken: list[_Passed] = []
+        self._blocks = defer_error(self.buffer.blocks())
+        self._coming: deque[Prefetch[list[list[_Kept] | TFRecordError]]] = deque()
+        self._waiting: deque[_Kept] = deque()
+        self._added: list[_Kept] = []
         self._bad_in_a_row = 0
 
     def advance(self) -> bool:
-        wanted = self.batch_size or 1
-        while len(self._waiting) < wanted and self._sift_more():
+        wanted = self.options.batch_size or 1
+        while len(self._waiting) < wanted and self._take_block():
             pass
         count = min(wanted, len(self._waiting))
-        if count == 0 or (count < wanted and self.drop_last):
+        if count == 0 or (count < wanted and self.options.drop_last):
             return False
-        self._taken += [self._waiting.popleft() for _ in range(count)]
-        self.position = self._taken[-1].position
+        self._added += [self._waiting.popleft() for _ in range(count)]
+        last = self._added[-1]
+        self.position = last.part.positions[last.record]
         return True
 
     def is_full(self) -> bool:
-        return self.batch_size is not None or not self._waiting
+        return self.options.batch_size is not None or not self._waiting
 
     def cut(self) -> Job:
-        taken, self._taken = self._taken, []
+        (owners, rows, _), self._added = zip(*self._added, strict=True), []
+        numbers = {part: number for number, part in enumerate(dict.fromkeys(owners))}
+        picks = Picks(np.array(list(map(numbers.get, owners))), np.array(rows))
+        seeds = lazy_seeds(_picked_seeds, [part.seeds for part in numbers], picks)
+        return Job(partial(_join, self.transform), (list(numbers), picks), seeds)
 
-        def samples(allocate: Allocate) -> Sequence[Any]:
-            if self.transform is None:
-                return [each.sample for each in taken]
-            return Lazy(lambda i: _transformed(self.transform, taken[i]), len(taken))
-
-        seeds = np.array([each.seeds[each.row] for each in taken])
-        return Job(samples, lambda: seeds)
-
-    def _read(self) -> Iterator[Callable[[], list[Any]]]:
-        try:
-            for records, positions in self.windows.blocks():
-                yield partial(self._sift, records, positions)
-        except Exception as error:  # It waits for its turn, behind the blocks before it.
-            yield partial(fail_with, error)
-
-    def _sift_more(self) -> bool:
-        for work in islice(self._blocks, 2 * self.helpers.width + 1 - len(self._coming)):
-            self._coming.append(Ahead(work, self.helpers))
+    def _take_block(self) -> bool:
+        """Add the samples that the next block has kept to those waiting, unless there is none."""
+        for block in islice(self._blocks, 2 * self.executor.width + 1 - len(self._coming)):
+            self._coming.append(Prefetch(partial(self._select, block), self.executor))
         if not self._coming:
             return False
         for outcome in self._coming.popleft().result():
@@ -94,51 +99,57 @@ class Sieve(Plan):
                 if self._bad_in_a_row == bad_samples.MAX_RUN:
                     raise bad_samples.too_many(outcome)
                 warn_of("Skipped", outcome)
-                continue
-            self._bad_in_a_row = 0
-            if outcome is not None:
-                self._waiting.append(outcome)
+            else:
+                self._bad_in_a_row = 0
+                self._waiting += outcome
         return True
 
-    def _sift(self, records: Records, positions: Sequence[Any]) -> list[Any]:
-        """Return for each record its sample, its error, or None if the filter refuses it."""
-        seeds = self.seeds_of(records.files, records.numbers)
-        whole = partial(self.decode, records, seeds)
-        samples = bad_samples.attempt(whole) if self.skips else whole()
-        outcomes: list[Any] = []
-        for row, position in enumerate(positions):
-            if isinstance(samples, TFRecordError):
-                one = slice(row, row + 1)
-                single = bad_samples.attempt(partial(self.decode, records[one], seeds[one]))
-                if isinstance(single, TFRecordError):
-                    outcomes.append(single)
-                    continue
-                passed = _Passed(single[0], position, records, seeds, row)
-            else:
-                passed = _Passed(samples[row], position, records, seeds, row)
-            is_kept = self.filter is None or _apply(self.filter, "filter", passed)
-            outcomes.append(passed if is_kept else None)
-        return self._compacted(outcomes, records, seeds)
+    def _select(
+        self, block: tuple[Records, Sequence[Any]] | Exception
+    ) -> list[list[_Kept] | TFRecordError]:
+        """Decode and filter a block. Return runs of kept samples, and each bad sample's error."""
+        raise_if_stopped()
+        records, positions = raise_deferred(block)
+        seeds, everything = self.seeds_of(records), np.arange(len(records))
 
-    def _compacted(self, outcomes: list[Any], records: Records, seeds: Array) -> list[Any]:
-        """If few have passed, decode those again, so that a batch does not hold on to the rest."""
-        rows = [row for row, outcome in enumerate(outcomes) if isinstance(outcome, _Passed)]
-        if 0 < len(rows) <= len(outcomes) // 8:
-            records, seeds = records[np.array(rows)].compacted(), seeds[rows]
-            for i, (row, sample) in enumerate(zip(rows, self.decode(records, seeds), strict=True)):
-                outcomes[row] = _Passed(sample, outcomes[row].position, records, seeds, i)
-        return outcomes
+        def decode(rows: Array) -> _Part:
+            own = seeds_at(seeds, rows)
+            return _Part(self.decode(records[rows], own, memory.empty), own, positions)
 
+        if not self.options.skips:
+            return [self._kept(decode(everything), everything)]
+        return [
+            outcome if isinstance(outcome, TFRecordError) else self._kept(outcome, rows)
+            for rows, outcome in bad_samples.split_at_bad(decode, everything)
+        ]
 
-def _apply(function: Transform, purpose: str, passed: _Passed) -> Any:
-    sample, _, records, seeds, row = passed
-    # A row that nobody has looked at is batched more quickly, so the function gets a dict apart.
-    is_lazy = type(sample) is Row and sample.block is not None
-    sample = sample.block.sample(sample.number) if is_lazy else plain(sample)
-    return apply(function, purpose, sample, lambda: seeds, row, records)
+    def _kept(self, part: _Part, numbers: Array) -> list[_Kept]:
+        block, rows = part.block, []
+        for row in range(len(block)):
+            raise_if_stopped()
+            if self.filter is None or call_on_row(self.filter, "filter", block, part.seeds, row):
+                rows.append(row)
+        records = numbers[rows].tolist()
+        if (
+            0 < len(rows) <= len(block) // 8
+        ):  # Copied, so that a batch does not hold on to the rest.
+            columns = block.columns.take(np.array(rows))
+            part.block = Block(len(rows), lambda _: columns, memory.empty, block.copies)
+            part.seeds, rows = known_seeds(part.seeds()[rows]), list(range(len(rows)))
+        return [_Kept(part, *pair) for pair in zip(rows, records, strict=True)]
 
 
-def _transformed(transform: Any, passed: _Passed) -> Any:
-    fields = getattr(passed.sample, "fields", None)
-    sample = _apply(transform, "transform", passed)
-    return sample if fields is None else with_specs(sample, fields)
+def _join(
+    transform: Transform | None,
+    selection: tuple[list[_Part], Picks],
+    seeds: Seeds,
+    allocate: Allocate,
+) -> Samples:
+    parts, picks = selection
+    return pick([transformed(each.block, transform, each.seeds) for each in parts], picks, allocate)
+
+
+def _picked_seeds(parts: list[Seeds], picks: Picks) -> Array:
+    arrays = [seeds() for seeds in parts]
+    firsts = np.cumsum([0, *map(len, arrays)])
+    return np.concatenate(arrays)[firsts[picks.parts] + picks.rows]  # type: ignore[no-any-return]

@@ -5,42 +5,37 @@ the work, on any thread and several at once.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
-from ...codec import memory
-from ...codec.interface import Allocate, Array
+from ...codec.interface import Allocate
 from ...features.seeds import Seeds
 from ...plan.state import Pass
-from ...storage.threads import Helpers
-from ..batch.rows import Lazy
-from ..randomness import once
+from ...storage.threads import Executor
+from ..batch.samples import Samples
 
-
-class Part(NamedTuple):
-    """A job's records, which can be read in one call with those of the jobs next to it."""
-
-    job_of: "Callable[[list[Any]], Job]"
-    """Gives the job for the `records` of several. Neighbours that can be joined share this."""
-    records: Any
-    size: int
+_T = TypeVar("_T")
 
 
 class Job(NamedTuple):
-    samples: Callable[[Allocate], Sequence[Any]]
-    """Reads, checks and decodes. A sample is transformed when it is taken from the result."""
+    """Some samples to read, check and decode: a batch, or a block of single samples."""
+
+    source: Callable[[Any, Seeds, Allocate], Samples]
+    selection: Any
+    """What `source` is to read: indices, records, or its members' jobs."""
     seeds: Seeds
-    part: Part | None = None
-    """Set if its samples are the same whichever others they are read with."""
+    """Per-sample seeds. The last one seeds the batch."""
+
+    def run(self, allocate: Allocate) -> Samples:
+        """Do the job. A sample is transformed when it is taken from the result."""
+        return self.source(self.selection, self.seeds, allocate)
 
 
 class Plan(ABC):
-    """One worker's way through an epoch. An item is a batch or, without a size, one sample."""
+    """One worker's order for an epoch. An item is a batch or, without a size, one sample."""
 
     position: Any
-    """The place after the last item: nested tuples of numbers, or lists from JSON."""
+    """Where the pass stands after the last item: nested tuples of numbers, or lists from JSON."""
 
     @abstractmethod
     def advance(self) -> bool:
@@ -77,10 +72,10 @@ class Feed(ABC):
 
     @abstractmethod
     def layout(self, workers: int) -> dict[str, Any]:
-        """Return all that a position means nothing without, as JSON-safe values."""
+        """Return the settings that a saved position depends on, as JSON-safe values."""
 
     @abstractmethod
-    def plan(self, this: Pass, position: Any, helpers: Helpers) -> Plan:
+    def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         """Begin a worker's pass at a position, where None is the start."""
 
     def split(self, position: Any, workers: int) -> list[tuple[int, Any]]:
@@ -98,24 +93,19 @@ class Feed(ABC):
         return (worker + 1) % workers, places
 
 
-def interleaved(jobs: list[Job], owners: Sequence[int] | Array) -> Job:
-    """Return one job whose sample i is the next of `jobs[owners[i]]`."""
-    if len(jobs) == 1:
-        return jobs[0]
+def defer_error(items: Iterable[_T]) -> Iterator[_T | Exception]:
+    """Yield the items and then, as one more, any error that ends them.
 
-    def places() -> Array:  # Of each sample, were the jobs' samples laid end to end.
-        return np.argsort(owners, kind="stable").argsort()
-
-    def samples(allocate: Allocate) -> Sequence[Any]:
-        parts = [job.samples(memory.empty) for job in jobs]
-        rows = [(part, row) for part in parts for row in range(len(part))]
-        rows = [rows[place] for place in places().tolist()]
-        return Lazy(lambda i: rows[i][0][rows[i][1]], len(rows))
-
-    all_seeds = [job.seeds for job in jobs]
-    return Job(samples, once(lambda: np.concatenate([seeds() for seeds in all_seeds])[places()]))
+    Whatever reads ahead uses this, so that the good items before an error still arrive.
+    """
+    try:
+        yield from items
+    except Exception as error:
+        yield error
 
 
-def fail_with(error: Exception) -> Any:
-    """Stands in for work that failed, so that its error comes at that work's turn."""
-    raise error
+def raise_deferred(item: _T | Exception) -> _T:
+    """Return an item from `defer_error`, or raise it if it is the error."""
+    if isinstance(item, Exception):
+        raise item
+    return item

@@ -4,7 +4,8 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from itertools import chain, pairwise
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
@@ -17,16 +18,15 @@ from ..iterable import Stream
 from ..mixture import Mixture
 from ..ranks import Ranks
 from ..transfer import gpu
-from ..transfer.device import Transfer, Transfers
+from ..transfer.device import Transfer, transfer_to
 from ..transfer.gpu import Device
-from .job import Feed
-from .map_feed import Sampler
-from .other_ranks import own_position
-from .thread_count import default_threads
-from .threads import Pool
+from ..transfer.tensors import with_tensors
+from .job import Feed, defer_error, raise_deferred
+from .map_feed import DatasetFeed
+from .other_ranks import position_on_this_rank
+from .thread_count import default_threads, foreign_locks
+from .threads import ThreadPool
 from .work import Item, Work
-
-_T = TypeVar("_T")
 
 
 class Loader:
@@ -44,10 +44,10 @@ class Loader:
         seed: Decides the order, and the numbers of `rng()`. It must be the same on all ranks.
         drop_last: Leaves out a last step that is short.
         threads: How many run the jobs: by default this rank's share of the cores, up to 8, or
-            32 for images without a transform. 0 does the work in the loop.
+            32 for images without a transform. A dataset that is not ours gets one, as it may not
+            be thread-safe. 0 does the work in the loop.
         num_workers: Uses worker processes instead, which suits a `transform` that holds the GIL.
-        prefetch: Batches kept ready, besides those being made; or for each worker process. Threads
-            make quick batches in bundles of up to 14 MB, and a bundle then counts as one.
+        prefetch: Batches kept ready, besides those being made; or for each worker process.
         collate_fn: Maps a list of samples to a batch. By default, `Collate()`.
         device: Where batches go. The next one is copied on a side stream while this one trains.
         rank: By default torch.distributed's, or torchrun's.
@@ -91,7 +91,10 @@ class Loader:
             if device is not None and to != own:
                 raise ValueError(f"collate_fn has device={own}, but the Loader has {device}.")
             to = own
-        self._transfers = Transfers(to) if to else None
+            if collate_fn._is_overridden and own.type != "cuda":
+                self._threads = 0  # It makes its own copies, which only CUDA allows in a thread.
+        self._device = to
+        given = collate_fn._schema if isinstance(collate_fn, Collate) else None
 
         self._feed: Feed
         if isinstance(dataset, Mixture) and dataset._is_map_style:
@@ -99,7 +102,7 @@ class Loader:
                 raise ValueError("Give seed to the Mixture.")
             dataset._refuse_own_iter("A Loader")
             ranks = Ranks(rank, world_size)
-            self._feed = dataset._sharded(self.batch_size, drop_last, ranks, balance)
+            self._feed = dataset._sharded(self.batch_size, drop_last, ranks, balance, given)
         elif isinstance(dataset, Stream):
             if shuffle or seed or rank is not None or world_size is not None or balance != "pad":
                 raise ValueError("Give shuffle, seed, rank, world_size and balance to the stream.")
@@ -113,8 +116,8 @@ class Loader:
             raise TypeError("A Loader cannot shard or resume this iterable. Use a DataLoader.")
         else:
             ranks, seed = Ranks(rank, world_size), operator.index(seed)
-            self._feed = Sampler(
-                self.batch_size, drop_last, ranks, balance, dataset, bool(shuffle), seed
+            self._feed = DatasetFeed(
+                self.batch_size, drop_last, ranks, balance, given, dataset, bool(shuffle), seed
             )
         self._tracker = LightningTracker()
         self._epoch_calls = 0
@@ -156,7 +159,7 @@ class Loader:
         if position is not None and "rank" in layout:
             turn, places = position
             passes = [states.Pass(epoch, 0, worker, workers) for worker in range(workers)]
-            own = partial(own_position, self._feed, state["layout"])
+            own = partial(position_on_this_rank, self._feed, state["layout"])
             position = turn, list(map(own, passes, places))
         self._synced_tracker().load(epoch, states.as_lists(position))
 
@@ -171,7 +174,7 @@ class Loader:
         tracker, workers = self._synced_tracker(), self._workers or 1
         if (loop := tracker.begin()) is None:
             return
-        transfer = self._transfers.current() if self._transfers else None
+        transfer = transfer_to(self._device) if self._device else None
         collate: Any = self._collate
         work = Work(
             self._feed,
@@ -183,58 +186,42 @@ class Loader:
         )
         with ExitStack() as stack:
             stack.callback(tracker.leave, loop)
-            for (batch, worker, place, seeds), is_last in self._start(work, transfer, stack):
-                if transfer:
-                    batch = transfer.receive(batch)
+            # Each item waits for the next, which shows whether it is the last. The next one's copy
+            # to the device thus begins just before this one is yielded.
+            items = defer_error(self._start(work, transfer, stack))
+            for item, following in pairwise(chain(items, [None])):
+                assert item is not None
+                worker, position, seeds, batch = raise_deferred(item)
+                batch = transfer.receive(batch) if transfer else with_tensors(batch)
                 if work.defers_transform:
                     batch = collate._destination.finish(batch, seeds)
-                advance(loop, self._feed.merge(loop.position, worker, place, workers))
-                if is_last:
+                advance(loop, self._feed.merge(loop.position, worker, position, workers))
+                if following is None:
                     tracker.finish(loop)
                 yield batch
             tracker.finish(loop)  # It may have had no batches.
 
-    def _start(
-        self, work: Work, transfer: Transfer | None, stack: ExitStack
-    ) -> Iterator[tuple[Item, bool]]:
-        """Set the jobs and the transfer going, until `stack` is closed."""
-        threads = default_threads(self.dataset) if self._threads is None else self._threads
-        start = partial(gpu.choose, gpu.chosen())
-        sender = Pool(1, start)
+    def _start(self, work: Work, transfer: Transfer | None, stack: ExitStack) -> Iterator[Item]:
+        """Set the jobs going, until `stack` is closed, and send each item that they give."""
+        setup = gpu.thread_setup(transfer.device if transfer else None)
         if self._workers:
+            # One thread copies the workers' batches into pinned memory.
+            pool = ThreadPool(1 if transfer and self._threads != 0 else 0, setup)
             items = work.in_workers(self._prefetch, stack)
-            stack.callback(sender.close)
+            stack.callback(pool.close)
+            if transfer:
+                jobs = (partial(_changed, transfer.stage, item) for item in items)
+                items = pool.map(jobs, 1) if pool.width else map(operator.call, jobs)
         else:
-            stack.callback(sender.close)
-            pool = Pool(threads, start)
-            stack.callback(pool.close)  # First, since the sender may be waiting for it.
-            items = work.in_threads(pool if threads else None, self._prefetch, transfer)
-        if transfer is None:
-            return _marking_last(items)
-
-        def send(item: Item, is_last: bool = False) -> tuple[Item, bool]:
-            staged = transfer.stage(item.content) if self._workers else item.content
-            return item._replace(content=transfer.send(staged)), is_last
-
-        if not (threads or self._workers):
-            return _marking_last(send(item)[0] for item in items)
-        # One at a time, so that the device holds only this batch and the next.
-        return sender.map(
-            (partial(send, *marked) for marked in _marking_last(items)), depth=1, pauses=False
-        )
+            is_default = self._threads is None
+            pool = ThreadPool(
+                default_threads(self.dataset) if is_default else self._threads or 0, setup
+            )
+            stack.callback(pool.close)
+            locks = foreign_locks(self.dataset) if is_default else []
+            items = work.in_threads(pool, self._prefetch, transfer, locks)
+        return map(partial(_changed, transfer.send), items) if transfer else items
 
 
-def _marking_last(items: Iterator[_T]) -> Iterator[tuple[_T, bool]]:
-    """Yield each item, and whether it is the last."""
-    held: list[_T] = []
-    try:
-        for item in items:
-            held.append(item)
-            if len(held) > 1:
-                yield held.pop(0), False
-    except Exception:
-        if held:  # A bad batch must not take the good one before it along.
-            yield held.pop(), False
-        raise
-    if held:
-        yield held.pop(), True
+def _changed(change: Callable[[Any], Any], item: Item) -> Item:
+    return Item(*item[:-1], change(item.content))

@@ -1,33 +1,38 @@
 """Map-style data as feeds: one order an epoch, of which each rank takes its share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ...codec.interface import Allocate, Array
-from ...features.seeds import hashed
+from ...features.fields import Schema
+from ...features.seeds import Seeds, hashed, known_seeds, seeds_at
 from ...plan import blending, order
 from ...plan.sharding import Balance, Share
 from ...plan.state import Pass
-from ...storage.threads import Helpers
-from .. import indexed
-from ..randomness import once
+from ...storage.threads import Executor
+from .. import wrappers
+from ..batch.samples import Samples, interleave
 from ..ranks import Ranks
-from .job import Feed, Job, Part, Plan, interleaved
+from .job import Feed, Job, Plan
 
 _ORDER_AT_ONCE = 1 << 14
 
-_Jobs: TypeAlias = Callable[[slice], Job]
-"""Gives the job for any part of some positions, whose order was worked out together."""
+
+class _Step(NamedTuple):
+    """One item of a worker's pass."""
+
+    selection: Array
+    seeds: Array
+    position: int
 
 
 @dataclass
-class _Numbered(Feed):
-    """A position is the number of samples that all ranks together have had.
+class _MapFeed(Feed):
+    """A feed whose position is the number of samples that all ranks together have had.
 
     Worker w makes the steps whose number is w modulo the number of workers.
     """
@@ -36,16 +41,23 @@ class _Numbered(Feed):
     drop_last: bool
     ranks: Ranks
     balance: Balance
+    given: Schema | None
+    """The `features` of the Loader's `Collate`."""
     singles_a_job: ClassVar[int] = 1
 
     @abstractmethod
     def _total(self) -> int: ...
 
     @abstractmethod
-    def _steps_at_once(self, share: Share, workers: int) -> int: ...
+    def _steps_at_once(self, share: Share, workers: int) -> int:
+        """Return for how many steps to work out the order together."""
 
     @abstractmethod
-    def _jobs(self, positions: Array, this: Pass) -> _Jobs: ...
+    def _order(self, positions: Array, this: Pass) -> tuple[Array, Array]:
+        """Return what `read` takes for each of these positions, and each sample's seed."""
+
+    @abstractmethod
+    def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples: ...
 
     @property
     def share(self) -> Share:
@@ -56,8 +68,8 @@ class _Numbered(Feed):
         whole, rest = divmod(self._total(), share.stride)
         return whole + share.steps(rest)
 
-    def plan(self, this: Pass, position: Any, helpers: Helpers) -> Plan:
-        return _NumberedPlan(self._steps(this, position or 0), self)
+    def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
+        return _MapPlan(self._steps(this, position or 0), self)
 
     def split(self, position: Any, workers: int) -> list[tuple[int, Any]]:
         step = -(-(position or 0) // self.share.stride)
@@ -66,51 +78,48 @@ class _Numbered(Feed):
     def merge(self, position: Any, worker: int, place: Any, workers: int) -> Any:
         return place
 
-    def _steps(self, this: Pass, done: int) -> Iterator[tuple[_Jobs, slice, int]]:
-        """Yield what makes each of a worker's steps, and the position after it."""
+    def _steps(self, this: Pass, done: int) -> Iterator[_Step]:
         share, total = self.share, self._total()
+        stride = share.stride
         for block in share.positions(done, total, self._steps_at_once(share, this.workers)):
-            step = -(-done // share.stride)
+            step = -(-done // stride)
             first = (this.worker - step) % this.workers
             own, size = block[first :: this.workers], block.shape[1]
             if len(own):
-                jobs = self._jobs(own.ravel(), this)
+                selection, seeds = self._order(own.ravel(), this)
                 for i in range(len(own)):
-                    after = done + (first + i * this.workers + 1) * share.stride
-                    yield jobs, slice(i * size, (i + 1) * size), min(after, total)
-            done += len(block) * share.stride
+                    rows = slice(i * size, (i + 1) * size)
+                    after = done + (first + i * this.workers + 1) * stride
+                    yield _Step(selection[rows], seeds[rows], min(after, total))
+            done += len(block) * stride
 
 
-class _NumberedPlan(Plan):
-    def __init__(self, steps: Iterator[tuple[_Jobs, slice, int]], feed: _Numbered) -> None:
-        self._steps, self._room = steps, 1 if feed.batch_size else feed.singles_a_job
-        self._parts: list[tuple[_Jobs, slice]] = []
-        self._count = 0
+class _MapPlan(Plan):
+    def __init__(self, steps: Iterator[_Step], feed: _MapFeed) -> None:
+        self._steps, self._feed = steps, feed
+        self._added: list[_Step] = []
 
     def advance(self) -> bool:
         if (step := next(self._steps, None)) is None:
             return False
-        jobs, rows, self.position = step
-        if self._parts and self._parts[-1][0] is jobs:
-            rows = slice(self._parts.pop()[1].start, rows.stop)
-        self._parts.append((jobs, rows))
-        self._count += 1
+        self._added.append(step)
+        self.position = step.position
         return True
 
     def is_full(self) -> bool:
-        return self._count >= self._room
+        return self._feed.batch_size is not None or len(self._added) >= self._feed.singles_a_job
 
     def cut(self) -> Job:
-        parts, self._parts, self._count = self._parts, [], 0
-        jobs = [make(rows) for make, rows in parts]
-        if len(jobs) == 1:
-            return jobs[0]
-        sizes = [rows.stop - rows.start for _, rows in parts]
-        return interleaved(jobs, np.arange(len(jobs)).repeat(sizes))
+        steps, self._added = self._added, []
+        selection, seeds, _ = steps[0]
+        if len(steps) > 1:
+            selection = np.concatenate([step.selection for step in steps])
+            seeds = np.concatenate([step.seeds for step in steps])
+        return Job(self._feed.read, selection, known_seeds(seeds))
 
 
 @dataclass
-class Sampler(_Numbered):
+class DatasetFeed(_MapFeed):
     """One dataset, in order or in one permutation an epoch."""
 
     dataset: Any
@@ -129,29 +138,20 @@ class Sampler(_Numbered):
     def _steps_at_once(self, share: Share, workers: int) -> int:
         return workers * max(1, _ORDER_AT_ONCE // share.batch_size)
 
-    def _jobs(self, positions: Array, this: Pass) -> _Jobs:
+    def _order(self, positions: Array, this: Pass) -> tuple[Array, Array]:
         indices = positions
         if self.shuffle:
-            key = order.hash64("order", self.seed, this.epoch)
-            indices = order.permute(positions, len(self.dataset), key)
-        key = order.hash64("samples", self.seed, this.epoch)
-        job_of = partial(_job, indexed.fetcher(self.dataset, indices), indices, key)
-        if not (self.batch_size and indexed.reads_batches_together(self.dataset)):
-            return job_of
+            seed = order.hash64("order", self.seed, this.epoch)
+            indices = order.permute(positions, len(self.dataset), seed)
+        return indices, hashed(indices, order.hash64("samples", self.seed, this.epoch))
 
-        def joined(rows: list[slice]) -> Job:
-            return job_of(slice(rows[0].start, rows[-1].stop))
-
-        def as_part(rows: slice) -> Job:
-            samples, seeds, _ = job_of(rows)
-            return Job(samples, seeds, Part(joined, rows, rows.stop - rows.start))
-
-        return as_part
+    def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
+        return wrappers.read(self.dataset, self.given, selection, seeds, allocate)
 
 
 @dataclass
-class Blender(_Numbered):
-    """Several datasets, by weight."""
+class BlendFeed(_MapFeed):
+    """Several datasets, mixed by weight. A sample is selected by its member and its index."""
 
     datasets: list[Any]
     weights: list[float]
@@ -163,8 +163,8 @@ class Blender(_Numbered):
 
     def __post_init__(self) -> None:
         self._sizes = list(map(len, self.datasets))
-        key = order.hash64("mixture", self.seed)
-        self._blend = blending.Blend(self._sizes, self.weights, self.stop, key)
+        seed = order.hash64("mixture", self.seed)
+        self._blend = blending.Blend(self._sizes, self.weights, self.stop, seed)
         self._data: list[str] = []
 
     def length(self, workers: int) -> int:
@@ -184,38 +184,26 @@ class Blender(_Numbered):
     def _steps_at_once(self, share: Share, workers: int) -> int:
         return max(1, _ORDER_AT_ONCE // share.stride)  # The others' positions are worked out too.
 
-    def _jobs(self, positions: Array, this: Pass) -> _Jobs:
+    def _order(self, positions: Array, this: Pass) -> tuple[Array, Array]:
         first = int(positions.min())
         members, counts = self._blend.stretch(first, int(positions.max()) + 1)
         members, counts = members[positions - first], counts[positions - first]
-        ranks, makers = np.empty_like(members), {}  # Each sample's place among its member's.
+        indices, seeds = np.empty_like(counts), np.empty(len(counts), np.uint64)
         for member in np.unique(members).tolist():
             own = members == member
-            key = order.hash64("laps", self.seed, this.epoch, this.repeat, this.salt, member)
-            indices = blending.in_laps(counts[own], self._sizes[member], key)
-            ranks[own] = np.arange(len(indices))
+            seed = order.hash64("laps", self.seed, this.epoch, this.repeat, this.salt, member)
+            indices[own] = blending.in_laps(counts[own], self._sizes[member], seed)
             # A count stands for a lap and an index, so it decides the sample's random numbers.
-            fetch = indexed.fetcher(self.datasets[member], indices)
-            makers[member] = partial(_job, fetch, counts[own], key)
+            seeds[own] = hashed(counts[own], seed)
+        return np.stack([members, indices], axis=1), seeds
 
-        def job(rows: slice) -> Job:
-            present, firsts, owners, sizes = np.unique(
-                members[rows], return_index=True, return_inverse=True, return_counts=True
-            )
-            parts = zip(present.tolist(), ranks[rows][firsts].tolist(), sizes.tolist(), strict=True)
-            return interleaved([makers[m](slice(at, at + size)) for m, at, size in parts], owners)
+    def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
+        def read_member(member: int, places: Array, allocate: Allocate) -> Samples:
+            dataset, indices = self.datasets[member], selection[places, 1]
+            return wrappers.read(dataset, self.given, indices, seeds_at(seeds, places), allocate)
 
-        return job
-
-
-def _job(fetch: indexed.Fetch, numbers: Array, key: int, rows: slice) -> Job:
-    seeds = once(lambda: hashed(numbers[rows], key))
-
-    def samples(allocate: Allocate) -> Sequence[Any]:
-        return fetch(rows, seeds, allocate)
-
-    return Job(samples, seeds)
+        return interleave(selection[:, 0], read_member, allocate)
 
 
 def _digest(dataset: Any) -> str:
-    return f"{order.hash64(indexed.identity(dataset)):016x}"
+    return f"{order.hash64(wrappers.identity(dataset)):016x}"

@@ -8,11 +8,11 @@ from typing import Any
 
 from ...plan.shuffle_buffer import Mark, Position
 from ...plan.state import Pass
-from ...storage.threads import NO_HELPERS
+from ...storage.threads import Executor
 from .job import Feed
 
 
-def own_position(feed: Feed, saved: Mapping[str, Any], this: Pass, position: Any) -> Any:
+def position_on_this_rank(feed: Feed, saved: Mapping[str, Any], this: Pass, position: Any) -> Any:
     """Return this rank's equivalent of `position`, which a worker saved with layout `saved`."""
     if position is None or _ranks(saved) == _ranks(feed.layout(this.workers)):
         return position
@@ -25,7 +25,7 @@ def own_position(feed: Feed, saved: Mapping[str, Any], this: Pass, position: Any
     if all(map(_stays_in_step, saved.get("streams", ()))):
         return _as_counts(saved, position)
     # A mixture's members run out at different draws on each rank, so replay the draws.
-    plan, own = feed.plan(this, None, NO_HELPERS), None
+    plan, own = feed.plan(this, None, Executor()), None
     while (own is None or _items_yielded(own) < _items_yielded(position)) and plan.advance():
         own = plan.position
         if plan.is_full():

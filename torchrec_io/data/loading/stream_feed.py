@@ -1,149 +1,214 @@
-"""A stream as a feed."""
+"""A `TFRecordStream` as a feed."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
+
+import numpy as np
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array, Check
-from ...features.seeds import Seeds, hashed
+from ...features.seeds import Seeds, hashed, lazy_seeds, seeds_at
 from ...plan import order
-from ...plan.shuffle_buffer import ShuffleBuffer
+from ...plan.sharding import Share
+from ...plan.shuffle_buffer import BLOCK_RECORDS, Route, ShuffleBuffer
 from ...plan.state import Pass
-from ...plan.stream import Router
+from ...plan.stream import StreamOptions, route
+from ...records.cursor import Shards
+from ...records.index.find import Indexer
+from ...records.index.format import Index
 from ...records.records import Records
-from ...storage.threads import NO_HELPERS, Ahead, Helpers
+from ...records.source import ShardFiles
+from ...storage.discovery.patterns import Selection
+from ...storage.threads import Executor, Prefetch
 from .. import bad_samples
 from ..batch.maker import SampleMaker
-from ..batch.rows import Transform
-from ..randomness import once
-from .filtering import Sieve
-from .job import Feed, Job, Part, Plan
+from ..batch.samples import Samples, Transform
+from ..ranks import Ranks
+from .filtering import FilterPlan
+from .job import Feed, Job, Plan
 
-
-class _Transforming(Protocol):
-    """The stream, whose transform the user may replace at any time."""
-
-    transform: Transform | None
+_STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
+_DECODED_BLOCK_BYTES = 1 << 23
+_MIN_BLOCK_RECORDS = 64
 
 
 @dataclass
 class StreamFeed(Feed):
-    stream: _Transforming
-    router: Router
+    """Gives each worker of each rank its route through the shards, and decodes what it reads."""
+
+    options: StreamOptions
+    selection: Selection
+    indexer: Indexer
+    ranks: Ranks
     maker: SampleMaker
     filter: Transform | None
+    stream: Any = None
+    """Has the `transform`, which the user may replace at any time."""
+    indexes: dict[bool, list[Index] | None] = field(default_factory=dict)
+    """The indexes found so far, by whether the cache's were allowed. Copies of a feed share it."""
 
     def __post_init__(self) -> None:
-        self.batch_size = self.router.batch_size
+        self.batch_size = self.options.batch_size
+
+    @property
+    def share(self) -> Share:
+        # With a filter, counts do not tell where batches end.
+        drop_last = self.options.drop_last and self.filter is None
+        return Share(*self.ranks.resolve(), self.batch_size or 1, self.options.balance, drop_last)
 
     def length(self, workers: int) -> int:
-        return self.router.steps()
+        if self.filter is not None:
+            raise TypeError("A stream with a filter has no length.")
+        if (counts := self._known_counts()) is None:
+            raise TypeError(
+                "This stream's length is not known without reading it. Run build_index on its "
+                "files first."
+            )
+        return self.share.steps(sum(b - a for _, a, b in self.selection.bounded(counts)))
+
+    def counts(self, workers: int) -> list[int] | None:
+        """Return the shards' counts if records are to be split by them, and None to split files."""
+        if self.share.world_size == 1:
+            return self._known_counts() if self.batch_size and workers > 1 else None
+        if self.selection.counts is None and not self._found_indexes():
+            self.indexes[True] = self.indexer.ensure()
+        return self._known_counts()
+
+    def _known_counts(self) -> list[int] | None:
+        if self.selection.counts is not None:
+            return self.selection.counts
+        if not (indexes := self._found_indexes()):
+            cached = self._may_use_cache()
+            indexes = self.indexes[cached] = self.indexer.find(cached=cached)
+        return [index.header.records for index in indexes] if indexes else None
+
+    def _may_use_cache(self) -> bool:
+        # Counts change how one rank's workers split batches, which the cache must never decide.
+        return self.batch_size is None or self.share.world_size > 1
+
+    def _found_indexes(self) -> list[Index] | None:
+        return self.indexes.get(False) or self.indexes.get(self._may_use_cache())
 
     def layout(self, workers: int) -> dict[str, Any]:
-        return self.router.layout(workers)
+        shards, spans, _ = self.selection
+        files = [(shard.location.basename, shard.size) for shard in shards]
+        saved = "shuffle", "seed", "buffer_size", "buffer_bytes", "interleave", "on_error"
+        return {
+            "data": f"{order.hash64(files, list(map(tuple, spans))):016x}",
+            **self.share._asdict(),
+            "batch_size": self.batch_size,
+            "workers": workers,
+            "indexed": self.counts(workers) is not None,
+            **{name: getattr(self.options, name) for name in saved},
+            **({} if self.filter is None else {"filter": True}),
+        }
 
-    def plan(self, this: Pass, position: Any, helpers: Helpers) -> Plan:
-        router, keep, transform = self.router, self.filter, self.stream.transform
-        must_keep_step = router.share.must_keep_step
-        if keep and must_keep_step and not this.is_endless:
+    def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
+        options, share = self.options, self.share
+        if self.filter is not None and share.must_keep_step and not this.is_endless:
             raise ValueError(
                 "With filter=, ranks would take different numbers of steps, and training would "
                 'hang. Read the stream through Mixture([stream], [1], stop="never"), or pass '
                 'balance="none" if the ranks need not stay in step.'
             )
-        windows = router.windows(this, position, helpers)
-        key = order.hash64("samples", router.seed, this.epoch, this.repeat, this.salt)
-        seeds_of = partial(_seeds_of, key)
-        meets_bad_values = router.skips and self.maker.can_be_undecodable
-        if keep or (meets_bad_values and not must_keep_step):
-            return Sieve(
-                windows,
-                helpers,
-                self.batch_size,
-                router.drop_last,
-                seeds_of,
-                lambda records, seeds: self._samples(records, lambda: seeds, memory.empty, None),
-                router.skips,
-                keep,
-                transform,
-            )
-        samples = self._transformed
-        if meets_bad_values:
-            samples = partial(self._in_step, Ahead(partial(router.stand_ins, this), NO_HELPERS))
-        has_parts = self.maker.reads_batches_together and not (meets_bad_values or transform)
-        return _StreamPlan(windows, self.batch_size, router.drop_last, seeds_of, samples, has_parts)
+        own = route(options, self.selection, self.counts(this.workers), share, this)
+        buffer = self._open(own, position, executor)
+        seed = order.hash64("samples", options.seed, this.epoch, this.repeat, this.salt)
+        seeds_of, transform = partial(_seeds_of, seed), self.stream.transform
+        skips_values = options.skips and self.maker.can_be_undecodable
+        if self.filter is not None or (skips_values and not share.must_keep_step):
+            decode = partial(self._read, None)
+            return FilterPlan(buffer, options, executor, seeds_of, decode, self.filter, transform)
+        read = partial(self._read, transform)
+        if skips_values:
+            stand_ins = Prefetch(partial(self._stand_ins, own), Executor())
+            read = partial(_read_in_step, read, stand_ins)
+        return _StreamPlan(buffer, options, seeds_of, read)
 
-    def _samples(
-        self, records: Records, seeds: Seeds, allocate: Allocate, transform: Transform | None
-    ) -> Sequence[Any]:
-        if self.router.verify and not self.router.skips:  # A skipping cursor has checked them.
+    def _open(self, route: Route, position: Any, executor: Executor) -> ShuffleBuffer:
+        options, sources = self.options, self.selection.shards
+        shards = Shards(
+            self.selection,
+            [source.name for source in sources],
+            self._found_indexes(),
+            options.max_record_bytes,
+            options.skips,
+            options.verify,
+            ShardFiles(sources, {}, "never"),
+        )
+        # A block is bounded by the bytes that it holds once decoded, and by the size of a batch.
+        most = min(BLOCK_RECORDS, _DECODED_BLOCK_BYTES // max(self.maker.decoded_bytes, 1) or 1)
+        block_records = min(most, max(self.batch_size or most, _MIN_BLOCK_RECORDS))
+        return ShuffleBuffer(shards, route, position, executor, block_records)
+
+    def _stand_ins(self, own: Route) -> Records:
+        """Return the first of a worker's records, to repeat in place of ones that are bad."""
+        first = Route(own.spares, 1, _STAND_INS, _STAND_IN_BYTES, None, None, [], repeats=False)
+        buffer = self._open(first, None, Executor())
+        while buffer.advance(1) and buffer.position.handed_out:  # To the end of one window.
+            pass
+        return buffer.cut()
+
+    def _read(
+        self, transform: Transform | None, records: Records, seeds: Seeds, allocate: Allocate
+    ) -> Samples:
+        if self.options.verify and not self.options.skips:  # A skipping cursor has checked them.
             records.pending = Check.PAYLOADS
         return self.maker.samples(records, seeds, allocate, transform, self.batch_size is None)
-
-    def _transformed(self, records: Records, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
-        return self._samples(records, seeds, allocate, self.stream.transform)
-
-    def _in_step(
-        self, stand_ins: Ahead[Records], records: Records, seeds: Seeds, allocate: Allocate
-    ) -> Sequence[Any]:
-        """Repeat a sound record for each bad one. The bad one's key decides which."""
-
-        def choices(row: int) -> Iterator[Callable[[], Sequence[Any]]]:
-            one = partial(self._transformed, seeds=lambda: seeds()[[row]], allocate=memory.empty)
-            yield partial(one, records[row : row + 1])
-            others = stand_ins.result()
-            for other in order.shuffled(len(others), int(seeds()[row])).tolist():
-                yield partial(one, others[other : other + 1])
-
-        whole = partial(self._transformed, records, seeds, allocate)
-        return bad_samples.replacing(whole, choices, len(records), "Skipped")
 
 
 @dataclass(eq=False)
 class _StreamPlan(Plan):
-    windows: ShuffleBuffer
-    batch_size: int | None
-    drop_last: bool
-    seeds_of: Callable[[Array, Array], Array]
-    samples: Callable[[Records, Seeds, Allocate], Sequence[Any]]
-    has_parts: bool
+    buffer: ShuffleBuffer
+    options: StreamOptions
+    seeds_of: Callable[[Records], Seeds]
+    read: Callable[[Records, Seeds, Allocate], Samples]
 
     def advance(self) -> bool:
-        wanted = self.batch_size or 1
-        count = self.windows.advance(wanted)
-        if count == 0 or (count < wanted and self.drop_last):
+        wanted = self.options.batch_size or 1
+        count = self.buffer.advance(wanted)
+        if count == 0 or (count < wanted and self.options.drop_last):
             return False
-        self.position = self.windows.position
+        self.position = self.buffer.position
         return True
 
     def is_full(self) -> bool:
-        return self.batch_size is not None or self.windows.is_full
+        return self.options.batch_size is not None or self.buffer.is_full
 
     def cut(self) -> Job:
-        records = self.windows.cut()
-        samples, seeds, _ = self._job(records)
-        part = (
-            Part(self._joined, records, len(records))
-            if self.has_parts and self.batch_size
-            else None
-        )
-        return Job(samples, seeds, part)
+        records = self.buffer.cut()
+        return Job(self.read, records, self.seeds_of(records))
 
     def jobs(self) -> Iterator[tuple[Job, Sequence[Any]]]:
-        if self.batch_size is not None:
+        if self.options.batch_size is not None:
             return super().jobs()
-        return ((self._job(records), positions) for records, positions in self.windows.blocks())
-
-    def _joined(self, parts: list[Records]) -> Job:
-        return self._job(Records.join(parts))
-
-    def _job(self, records: Records) -> Job:
-        # Seeds outlive their job. They must not keep its buffer from being reused while it is hot.
-        seeds = once(partial(self.seeds_of, records.files, records.numbers))
-        return Job(partial(self.samples, records, seeds), seeds)
+        blocks = self.buffer.blocks()  # Much quicker than advancing by one sample at a time.
+        return ((Job(self.read, each, self.seeds_of(each)), after) for each, after in blocks)
 
 
-def _seeds_of(key: int, files: Array, numbers: Array) -> Array:
-    return hashed(files << 40 | numbers, key)
+def _read_in_step(
+    read: Callable[[Records, Seeds, Allocate], Samples],
+    spares: Prefetch[Records],
+    records: Records,
+    seeds: Seeds,
+    allocate: Allocate,
+) -> Samples:
+    """Read records, and repeat a sound one for each bad one. The bad one's seed decides which."""
+
+    def stand_ins(row: int) -> Iterator[Callable[[], Samples]]:
+        others, own_seed = spares.result(), seeds_at(seeds, np.array([row]))
+        for other in order.shuffled(len(others), int(seeds()[row])).tolist():
+            yield partial(read, others[other : other + 1], own_seed, memory.empty)
+
+    def read_rows(rows: Array) -> Samples:
+        return read(records[rows], seeds_at(seeds, rows), allocate)
+
+    return bad_samples.replacing(read_rows, stand_ins, len(records), "Skipped", allocate)
+
+
+def _seeds_of(seed: int, records: Records) -> Seeds:
+    # Seeds outlive their job, so they must not keep its buffer from being reused while it is hot.
+    files, numbers = records.files, records.numbers
+    return lazy_seeds(lambda: hashed(files << 40 | numbers, seed))

@@ -4,31 +4,57 @@ If Python takes 1/n of a job's time, n threads keep the GIL busy and more would 
 docs/performance.md works n out for each workload.
 """
 
-import os
+import threading
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import Subset
-
-from ...storage.threads import cpu_count
+from .. import wrappers
 from ..indexed import Indexed
 from ..mixture import Mixture
 from ..stream import TFRecordStream
+from .cores import cores_of_this_rank
 
 _FOR_IMAGES, _FOR_OTHERS = 32, 8
+
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By a dataset's id.
 
 
 def default_threads(data: Any) -> int:
     """Return this rank's share of the cores, up to the number that the GIL leaves room for."""
-    share = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(share, _FOR_IMAGES if _mostly_decodes_images(data) else _FOR_OTHERS))
+    datasets = list(_datasets(data))
+    if any(map(_is_foreign, datasets)):
+        return 1
+    return min(
+        cores_of_this_rank(), _FOR_IMAGES if all(map(_decodes_images, datasets)) else _FOR_OTHERS
+    )
 
 
-def _mostly_decodes_images(data: Any) -> bool:
-    if isinstance(data, Subset):
-        return _mostly_decodes_images(data.dataset)
+def foreign_locks(data: Any) -> list[Any]:
+    """Return a lock for each dataset that is not ours, and so may not be safe to call in threads.
+
+    Two loops may be open on one dataset, so all get the same locks, in the same order.
+    """
+    ids = sorted({id(dataset) for dataset in _datasets(data) if _is_foreign(dataset)})
+    return [_locks.setdefault(each, threading.RLock()) for each in ids]
+
+
+def _datasets(data: Any) -> Iterator[Any]:
     if isinstance(data, Mixture):
-        return all(map(_mostly_decodes_images, data._streams))
-    if not isinstance(data, Indexed | TFRecordStream) or data.transform is not None:
+        for member in data._streams:
+            yield from _datasets(member)
+    else:
+        yield from wrappers.leaves(data)
+
+
+def _is_foreign(dataset: Any) -> bool:
+    return not (isinstance(dataset, TFRecordStream) or wrappers.is_ours(dataset))
+
+
+def _decodes_images(dataset: Indexed | TFRecordStream) -> bool:
+    """Whether a job spends most of its time on images, which needs no GIL."""
+    if dataset.transform is not None:
         return False
-    fields = data._fields() if isinstance(data, Indexed) else data._maker.fields
-    return any(field.spec._is_image for field in fields)
+    if isinstance(dataset, TFRecordStream):
+        return any(spec._is_image for spec in dataset._maker.specs)
+    return any(field.spec._is_image for field in dataset._schema.fields)

@@ -1,11 +1,11 @@
-"""A Loader's jobs, and the threads or worker processes that run them."""
+"""Running a Loader's jobs, in threads or in worker processes, up to the copy to a device."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,20 +13,21 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ...codec import memory
 from ...codec.interface import Allocate
-from ...features.seeds import Seeds
+from ...features.seeds import Seeds, seeds_at
 from ...plan import order
 from ...plan.state import Pass, as_tuples
-from ...storage.threads import NO_HELPERS, Helpers
+from ...storage.threads import Executor
 from .. import randomness
 from ..batch import batcher
 from ..batch.collate import Collate
-from ..batch.rows import made, realised
-from ..compat import torch as torch_compat
-from ..transfer import workers as handoff
+from ..batch.rows import as_sample
+from ..batch.samples import as_list
+from ..compat.torch import stop_workers
+from ..transfer import workers
 from ..transfer.device import Transfer
-from .bundles import Bundler, Planned, batched_together
-from .job import Feed, Job, fail_with
-from .threads import Pool, interrupts_held
+from ..transfer.tensors import with_tensors
+from .job import Feed, Job, defer_error, raise_deferred
+from .threads import ThreadPool, keeping_interrupt
 
 _inherited: list[Any] = []  # A fork must not even finalise its parent's workers.
 
@@ -34,12 +35,11 @@ _inherited: list[Any] = []  # A fork must not even finalise its parent's workers
 class Item(NamedTuple):
     """A batch, or a single sample, on its way to the loop."""
 
-    content: Any
     worker: int
-    place: Any
-    """That worker's position after it."""
-    seeds: Seeds
-    """The last of them is its own."""
+    position: Any
+    """That worker's position after this item."""
+    seeds: Seeds | None
+    content: Any
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Work(IterableDataset[Any]):
     starts: list[tuple[int, Any]]
     """Each worker and its position, in the order in which they are asked."""
     feed_collates: bool
+    """Whether the stream makes its own batches, which are then what `collate_fn` is given."""
     collate_fn: Any
     has_device: bool
 
@@ -60,30 +61,39 @@ class Work(IterableDataset[Any]):
         self.defers_transform = self.has_device and self._has_plain_collate
         """Whether `Collate`'s transform is left for the device."""
 
-    def in_threads(self, pool: Pool | None, prefetch: int, to: Transfer | None) -> Iterator[Item]:
-        """Without a pool, the work is done by whoever asks for an item."""
-        allocate, bundler = to.allocate if to else memory.empty, Bundler()
+    def in_threads(
+        self, pool: ThreadPool, prefetch: int, transfer: Transfer | None, locks: Sequence[Any]
+    ) -> Iterator[Item]:
+        """Yield the items, staged for any transfer. A job runs with all of `locks` held."""
+        allocate = transfer.allocate if transfer else memory.empty
+        finish = transfer.stage if transfer else with_tensors
 
-        def items(bundle: list[Planned]) -> Iterator[Item]:
-            for number, item in enumerate(self._bundled_items(bundle, allocate)):
-                if pool and not number:
-                    bundler.weigh(item.content, items_a_job=len(bundle[0][1]))
-                yield item._replace(content=to.stage(item.content)) if to else item
+        def items(job: Job, positions: Sequence[Any]) -> Iterator[Item]:
+            for position, (seeds, content) in zip(positions, self._run(job, allocate), strict=True):
+                yield Item(0, position, seeds, finish(content))
 
-        if pool is None:
-            return chain.from_iterable(items([job]) for job in self._plan(0, NO_HELPERS))
-        tasks = (
-            partial(bundler.run, lambda bundle: _until_error(items(bundle)), bundle)
-            for bundle in bundler.bundles(self._plan(0, pool.helpers))
+        def all_items(job: Job, positions: Sequence[Any]) -> list[Item | Exception]:
+            if not locks:
+                return list(defer_error(items(job, positions)))
+            with ExitStack() as held:
+                for lock in locks:
+                    held.enter_context(lock)
+                return list(defer_error(items(job, positions)))
+
+        jobs = self._jobs(0, pool)
+        if not pool.width:
+            return chain.from_iterable(items(*planned) for planned in jobs)
+        # The Loader holds one more item, to know whether a batch is the last.
+        results = pool.map(
+            (partial(all_items, *planned) for planned in jobs), pool.width + prefetch - 1
         )
-        # The Loader holds one more, to know whether a batch is the last.
-        return chain.from_iterable(pool.map(tasks, pool.helpers.width + prefetch - 1, pauses=True))
+        return map(raise_deferred, chain.from_iterable(results))
 
     def in_workers(self, prefetch: int, stack: ExitStack) -> Iterator[Item]:
+        """Yield the items from worker processes, which run until `stack` is closed."""
         loader = DataLoader(
             self,
             batch_size=None,
-            collate_fn=handoff.Handover,
             num_workers=len(self.starts),
             prefetch_factor=prefetch,
             generator=torch.Generator(),  # It would draw from the global one.
@@ -95,83 +105,57 @@ class Work(IterableDataset[Any]):
             if os.getpid() != pid:
                 _inherited.append(batches)
                 return
-            with interrupts_held():
-                torch_compat.stop_workers(batches.pop())
+            with keeping_interrupt():
+                stop_workers(batches.pop())
 
-        return map(Item._make, iter(lambda: next(batches[0]), None))
+        return iter(lambda: next(batches[0]), None)
 
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+    def __iter__(self) -> Iterator[workers.Handover]:
         info = get_worker_info()
         assert info is not None
+        worker = self.starts[info.id][0]
         # A fork has the modes of the thread that it came from.
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            for job, places in self._plan(info.id, NO_HELPERS):
-                for item in self._items(info.id, job, places, handoff.allocator()):
-                    seeds = randomness.portable(item.seeds) if self.defers_transform else None
-                    yield item.content, item.worker, as_tuples(item.place), seeds
+            for job, positions in self._jobs(info.id, Executor()):
+                results = self._run(job, workers.allocator(), seeds_globals=True)
+                for position, (seeds, content) in zip(positions, results, strict=True):
+                    own = randomness.portable(seeds) if self.defers_transform else None
+                    yield workers.Handover(content, partial(Item, worker, as_tuples(position), own))
 
-    def _plan(self, turn: int, helpers: Helpers) -> Iterator[Planned]:
+    def _jobs(self, turn: int, executor: Executor) -> Iterator[tuple[Job, Sequence[Any]]]:
         worker, position = self.starts[turn]
         this = Pass(self.epoch, 0, worker, len(self.starts))
-        yield from self.feed.plan(this, position, helpers).jobs()
+        yield from self.feed.plan(this, position, executor).jobs()
 
-    def _bundled_items(self, bundle: list[Planned], allocate: Allocate) -> Iterator[Item]:
-        for _, group in groupby(bundle, lambda planned: planned[0].part and planned[0].part.job_of):
-            neighbours = list(group)
-            jobs = [job for job, _ in neighbours]
-            if self._has_plain_collate and (batches := batched_together(jobs, allocate)):
-                for batch, (job, places) in zip(batches, neighbours, strict=True):
-                    yield Item(self._finish(batch, job.seeds), 0, places[0], job.seeds)
-            else:
-                for job, places in neighbours:
-                    yield from self._items(0, job, places, allocate)
-
-    def _items(
-        self, turn: int, job: Job, places: Sequence[Any], allocate: Allocate
-    ) -> Iterator[Item]:
-        worker = self.starts[turn][0]
-        in_worker = get_worker_info() is not None
-        if in_worker:
-            _seed(job.seeds)
+    def _run(
+        self, job: Job, allocate: Allocate, seeds_globals: bool = False
+    ) -> Iterator[tuple[Seeds, Any]]:
+        """Do a job. Yield the seeds and the content of its batch, or of each single sample."""
+        if seeds_globals:
+            _seed_globals(job.seeds)
         if self.feed.batch_size:
-            content = self._collate(made(job.samples(allocate)), job.seeds, allocate)
-            yield Item(content, worker, places[0], job.seeds)
+            yield job.seeds, self._collate(job.run(allocate), job.seeds, allocate)
             return
-        samples = job.samples(memory.empty)
-        for row, place in enumerate(places):
-            seeds = partial(_key_of, job.seeds, row)
-            if in_worker and len(places) > 1:  # So that it does not matter where a block begins.
-                _seed(seeds)
-            yield Item(self._collate(realised(samples[row]), seeds, allocate), worker, place, seeds)
+        samples = job.run(memory.empty)
+        for row in range(len(samples)):
+            seeds = seeds_at(job.seeds, slice(row, row + 1))
+            if seeds_globals and len(samples) > 1:  # So it does not matter where a block begins.
+                _seed_globals(seeds)
+            yield seeds, self._collate(as_sample(samples[row]), seeds, allocate)
 
     def _collate(self, content: Any, seeds: Seeds, allocate: Allocate) -> Any:
         """Do all that comes between the samples and the copy to a device."""
-        collate = self.collate_fn
+        collate, is_batched = self.collate_fn, self.feed.batch_size is not None
         if self.feed_collates:
             content = batcher.collate(content, allocate)
+        elif is_batched and self._has_plain_collate:
+            content = batcher.collate(content, allocate, collate._schema)
+        elif is_batched:
+            content = as_list(content)
         if not self._has_plain_collate:
-            return randomness.call(collate, seeds, None, "collate_fn", content)
-        if self.feed.batch_size and not self.feed_collates:
-            content = batcher.collate(content, allocate, collate._fields)
-        return self._finish(content, seeds)
-
-    def _finish(self, batch: Any, seeds: Seeds) -> Any:
-        return batch if self.defers_transform else self.collate_fn._destination.finish(batch, seeds)
+            return randomness.call(collate, seeds, None, "collate_fn", with_tensors(content))
+        return content if self.defers_transform else collate._destination.finish(content, seeds)
 
 
-def _seed(seeds: Seeds) -> None:
+def _seed_globals(seeds: Seeds) -> None:
     randomness.seed_globals(order.hash64("globals", int(seeds()[-1])))
-
-
-def _key_of(seeds: Seeds, row: int) -> Any:
-    return seeds()[row : row + 1]
-
-
-def _until_error(items: Iterator[Item]) -> Iterator[Item]:
-    """Make all items now. A bad one must not take the good ones before it along."""
-    good: list[Item] = []
-    try:
-        good.extend(items)
-    except Exception as error:
-        return chain(good, map(fail_with, [error]))
-    return iter(good)

@@ -1,6 +1,6 @@
 """A map-style dataset with a sample for each step of each episode."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,18 +9,19 @@ from torch.utils.data import Subset
 
 from ...codec.interface import Allocate, Array
 from ...features import explain
-from ...features.decoder import Decoded
-from ...features.fields import Field
+from ...features.columns import Columns
+from ...features.fields import Field, Schema
 from ...features.seeds import Seeds, zero_seeds
 from ...features.steps.episodes import Episodes, Found, Runs
 from ...features.steps.items import STACKED, EmptyGroup, Room, as_windows, is_image, window_spec
 from ...features.values import Misfit, Values, row_of, rows_of
 from ...plan import steps as plan
 from ...records.records import Records
-from ..batch.rows import Transform, samples_of
+from ..batch.samples import Samples, Transform, decoded
 from ..dataset import TFRecordDataset
-from ..indexed import Indexed, identity
+from ..indexed import Indexed
 from ..transfer.tensors import to_torch
+from ..wrappers import identity
 from . import choose
 from .prepared import Leaf, Prepared
 from .whole import Whole
@@ -95,7 +96,7 @@ class Steps(Indexed):
         self._numbering = choose.samples(
             whole, self._windows, keep, partial(read, skips=self._replaces)
         )
-        self._described = self._describe()
+        self._described = Schema(self._describe())
 
     def _check_names(self) -> None:
         if any(leaf.path[0] == "window" for leaf in self._leaves.values()):
@@ -180,11 +181,11 @@ class Steps(Indexed):
             return values
         return values[rows] if isinstance(values, np.ndarray) else [row_of(values, r) for r in rows]
 
-    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Sequence[Any]:
+    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
         decode = partial(self._decode, indices, seeds)
-        return samples_of(len(indices), decode, seeds, allocate, self.transform)
+        return decoded(len(indices), decode, seeds, allocate, self.transform)
 
-    def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Decoded:
+    def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Columns:
         episodes, steps = self._numbering.locate(indices)
         records, lengths = self._episodes.records(episodes), self._episodes.lengths[episodes]
         offsets = self._windows.offsets(steps, lengths, seeds)
@@ -198,7 +199,7 @@ class Steps(Indexed):
         rooms = {name: Room(allocate, len(w.steps), w.inside.size) for name, w in windows.items()}
         found = self._read(episodes, records, wanted, seeds, lambda name: rooms.get(name, allocate))
         columns: list[Values] = []
-        for (name, leaf), field in zip(self._leaves.items(), self._described, strict=False):
+        for (name, leaf), field in zip(self._leaves.items(), self._described.fields, strict=False):
             values = found[name].values
             if name in windows:
                 _, _, slots, inside = windows[name]
@@ -212,7 +213,7 @@ class Steps(Indexed):
         columns += [window.valid(found[name].is_stored) for name, window in windows.items()]
         if not windows:
             columns.append([{} for _ in steps])
-        return Decoded(records, self._described, columns)
+        return Columns(self._described, columns, records)
 
     def _read(
         self,
@@ -228,7 +229,8 @@ class Steps(Indexed):
         found = self._episodes.decode(records, stored, seeds, allocator)
         return self._prepared.apply(episodes, wanted, found)
 
-    def _fields(self) -> list[Field]:
+    @property
+    def _schema(self) -> Schema:
         return self._described
 
     def _identity(self) -> object:

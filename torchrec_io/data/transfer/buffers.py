@@ -1,76 +1,143 @@
-"""A batch's tensors as a few flat buffers, which is how they travel to a process or a device.
+"""A batch's arrays as a few buffers, which is how they travel to a process or a device.
 
-A large tensor has a buffer of its own, usually the one that it was parsed into. So keeping a
-batch's labels does not keep its images. The small ones share the first buffer.
+A large array is a buffer of its own, usually the block that it was parsed into. So keeping a
+batch's labels does not keep its images. The small arrays are copied into one shared buffer.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+import functools
+import math
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 
+from ... import codec
 from ...codec import memory
 from ...codec.interface import Array
-from ...features.dtypes import DTYPES
-from .tensors import NAMES, to_array
+from ...features import dtypes
+from ...features.columns import memory_order
 
-_B = TypeVar("_B")
+Forms: TypeAlias = tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]
+"""The dtype and shape of each array of a batch."""
 
-Slot: TypeAlias = tuple[int, int, str, tuple[int, ...], tuple[int, ...] | None]
-"""A tensor's buffer, offset, dtype, shape and any unusual strides. Plain, to pickle quickly."""
-
-
-def pack(
-    tensors: list[torch.Tensor],
-    adopt: Callable[[torch.Tensor], _B | None],
-    reserve: Callable[[int], tuple[_B, Array]],
-    alignment: int,
-) -> tuple[list[Slot], list[_B]]:
-    """`adopt` gives the buffer that a tensor already lies in. `reserve` gives one to fill."""
-    slots: list[Slot] = []
-    large: list[_B] = []
-    small, size = [], 0
-    for tensor in tensors:
-        # As `Tensor.to` does, keep the order of the dimensions, and so any memory format.
-        strides = None
-        if not tensor.is_contiguous():
-            strides = torch.empty_like(tensor, device="meta").stride()
-        form = NAMES[tensor.dtype], tuple(tensor.shape), strides
-        if tensor.nbytes < memory.SMALL:
-            slots.append((0, size, *form))
-            small.append((slots[-1], tensor))
-            size += -(-tensor.nbytes // alignment) * alignment
-            continue
-        slots.append((len(large) + 1, 0, *form))
-        buffer = adopt(tensor) if strides in (None, tensor.stride()) else None
-        if buffer is None:
-            buffer, array = reserve(tensor.nbytes)
-            view(array, slots[-1])[...] = to_array(tensor)
-        large.append(buffer)
-    shared, array = reserve(max(size, alignment))
-    for slot, tensor in small:
-        view(array, slot)[...] = to_array(tensor)
-    return slots, [shared, *large]
+_ALIGNMENT = 256  # As CUDA aligns its own blocks. Some kernels round by alignment.
+_PADDING = np.zeros(_ALIGNMENT, np.uint8)
+_form = attrgetter("dtype", "shape")
 
 
-def view(buffer: Any, slot: Slot) -> Array:
-    _, offset, name, shape, strides = slot
-    dtype = DTYPES[name]
-    in_bytes = strides and [stride * dtype.itemsize for stride in strides]
-    return np.ndarray(shape, dtype, buffer, offset, in_bytes)
+class Pool(Protocol):
+    """Memory that a process or a device can read."""
+
+    def reserve(self, size: int) -> Array:
+        """Return `size` bytes of this pool."""
+
+    def adopt(self, array: Array) -> bool:
+        """Return whether an array lies in this pool already, and can travel where it is."""
 
 
-def view_on_device(buffer: torch.Tensor, slot: Slot) -> torch.Tensor:
-    _, offset, name, shape, strides = slot
-    typed = buffer.view(getattr(torch, name))
-    strides = strides or _contiguous(shape)
-    # `data` gives each its own version counter, so that autograd tells them apart.
-    return typed.as_strided(shape, strides, offset // typed.itemsize).data
+class Layout:
+    """Where arrays of some forms lie. Batches mostly have the same forms, and so share one."""
+
+    def __init__(self, forms: Forms) -> None:
+        self.forms = forms
+        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in forms]
+        self.large = [i for i, size in enumerate(sizes) if size >= memory.SMALL]
+        self.small = [i for i, size in enumerate(sizes) if size < memory.SMALL]
+        self.small.sort(key=lambda i: forms[i][0].num)  # So a device splits them with few gaps.
+        self._sizes = [sizes[i] for i in self.small]
+
+        # The shared buffer has each small array, and after it some padding: [arrays, 2].
+        lengths = np.array(
+            [(size, -size % _ALIGNMENT) for size in self._sizes] or [(0, _ALIGNMENT)]
+        )
+        self.size = int(lengths.sum())
+        self._offsets = (lengths.sum(1).cumsum() - lengths.sum(1)).tolist()[: len(self.small)]
+        sources = np.full_like(lengths, len(self.small))
+        sources[:, 0] = np.arange(len(lengths))
+        self._spans = sources.ravel(), np.zeros(lengths.size, np.int64), lengths.ravel()
+        self._splits: dict[torch.dtype, tuple[list[int], dict[int, int]]] | None = None
+
+    def fill(self, shared: Array, arrays: list[Array]) -> None:
+        """Copy the small ones among `arrays` into the shared buffer."""
+        sources = [*map(arrays.__getitem__, self.small), _PADDING]
+        codec.active().collect(sources, *self._spans, shared, 1)
+
+    def arrays(self, shared: Any, large: list[Array]) -> list[Array]:
+        """Return the batch's arrays. The small ones are copied out of the shared buffer."""
+        arrays: list[Any] = [None] * len(self.forms)
+        for i, offset in zip(self.small, self._offsets, strict=True):
+            dtype, shape = self.forms[i]
+            arrays[i] = np.ndarray(shape, dtype, shared, offset).copy()
+        for i, buffer in zip(self.large, large, strict=True):
+            dtype, shape = self.forms[i]
+            arrays[i] = np.ndarray(shape, dtype, buffer)
+        return arrays
+
+    def tensors(self, shared: torch.Tensor, large: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the batch's tensors, given copies of its buffers on a device.
+
+        Nearly every torch call lets go of the GIL, so one split makes all the views of a dtype.
+        An "unsafe" split gives each its own version counter, so that autograd tells them apart.
+        """
+        tensors: list[Any] = [None] * len(self.forms)
+        for i, tensor in zip(self.large, large, strict=True):
+            tensors[i] = tensor
+        self._splits = self._splits or self._plan_splits()
+        for dtype, (lengths, piece_of) in self._splits.items():
+            pieces = shared.view(dtype).unsafe_split_with_sizes(lengths)
+            for i, piece in piece_of.items():
+                shape = self.forms[i][1]
+                tensors[i] = pieces[piece] if len(shape) == 1 else pieces[piece].view(shape)
+        return tensors
+
+    def _plan_splits(self) -> dict[torch.dtype, tuple[list[int], dict[int, int]]]:
+        """By dtype, return the lengths that split the shared buffer, and each array's piece."""
+        splits: dict[np.dtype[Any], tuple[list[int], dict[int, int]]] = {}
+        ends: dict[np.dtype[Any], int] = {}
+        for i, offset, size in zip(self.small, self._offsets, self._sizes, strict=True):
+            dtype = self.forms[i][0]
+            lengths, piece_of = splits.setdefault(dtype, ([], {}))
+            if gap := offset - ends.get(dtype, 0):
+                lengths.append(gap // dtype.itemsize)
+            piece_of[i], ends[dtype] = len(lengths), offset + size
+            lengths.append(size // dtype.itemsize)
+        for dtype, (lengths, _) in splits.items():
+            lengths.append((self.size - ends[dtype]) // dtype.itemsize)
+        return {getattr(torch, dtypes.name_of(dtype)): split for dtype, split in splits.items()}
 
 
-def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for i in reversed(range(len(shape) - 1)):
-        strides[i] = strides[i + 1] * max(shape[i + 1], 1)
-    return tuple(strides)
+layout_of = functools.lru_cache(16)(Layout)
+
+
+class Packed(NamedTuple):
+    """A batch's arrays, in a pool's memory."""
+
+    layout: Layout
+    shared: Array
+    large: list[Array]
+    axes: dict[int, list[int]]
+    """For each array that is not contiguous, the permutation that restores its memory format."""
+
+
+def pack(arrays: list[Array], pool: Pool) -> Packed:
+    """Put arrays into a pool, copying only those that are small or lie elsewhere."""
+    arrays, axes = list(arrays), {}
+    for i, array in enumerate(arrays):
+        if not array.flags.c_contiguous:  # As `Tensor.to` does, keep any memory format.
+            order = memory_order(array)
+            arrays[i] = np.ascontiguousarray(array.transpose(order))
+            axes[i] = np.argsort(order).tolist()
+    layout, large = layout_of(tuple(map(_form, arrays))), []
+    for array in map(arrays.__getitem__, layout.large):
+        if pool.adopt(array):
+            large.append(array)
+        else:
+            large.append(np.ndarray(array.shape, array.dtype, pool.reserve(array.nbytes)))
+            large[-1][...] = array
+    layout.fill(shared := pool.reserve(layout.size), arrays)
+    return Packed(layout, shared, large, axes)
+
+
+def address_of(array: Array) -> int:
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]

@@ -2,84 +2,75 @@
 
 1. `allocate` lets a job parse large arrays straight into pinned memory.
 2. `stage` copies whatever else the batch holds into pinned memory.
-3. `send` starts the copies on the side stream, and records an event after them.
-4. `receive` has the consumer's stream wait for that event. Only this needs the loop's thread.
+3. `send` starts the copies on the side stream, and makes the batch's tensors.
+4. `receive` has the consumer's stream wait for the copies.
+
+Any thread may take the first two steps. A Loader takes the others on the loop's thread.
 """
 
-import math
+import functools
 import os
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from ...codec import memory
-from ...codec.interface import Array
-from . import buffers as packing
 from . import gpu
-from .buffers import Slot
-from .pinned import Buffer, Pinned
-from .tensors import is_plain, map_leaves
-
-_ALIGNMENT = 256
+from .buffers import Packed, pack
+from .pinned import PinnedPool
+from .tensors import FlatBatch, map_leaves, view_as_tensor
 
 
 class Staged(NamedTuple):
-    batch: Any
-    slots: list[Slot]
-    buffers: list[Buffer]
-    has_others: bool
-    """Whether some tensor is not plain: sparse, say, or already on a device."""
+    """A batch in pinned memory."""
+
+    batch: FlatBatch
+    packed: Packed
 
 
 class Sent(NamedTuple):
+    """A batch whose copies to the device have begun."""
+
     batch: Any
     copies: list[torch.Tensor]
     event: Any
-    has_others: bool
+    has_other_tensors: bool
 
 
 class Transfer:
-    """Any thread may take any step."""
+    """The way to one device: its side stream, and the pinned memory that feeds it."""
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
         self._link = gpu.link_to(device)
-        self._pinned = Pinned(self._link)
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if size < memory.SMALL:
-            return np.empty(shape, dtype)
-        return self._pinned.reserve(size)[1].view(dtype).reshape(shape)
+        self._pinned = PinnedPool(self._link)
+        self.allocate = self._pinned.empty
 
     def stage(self, batch: Any) -> Staged:
-        plain: list[torch.Tensor] = []
-        others: list[torch.Tensor] = []
-
-        def note(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor):
-                (plain if is_plain(leaf) else others).append(leaf)
-            return leaf
-
-        batch = map_leaves(note, batch)
-        slots, buffers = packing.pack(plain, self._pinned.adopt, self._pinned.reserve, _ALIGNMENT)
-        return Staged(batch, slots, buffers, bool(others))
+        flat = batch if type(batch) is FlatBatch else FlatBatch.of_tensors(batch)
+        packed = pack(flat.arrays, self._pinned)
+        flat.arrays = []  # What was copied can be reused now.
+        return Staged(flat, packed)
 
     def send(self, staged: Staged) -> Sent:
-        copies, event = self._link.copy([buffer.source for buffer in staged.buffers])
-        for buffer in staged.buffers:
-            if buffer.block is not None:
-                buffer.block.event = event
-        views = (packing.view_on_device(copies[slot[0]], slot) for slot in staged.slots)
-        batch = map_leaves(lambda leaf: next(views) if is_plain(leaf) else leaf, staged.batch)
-        return Sent(batch, copies, event, staged.has_others)
+        if torch.is_inference_mode_enabled():  # The loop's mode is not the batch's.
+            with torch.inference_mode(False):
+                return self.send(staged)
+        flat, (layout, shared, large, axes) = staged
+        buffers = [shared, *large]
+        copies, event = self._link.copy(list(map(view_as_tensor, buffers)))
+        if event is not None:
+            self._pinned.hold_until(event, buffers)
+        tensors = layout.tensors(copies[0], copies[1:])
+        for i, order in axes.items():
+            tensors[i] = tensors[i].permute(order)
+        return Sent(flat.filled(tensors), copies, event, flat.has_other_tensors)
 
     def receive(self, sent: Sent) -> Any:
         """Return the batch, ready for the stream that is current."""
         self._link.wait(sent.event)
         for copy in sent.copies:  # Their memory belongs to the side stream.
             self._link.record_stream(copy)
-        if not sent.has_others:
+        if not sent.has_other_tensors:
             return sent.batch
         self._link.wait_for_default()
         return map_leaves(self._move, sent.batch)
@@ -92,18 +83,15 @@ class Transfer:
         return leaf.to(self._link.device)
 
 
-class Transfers:
-    """One transfer for each GPU that a device has meant, kept for its owner's life."""
+def transfer_to(device: torch.device) -> Transfer:
+    """Return this process's one transfer to a device. Plain "cuda" means this thread's GPU.
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._known: dict[tuple[torch.device, int], Transfer] = {}
+    It is never freed, so pinned memory outlives every copy from it. And the CUDA allocator caches
+    blocks by stream, so a new side stream would strand them.
+    """
+    return _transfer(gpu.resolve(device), os.getpid())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Transfers, (self.device,)
 
-    def current(self) -> Transfer:
-        device = gpu.resolve(self.device)
-        if (key := (device, os.getpid())) not in self._known:  # A fork makes its own.
-            self._known[key] = Transfer(device)
-        return self._known[key]
+@functools.cache
+def _transfer(device: torch.device, pid: int) -> Transfer:
+    return Transfer(device)

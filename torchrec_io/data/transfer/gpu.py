@@ -1,5 +1,7 @@
 """Every call to CUDA, so that their order can be tested without a GPU."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -25,20 +27,19 @@ def check(device: Device | None) -> torch.device | None:
 
 
 def resolve(device: torch.device) -> torch.device:
-    """Make plain "cuda" the GPU that this thread has chosen."""
+    """Return a device with its index. Plain "cuda" is the GPU that this thread has chosen."""
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return device
 
 
-def chosen() -> int:
-    """Return this thread's GPU, for another to `choose`, without starting CUDA."""
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-
-
-def choose(index: int) -> None:
-    if index >= 0:
-        torch.cuda.set_device(index)
+def thread_setup(device: torch.device | None) -> Callable[[], None]:
+    """Return what has a new thread choose this resolved GPU or, given none, the current one."""
+    if device is not None and device.type == "cuda":
+        index = device.index
+    elif not torch.cuda.is_initialized() or (index := torch.cuda.current_device()) == 0:
+        return lambda: None  # A thread starts on GPU 0, and choosing that would create a context.
+    return partial(torch.cuda.set_device, index)
 
 
 class Link:
@@ -68,7 +69,7 @@ class Link:
 
 
 class CudaLink(Link):
-    """The allocator caches blocks by stream, so one link, with one side stream, should last."""
+    """The way to a GPU. Copies run on a side stream."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -12,14 +12,11 @@ a descriptor open for a slab that has been sent.
 
 import ctypes
 import itertools
-import math
 import multiprocessing
 import os
 import sys
-import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any, TypeAlias
@@ -29,6 +26,7 @@ import torch
 
 from ...codec import memory
 from ...codec.interface import Array
+from .buffers import address_of
 
 # Not `os.memfd_create`, which conda's Python is built without.
 _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -37,156 +35,138 @@ AVAILABLE = hasattr(_LIBC, "memfd_create") and os.path.isdir("/proc/self/fd")
 
 _FREE, _OUT, _RETIRED = 0, 1, 2
 _HEADER = 64
-_MAX_TRACKED = 256  # Past this, a worker forgets slabs that the main process goes on holding.
 _MAX_UNSENT = 32  # Each has a descriptor. Past this, arrays are copied into slabs when sent.
-_STALE = 128  # A free slab that this many allocations have passed over is given back.
+_INLINE = 1 << 14  # A buffer of up to this many bytes simply goes through the pipe.
+
+Identity: TypeAlias = tuple[int, bytes]
+"""A worker's pid, and random bytes that tell it from earlier workers with that pid."""
+Ticket: TypeAlias = tuple[int, int, Any] | bytes
+"""A slab's number, its capacity, and its descriptor the first time; or a small buffer itself."""
 
 
 def _create_memfd() -> int:
     assert _LIBC is not None
     if (fd := int(_LIBC.memfd_create(b"torchrec_io", _CLOSE_ON_EXEC))) < 0:
-        raise OSError(
-            code := ctypes.get_errno(), f"Cannot create shared memory: {os.strerror(code)}"
-        )
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot create shared memory: {os.strerror(code)}")
     return fd
 
 
-def _map(fd: int, size: int) -> Array:
-    # Python's mmap would keep a duplicate of the descriptor open.
-    return torch.from_file(
-        f"/proc/self/fd/{fd}", True, size, dtype=torch.uint8, device="cpu"
-    ).numpy()
+class _Slab(memory.Block):
+    """One process's mapping of a slab."""
 
-
-Identity: TypeAlias = tuple[int, bytes]
-"""A worker's pid, and what tells it from others that had the same."""
-Ticket: TypeAlias = tuple[int, int, int, Any]
-"""A slab's number, the bytes used, its capacity, and its descriptor the first time it is sent."""
-
-
-class _Slab:
-    def __init__(self, number: int, size: int) -> None:
-        self.number, self.capacity = number, size + size // 8  # The next may be a little larger.
-        self.fd: int | None = _create_memfd()
-        self.close = weakref.finalize(self, os.close, self.fd)
+    def __init__(self, number: int, fd: int, capacity: int) -> None:
         try:
-            os.ftruncate(self.fd, _HEADER + self.capacity)
-            self.memory = _map(self.fd, _HEADER + self.capacity)
-        except (OSError, RuntimeError) as error:
-            self.close()
-            raise MemoryError(f"Cannot map {size:,} bytes of shared memory: {error}") from None
-        self.state, self.body = self.memory[:1].data, self.memory[_HEADER:]
-        self.address = self.body.ctypes.data
-        self.lease: Callable[[], Array | None] = lambda: None
-        self.unsent_size = 0  # The size of the array in it, until that is sent.
-        self.last_used = 0
+            # Python's mmap would keep a duplicate of the descriptor open. This also sets the size.
+            path, size = f"/proc/self/fd/{fd}", _HEADER + capacity
+            mapped = torch.from_file(path, True, size, dtype=torch.uint8, device="cpu").numpy()
+        except RuntimeError as error:
+            raise MemoryError(f"Cannot map {capacity:,} bytes of shared memory: {error}") from None
+        super().__init__(mapped[_HEADER:])
+        self.number, self.state = number, mapped[:1].data
+        self.is_sent = False
+        """Whether its present array has been sent. If the worker sends that again, it is copied."""
+        self.handle: Any = None
+        """Its descriptor, on the way to the main process."""
+
+    def lease(self, label: Any, receipts: deque[memory.Receipt]) -> Array:
+        self.is_sent = False
+        return super().lease(label, receipts)
+
+    def is_busy(self) -> bool:
+        return self.state[0] == _OUT
 
 
-class Pool:
+class SlabPool(memory.BufferPool):
     """A worker's slabs. The worker's main thread allocates, and its queue's thread sends."""
 
+    max_idle_bytes = 1 << 30  # That includes the slabs that the main process holds.
+
     def __init__(self) -> None:
+        super().__init__()
         self.identity = os.getpid(), os.urandom(8)
-        self._slabs: dict[int, _Slab] = {}  # By address. The most recently used comes last.
-        self._dropped: list[int] = []
-        self._unsent = 0  # Slabs that still have their descriptors.
-        self._clock = itertools.count()
-        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._slabs: weakref.WeakValueDictionary[int, _Slab] = weakref.WeakValueDictionary()
+        """By address."""
+        self._descriptors: dict[int, int] = {}  # Of the slabs that were never sent, by number.
+        self._evicted: deque[int] = deque()
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Like `np.empty`, but a large array can then be sent without a copy."""
-        size = math.prod(shape) * dtype.itemsize
-        if size >= memory.SMALL:
-            with self._lock:
-                if slab := self._find(size) or (self._unsent < _MAX_UNSENT and self._create(size)):
-                    return self._lease(slab, size).view(dtype).reshape(shape)
-        return memory.empty(shape, dtype)
+        has_descriptors_to_spare = len(self._descriptors) < _MAX_UNSENT
+        return self.empty(shape, dtype) if has_descriptors_to_spare else memory.empty(shape, dtype)
 
-    def reserve(self, size: int) -> tuple[Ticket, Array]:
-        """Return a slab to fill before its ticket is sent."""
-        with self._lock:
-            slab = self._find(size) or self._create(size)
-            view = self._lease(slab, size)
-            return self._check_out(slab, size), view
+    def reserve(self, size: int) -> Array:
+        if size <= _INLINE:
+            return np.empty(size, np.uint8)
+        self.adopt(array := self.lease(size)[:size])
+        return array
 
-    def adopt(self, tensor: torch.Tensor) -> Ticket | None:
-        """Give a tensor's own slab to the main process, if it has one and fills most of it."""
-        with self._lock:
-            slab, size = self._slabs.get(tensor.data_ptr()), tensor.nbytes
-            if slab and size <= slab.unsent_size <= 2 * size:
-                return self._check_out(slab, size)
-        return None
+    def adopt(self, array: Array) -> bool:
+        slab = self._slabs.get(address_of(array))
+        # A small part of a slab is better copied, or keeping it would keep all the rest.
+        if slab is None or slab.is_sent or 8 * array.nbytes < len(slab.array):
+            return False
+        slab.is_sent = True
+        if (fd := self._descriptors.get(slab.number)) is not None:
+            slab.handle = DupFd(fd)
+            os.close(self._descriptors.pop(slab.number))
+        return True
 
-    def take_dropped(self) -> list[int]:
-        """Return the slabs that the main process should now forget too."""
-        with self._lock:
-            dropped, self._dropped = self._dropped, []
-        return dropped
+    def ticket(self, array: Array) -> Ticket:
+        """Give the main process an array that was reserved or adopted."""
+        if array.nbytes <= _INLINE:
+            return array.tobytes()
+        slab = self._slabs[address_of(array)]
+        slab.state[0], handle, slab.handle = _OUT, slab.handle, None
+        return slab.number, len(slab.array), handle
 
-    def _find(self, size: int) -> _Slab | None:
-        for slab in reversed(self._slabs.values()):
-            is_idle = slab.state[0] == _FREE and slab.lease() is None
-            if is_idle and size <= slab.capacity <= size + size // 2:
-                return slab
-        return None
+    def take_evicted(self) -> list[int]:
+        """Return the numbers of the slabs that the main process should now forget too."""
+        return [self._evicted.popleft() for _ in range(len(self._evicted))]
 
-    def _create(self, size: int) -> _Slab:
-        self._sweep(now := next(self._clock))
-        slab = _Slab(now, size)
-        self._unsent += 1
+    def _take_idle(self, capacity: int) -> memory.Block | None:
+        while isinstance(slab := super()._take_idle(capacity), _Slab) and slab.state[0] == _RETIRED:
+            pass
         return slab
 
-    def _lease(self, slab: _Slab, size: int) -> Array:
-        view = memory.view_of(slab.body, size)
-        slab.lease, slab.unsent_size, slab.last_used = weakref.ref(view), size, next(self._clock)
-        self._slabs.pop(slab.address, None)
-        self._slabs[slab.address] = slab
-        if slab.last_used % _STALE == 0:
-            self._sweep(slab.last_used)
-        return view
+    def _new_block(self, capacity: int) -> memory.Block:
+        number, fd = next(self._numbers), _create_memfd()
+        try:
+            slab = _Slab(number, fd, capacity)
+        except MemoryError:
+            os.close(fd)
+            raise
+        self._slabs[address_of(slab.array)], self._descriptors[number] = slab, fd
+        weakref.finalize(slab, self._forget, number)
+        return slab
 
-    def _sweep(self, now: int) -> None:
-        for slab in list(self._slabs.values()):
-            is_idle = slab.state[0] == _FREE and slab.lease() is None
-            if (
-                (is_idle and now - slab.last_used > _STALE)
-                or slab.state[0] == _RETIRED
-                or (slab.fd is None and len(self._slabs) >= _MAX_TRACKED)
-            ):
-                del self._slabs[slab.address]
-                if slab.fd is None:
-                    self._dropped.append(slab.number)
-                else:
-                    self._unsent -= 1
-
-    def _check_out(self, slab: _Slab, size: int) -> Ticket:
-        slab.unsent_size, slab.state[0], handle = 0, _OUT, None
-        if slab.fd is not None:
-            handle, slab.fd = DupFd(slab.fd), None
-            slab.close()
-            self._unsent -= 1
-        return slab.number, size, slab.capacity, handle
+    def _forget(self, number: int) -> None:
+        if number in self._descriptors:
+            os.close(self._descriptors.pop(number))
+        else:
+            self._evicted.append(number)
 
 
-_pool: Pool | None = None
+_pool: SlabPool | None = None
 
 
-def pool() -> Pool:
+def pool() -> SlabPool:
     global _pool
     if _pool is None:
-        _pool = Pool()
+        _pool = SlabPool()
     return _pool
 
 
 # ---- The main process ----
 
-_attached: dict[Identity, dict[int, memory.Lendable]] = {}
+_attached: dict[Identity, dict[int, _Slab]] = {}
 _released: deque[memory.Receipt] = deque()
 _forks = 0
 
 
-def receive(identity: Identity, tickets: list[Ticket], dropped: list[int]) -> list[Array]:
-    """Return the bytes that each ticket stands for. Its slab is reused once they are let go."""
+def receive(identity: Identity, tickets: list[Ticket], evicted: list[int]) -> list[Any]:
+    """Return the buffer that each ticket stands for. A slab is reused once its views have died."""
     _release()
     slabs = _attached.get(identity)
     if slabs is None:
@@ -196,31 +176,32 @@ def receive(identity: Identity, tickets: list[Ticket], dropped: list[int]) -> li
             if process.pid == identity[0]:
                 _attached[identity] = slabs
                 weakref.finalize(process, _attached.pop, identity, None)
-    views = []
-    for number, size, capacity, handle in tickets:
+    buffers: list[Any] = []
+    for ticket in tickets:
+        if isinstance(ticket, bytes):
+            buffers.append(ticket)
+            continue
+        number, capacity, handle = ticket
         if handle is not None:
             fd = handle.detach()
             try:
-                slabs[number] = memory.Lendable(_map(fd, _HEADER + capacity))
-            except RuntimeError as error:
-                raise MemoryError(f"Cannot map {size:,} bytes of shared memory: {error}") from None
+                slabs[number] = _Slab(number, fd, capacity)
             finally:
                 os.close(fd)
-        whole = slabs[number].lend((identity, number, _forks), _released)
-        views.append(whole[_HEADER : _HEADER + size])
-    for number in dropped:
+        buffers.append(slabs[number].lease((identity, number, _forks), _released))
+    for number in evicted:
         slabs.pop(number, None)
-    return views
+    return buffers
 
 
 def _release() -> None:
     """Tell the workers which slabs have been let go since the last batch arrived."""
     with suppress(IndexError):
-        while True:
+        while _released:
             identity, number, forks = _released.popleft().label
             if (slab := _attached.get(identity, {}).get(number)) is not None:
                 # A process forked while the view lived may still be reading it, and cannot say so.
-                slab.block[0] = _FREE if forks == _forks else _RETIRED
+                slab.state[0] = _FREE if forks == _forks else _RETIRED
 
 
 def _count_fork() -> None:

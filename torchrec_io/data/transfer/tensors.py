@@ -1,8 +1,9 @@
-"""Finding a batch's tensors, and going between them and NumPy's arrays without copying."""
+"""Going between NumPy's arrays and tensors without copying, and finding those in a batch."""
 
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -10,35 +11,56 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from ...codec import memory
 from ...codec.interface import Array
-from ...features.dtypes import BFLOAT16, DTYPES
+from ...features.dtypes import BFLOAT16
 from ...features.values import Flat
 from ..compat.torch import keep_alive
 from ..ragged import Ragged
 
-NAMES = {getattr(torch, name): name for name in DTYPES}
+
+def view_as_tensor(array: Array) -> torch.Tensor:
+    """Like `torch.from_numpy`, for our bfloat16 too."""
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
-def to_tensor(array: Array) -> torch.Tensor:
-    is_bfloat16 = array.dtype.kind == "V"
-    tensor = torch.from_numpy(array.view(np.int16) if is_bfloat16 else array)
-    if array.nbytes >= memory.SMALL:
-        # Sharing a tensor moves its storage and lets go of the array. Its memory would then be
-        # recycled under any `tensor.numpy()` from before.
-        keep_alive(tensor, array)
-    return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
+def to_tensors(arrays: list[Array]) -> list[torch.Tensor]:
+    """Return tensors for the user, which view these arrays."""
+    try:
+        tensors = list(map(torch.from_numpy, arrays))
+    except TypeError:
+        tensors = list(map(view_as_tensor, arrays))
+    # Sharing a tensor moves its storage and lets go of the array. Its memory would then be reused
+    # under any `tensor.numpy()` from before.
+    keep_alive(tensors, arrays)
+    return tensors
 
 
 def to_torch(value: Any) -> Any:
-    """Convert a sample's or a batch's value, which may be lists of arrays or of strings."""
+    """Convert a sample's or a column's value, which may be lists of arrays or of strings."""
     if isinstance(value, np.ndarray):
-        return to_tensor(value)
+        return to_tensors([value])[0]
     if isinstance(value, Flat):
-        return Ragged(to_tensor(value.values), to_tensor(value.offsets))
+        return Ragged(*to_tensors([value.values, value.offsets]))
     if isinstance(value, list):
         return value.copy() if are_strings(value) else list(map(to_torch, value))
     return value
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy()
+
+
+def plain_arrays(values: list[Any]) -> list[Array] | None:
+    """Return views of these values, if all are tensors that NumPy can view without any loss."""
+    if all([type(value) is torch.Tensor and not value.requires_grad for value in values]):  # noqa: C419
+        # NumPy refuses a tensor that is sparse, nested, conjugated, on a device or of a rare dtype.
+        with suppress(TypeError, RuntimeError):
+            return list(map(to_array, values))
+    return None
 
 
 def are_strings(items: list[Any]) -> bool:
@@ -48,17 +70,24 @@ def are_strings(items: list[Any]) -> bool:
     return kinds <= {bytes, str}
 
 
+class _Slot:
+    """This class itself marks where an array belongs in a `FlatBatch`'s template."""
+
+
+_LEAVES = frozenset({np.ndarray, torch.Tensor, bytes, str, type})
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Rebuild nested containers, dataclasses among them, with `function` applied to the rest.
 
     Lists of strings are left as they are.
     """
-    if isinstance(tree, torch.Tensor | bytes | str):
+    if type(tree) in _LEAVES:
         return function(tree)
+    if type(tree) is Ragged or type(tree) is Flat:
+        return Ragged(function(tree.values), function(tree.offsets))
     if type(tree) is list and are_strings(tree):
         return tree
-    if isinstance(tree, Ragged):
-        return Ragged(function(tree.values), function(tree.offsets))
     if isinstance(tree, PackedSequence):  # Its batch sizes must stay on the CPU.
         data, *indices = map(function, (tree.data, tree.sorted_indices, tree.unsorted_indices))
         return type(tree)(data, tree.batch_sizes, *indices)
@@ -78,25 +107,71 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         clone = copy.copy(tree)  # Not `replace`, which would run __post_init__ again.
         for field in dataclasses.fields(tree):
             if hasattr(tree, field.name):
-                object.__setattr__(
-                    clone, field.name, map_leaves(function, getattr(tree, field.name))
-                )
+                value = map_leaves(function, getattr(tree, field.name))
+                object.__setattr__(clone, field.name, value)
         return clone
     return function(tree)
 
 
-def is_plain(value: Any) -> bool:
-    """Whether a value is a tensor that NumPy can view without losing anything."""
-    return (
-        type(value) is torch.Tensor
-        and value.is_cpu
-        and value.dtype in NAMES
-        and value.layout is torch.strided
-        and not (value.requires_grad or value.is_nested or value.is_conj() or value.is_neg())
-    )
+@dataclasses.dataclass(slots=True)
+class FlatBatch:
+    """A finished batch whose tensors have not been made yet. Batches travel in this form."""
+
+    arrays: list[Array]
+    template: Any
+    """The batch, with a slot in place of each array."""
+    is_flat_dict: bool = False
+    """Whether the template is a dict of slots alone, which is quicker to fill."""
+    has_other_tensors: bool = False
+    """Whether the template still holds tensors: sparse ones, say, or ones on a device."""
+
+    @staticmethod
+    def of_columns(tree: Any) -> "FlatBatch":
+        """Flatten a batch whose values are columns."""
+        if type(tree) is dict and set(map(type, tree.values())) == {np.ndarray}:
+            return FlatBatch(list(tree.values()), dict.fromkeys(tree, _Slot), is_flat_dict=True)
+        arrays = []
+
+        def take(leaf: Any) -> Any:
+            if not isinstance(leaf, np.ndarray):
+                return leaf
+            arrays.append(leaf)
+            return _Slot
+
+        return FlatBatch(arrays, map_leaves(take, tree))
+
+    @staticmethod
+    def of_flat_dict(tree: Any) -> "FlatBatch | None":
+        """Flatten a dict of plain tensors, as most batches are. Anything else gives None."""
+        if type(tree) is dict and (arrays := plain_arrays(list(tree.values()))):
+            return FlatBatch(arrays, dict.fromkeys(tree, _Slot), is_flat_dict=True)
+        return None
+
+    @staticmethod
+    def of_tensors(tree: Any) -> "FlatBatch":
+        """Flatten whatever the user's code has returned."""
+        if batch := FlatBatch.of_flat_dict(tree):
+            return batch
+        flat = FlatBatch([], None)
+
+        def take(leaf: Any) -> Any:
+            if arrays := plain_arrays([leaf]):
+                flat.arrays += arrays
+                return _Slot
+            flat.has_other_tensors |= isinstance(leaf, torch.Tensor)
+            return leaf
+
+        flat.template = map_leaves(take, tree)
+        return flat
+
+    def filled(self, tensors: list[torch.Tensor]) -> Any:
+        """Return the batch, with one of these tensors in place of each array."""
+        if self.is_flat_dict:
+            return dict(zip(self.template, tensors, strict=True))
+        rest = iter(tensors)
+        return map_leaves(lambda leaf: next(rest) if leaf is _Slot else leaf, self.template)
 
 
-def to_array(tensor: torch.Tensor) -> Array:
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.numpy()
+def with_tensors(batch: Any) -> Any:
+    """Make a `FlatBatch`'s tensors on the CPU. Any other batch has them already."""
+    return batch.filled(to_tensors(batch.arrays)) if type(batch) is FlatBatch else batch

@@ -1,13 +1,14 @@
 """How a batch gets from a DataLoader's worker to the main process.
 
 PyTorch would create, map and unmap a segment for every tensor, which costs several times more than
-parsing it. Here, large tensors travel in the recycled slab that they were parsed into. Small ones
+parsing it. Here, large arrays travel in the recycled slab that they were parsed into. Small ones
 share one slab, and are copied out of it on arrival.
 """
 
 import io
 import pickle
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -18,30 +19,24 @@ from torch.utils.data import get_worker_info
 from ...codec import memory
 from ...codec.interface import Allocate, Array
 from ..compat.torch import current_error, register_like
-from ..ragged import Ragged
-from . import buffers as packing
 from . import slabs
-from .tensors import is_plain, to_tensor
-
-_INLINE = 1 << 14  # Up to this many bytes of small tensors simply go through the pipe.
+from .buffers import Forms, layout_of, pack
+from .tensors import FlatBatch, plain_arrays, to_tensors, with_tensors
 
 Arrival = Callable[[Any], Any] | None
-"""Runs in the main process on a batch that has arrived there."""
-
-_Names = dict[str, bool]
-"""A flat batch's keys, and whether each holds a `Ragged` rather than a tensor."""
+"""Runs in the main process on a batch that has arrived there, which may be a `FlatBatch`."""
 
 
 def allocator() -> Allocate:
     """Return what a batch's arrays should be allocated with in this process."""
-    return slabs.pool().empty if slabs.AVAILABLE and get_worker_info() else memory.empty
+    return slabs.pool().allocate if slabs.AVAILABLE and get_worker_info() else memory.empty
 
 
 def for_main_process(batch: Any, arrival: Arrival = None) -> Any:
     """Mark a finished batch to be handed over; or, outside a worker, let it arrive at once."""
     if get_worker_info() is None:
-        return arrival(batch) if arrival else batch
-    if marked := _MARKED.get(type(batch)):
+        return _arrive(batch, arrival)
+    if marked := _MARKED.get(type(batch := with_tensors(batch))):
         batch = marked(batch)
         batch.arrival = arrival
         return batch
@@ -49,7 +44,7 @@ def for_main_process(batch: Any, arrival: Arrival = None) -> Any:
 
 
 class _Marked:
-    """An ordinary container to a collate_fn that wraps ours. Only the worker's queue can tell."""
+    """A batch that the worker's queue hands over our way. To all other code, a plain container."""
 
     plain: type
     arrival: Arrival = None
@@ -87,7 +82,7 @@ class _Tuple(_Marked, tuple[Any, ...]):
 
 
 class Collated(_Marked, list[Any]):
-    """The batch that tuples make. Its type also tells it from a list of samples."""
+    """A batch that is a list, as tuples make. Its type tells it from a list of samples."""
 
     plain = list
 
@@ -102,33 +97,15 @@ _MARKED: dict[type, Any] = {
 
 
 class Handover:
-    """Anything else that should be handed over as a batch is. It arrives as its content."""
+    """A wrapper that has any value handed over as a batch is. Only its content arrives."""
 
     def __init__(self, content: Any, arrival: Arrival = None) -> None:
         self.content, self.arrival = content, arrival
 
 
-class _Packer(ForkingPickler):
-    """Pickles everything but plain tensors, which it collects."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.tensors: list[torch.Tensor] = []
-
-    def reducer_override(self, value: Any) -> Any:
-        is_plain_batch = isinstance(value, _Marked) and value.arrival is None
-        return value.__reduce__() if is_plain_batch else NotImplemented
-
-    def persistent_id(self, value: Any) -> int | None:
-        if not is_plain(value):
-            return None
-        self.tensors.append(value)
-        return len(self.tensors) - 1
-
-
 def _reduce(batch: _Marked | Handover) -> tuple[Any, ...]:
     if not slabs.AVAILABLE:
-        return _in_turn, (_arrive, batch.content, batch.arrival)
+        return _in_turn, (_arrive, with_tensors(batch.content), batch.arrival)
     try:
         return _in_turn, (_unpack, batch.arrival, *_pack(batch.content))
     except Exception:
@@ -137,78 +114,84 @@ def _reduce(batch: _Marked | Handover) -> tuple[Any, ...]:
 
 
 def _in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A DataLoader raises a wrapped error at its batch's turn, and can then go on."""
+    """Call a function, and wrap any error so that the DataLoader raises it at its batch's turn."""
     try:
         return function(*arguments)
     except Exception:
         return current_error("as a batch arrived from a worker")
 
 
-def _flatten(content: Any) -> tuple[_Names | None, list[torch.Tensor]]:
-    """Return a batch's structure and its tensors. Without names, the last tensor is a pickle."""
-    # Most batches are a flat dict, which is much quicker to describe than to pickle.
-    if type(content) is dict and set(map(type, content)) == {str}:
-        tensors: list[torch.Tensor] = []
-        for value in content.values():
-            tensors += [value.values, value.offsets] if type(value) is Ragged else [value]
-        if all(map(is_plain, tensors)):
-            return {name: type(value) is Ragged for name, value in content.items()}, tensors
-    packer = _Packer(file := io.BytesIO())
-    packer.dump(content)
-    return None, [*packer.tensors, torch.frombuffer(file.getbuffer(), dtype=torch.uint8)]
-
-
-def _unflatten(names: _Names | None, tensors: list[torch.Tensor]) -> Any:
-    if names is None:
-        return _Unpacker(tensors).load()
-    rest = iter(tensors)
-    return {
-        name: Ragged(next(rest), next(rest)) if is_ragged else next(rest)
-        for name, is_ragged in names.items()
-    }
-
-
 def _pack(content: Any) -> tuple[Any, ...]:
-    names, tensors = _flatten(content)
+    """Return the arguments of `_unpack`."""
+    flat = content if type(content) is FlatBatch else FlatBatch.of_flat_dict(content)
+    if flat is not None and flat.is_flat_dict:
+        names, arrays = list(flat.template), flat.arrays
+    else:  # The rest of the batch may be large too, so its pickle travels as the last array.
+        pickler = _Pickler(file := io.BytesIO())
+        if flat is not None:
+            content, pickler.arrays = FlatBatch([], flat.template), flat.arrays
+        pickler.dump(content)
+        names, arrays = None, [*pickler.arrays, np.frombuffer(file.getbuffer(), np.uint8)]
     pool = slabs.pool()
-
-    def reserve(size: int) -> tuple[slabs.Ticket | bytearray, Array]:
-        if size > _INLINE:
-            return pool.reserve(size)
-        return (inline := bytearray(size)), np.frombuffer(inline, np.uint8)
-
-    slots, buffers = packing.pack(tensors, pool.adopt, reserve, 16)
-    return names, slots, buffers, pool.identity, pool.take_dropped()
+    layout, shared, large, axes = pack(arrays, pool)
+    tickets = list(map(pool.ticket, [shared, *large]))
+    return names, layout.forms, axes, pool.identity, tickets, pool.take_evicted()
 
 
 def _unpack(
     arrival: Arrival,
-    names: _Names | None,
-    slots: list[packing.Slot],
-    buffers: list[Any],
+    names: list[Any] | None,
+    forms: Forms,
+    axes: dict[int, list[int]],
     identity: slabs.Identity,
-    dropped: list[int],
+    tickets: list[slabs.Ticket],
+    evicted: list[int],
 ) -> Any:
-    inline = buffers[:1] if isinstance(buffers[0], bytearray) else []
-    buffers = inline + slabs.receive(identity, buffers[len(inline) :], dropped)
-    tensors = []
-    for slot in slots:
-        array = packing.view(buffers[slot[0]], slot)
-        tensors.append(to_tensor(array if slot[0] else array.copy("K")))
-    return _arrive(_unflatten(names, tensors), arrival)
+    shared, *large = slabs.receive(identity, tickets, evicted)
+    arrays = layout_of(forms).arrays(shared, large)
+    for i, order in axes.items():
+        arrays[i] = arrays[i].transpose(order)
+    if names is not None:
+        return _arrive(FlatBatch.of_columns(dict(zip(names, arrays, strict=True))), arrival)
+    content = _Unpickler(arrays.pop(), arrays).load()
+    if type(content) is FlatBatch:
+        content.arrays = arrays
+    return _arrive(content, arrival)
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        super().__init__(io.BytesIO(tensors[-1].numpy().data))
-        self._tensors = tensors
+class _Pickler(ForkingPickler):
+    """Pickles a batch without its plain tensors, wherever those are, and collects their arrays."""
 
-    def persistent_load(self, number: int) -> torch.Tensor:
-        return self._tensors[number]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[Array] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and (arrays := plain_arrays([value])):
+            self.arrays += arrays
+            return _tensor_at, (len(self.arrays) - 1,)
+        is_plain_batch = isinstance(value, _Marked) and value.arrival is None
+        return value.__reduce__() if is_plain_batch else NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    """Loads what `_Pickler` wrote, given the arrays that it collected."""
+
+    def __init__(self, pickled: Array, arrays: list[Array]) -> None:
+        super().__init__(io.BytesIO(pickled.data))
+        self._arrays = arrays
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return partial(found, arrays=self._arrays) if found is _tensor_at else found
+
+
+def _tensor_at(position: int, *, arrays: list[Array]) -> torch.Tensor:
+    return to_tensors([arrays[position]])[0]
 
 
 def _arrive(content: Any, arrival: Arrival) -> Any:
-    return arrival(content) if arrival else content
+    return (arrival or with_tensors)(content)
 
 
 def _identity(value: Any) -> Any:

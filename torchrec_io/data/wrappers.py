@@ -1,0 +1,112 @@
+"""Reading any map-style dataset, through torch's `Subset` and `ConcatDataset`.
+
+Our own datasets are read a batch at a time. No method that a subclass overrides is bypassed.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from ..codec.interface import Allocate, Array
+from ..features.fields import Schema
+from ..features.seeds import Seeds, seeds_at
+from . import randomness
+from .batch.rows import as_dict
+from .batch.samples import Lazy, Samples, interleave
+from .indexed import Indexed, in_range, one_by_one
+
+
+def read(
+    dataset: Any, given: Schema | None, indices: Any, seeds: Seeds, allocate: Allocate
+) -> Samples:
+    """Return the samples at some indices. `given` is the `features` of the `Collate` in use."""
+    if type(dataset) is Subset:
+        indices = [dataset.indices[index] for index in _as_list(indices)]
+        if type(whole := dataset.dataset) is ConcatDataset or is_ours(whole):
+            indices = in_range(indices, len(whole))  # type: ignore[arg-type]
+        return read(whole, given, indices, seeds, allocate)
+    if type(dataset) is ConcatDataset:
+        return _read_concatenated(dataset, given, indices, seeds, allocate)
+    if is_ours(dataset):
+        return dataset._read_sound(indices, seeds, allocate)  # type: ignore[no-any-return]
+    if getattr(type(dataset), "__getitems__", None) in (None, Indexed.__getitems__):
+        return one_by_one(dataset, _as_list(indices), seeds)
+    return randomness.call(dataset.__getitems__, seeds, None, "dataset", _as_list(indices))  # type: ignore[no-any-return]
+
+
+def _read_concatenated(
+    dataset: ConcatDataset[Any],
+    given: Schema | None,
+    indices: Array,
+    seeds: Seeds,
+    allocate: Allocate,
+) -> Samples:
+    """Return the samples, with the random numbers, that `dataset[i]` would give one by one."""
+    firsts = [0, *dataset.cumulative_sizes]
+
+    def read_member(number: int, places: Array, allocate: Allocate) -> Samples:
+        member, own = dataset.datasets[number], indices[places] - firsts[number]
+        own_seeds = seeds_at(seeds, places)
+        if type(member) is ConcatDataset:
+            return _read_concatenated(member, given, own, own_seeds, allocate)
+        if is_ours(base := _under_subsets(member)):
+            samples = read(member, given, own, randomness.wrapped_seeds(own_seeds), allocate)
+            if _batches_alike(base._schema, given):
+                return samples
+        else:
+            samples = one_by_one(member, own.tolist(), own_seeds)
+        return Lazy(lambda row: as_dict(samples[row]), len(own))
+
+    return interleave(np.searchsorted(firsts[1:], indices, "right"), read_member, allocate)
+
+
+def _batches_alike(own: Schema, given: Schema | None) -> bool:
+    """Whether samples can keep their specs, though a `ConcatDataset`'s are plain dicts.
+
+    They can if that changes no batch. Plain dicts are batched by `given`, or else stacked.
+    """
+    return own.is_dense if given is None else own.matches(given)
+
+
+def _as_list(indices: Any) -> list[Any]:
+    return indices if isinstance(indices, list) else indices.tolist()  # type: ignore[no-any-return]
+
+
+def _under_subsets(dataset: Any) -> Any:
+    return _under_subsets(dataset.dataset) if type(dataset) is Subset else dataset
+
+
+def is_ours(dataset: Any) -> bool:
+    """Whether this is one of our datasets, and no subclass that reads in its own way."""
+    kind = type(dataset)
+    return (
+        issubclass(kind, Indexed)
+        and kind.__getitem__ is Indexed.__getitem__
+        and kind.__getitems__ is Indexed.__getitems__
+    )
+
+
+def leaves(dataset: Any) -> Iterator[Any]:
+    """Yield the datasets that are wrapped in any subsets and concatenations."""
+    if type(dataset := _under_subsets(dataset)) is ConcatDataset:
+        for member in dataset.datasets:
+            yield from leaves(member)
+    else:
+        yield dataset
+
+
+def identity(dataset: Any) -> object:
+    """Return what a saved state knows a dataset by. Another library's is known by its length."""
+    if isinstance(dataset, Indexed):
+        return dataset._identity()
+    if isinstance(dataset, Subset):
+        indices: Any = dataset.indices
+        if not isinstance(indices, range):
+            indices = hashlib.sha256(np.asarray(indices, "<i8").tobytes()).hexdigest()
+        return identity(dataset.dataset), indices
+    if isinstance(dataset, ConcatDataset):
+        return [identity(part) for part in dataset.datasets]
+    return len(dataset)
