@@ -11,6 +11,7 @@ from typing import TypeAlias
 from ...errors import CorruptRecordError
 from ...storage import cache, compression
 from ...storage.cache import quota
+from ...storage.cache.retry import with_retries
 from ...storage.files import Location, Source, StorageOptions, StrPath
 from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
@@ -222,7 +223,7 @@ def _store(path: Path, content: bytes, kind: type[Index] = Index) -> Index:
         raise FileNotFoundError(errno.ENOENT, "it was removed or damaged as soon as it was written")
 
     try:
-        return cache.despite_clearing(lambda: write(path.parent))
+        return with_retries(lambda: write(path.parent))
     except OSError as error:
         with suppress(OSError):  # The temporary folder may be on a disk that is not full.
             return write(cache.spare_entry(path.parent, error))

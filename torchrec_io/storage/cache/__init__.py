@@ -7,17 +7,13 @@ import stat
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
-from ..threads import pause
 from . import locks
-
-_R = TypeVar("_R")
-
-_ATTEMPTS = 12
+from .retry import with_retries
 
 
 def root() -> Path:
@@ -69,7 +65,7 @@ def writable_entry(identity: str) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
 
     try:
-        despite_clearing(probe, wait=0)  # The same errors may mean that it cannot be made.
+        with_retries(probe, backoff=0)  # No waiting: these errors may also be permanent.
     except OSError as error:
         return spare_entry(folder, error)
     return folder
@@ -84,16 +80,6 @@ def spare_entry(folder: Path, error: OSError) -> Path:
     warnings.warn(f"{problem}, so {spare} is used. TORCHREC_IO_CACHE sets another.", stacklevel=1)
     (spare / folder.name).mkdir(exist_ok=True)
     return spare / folder.name
-
-
-def despite_clearing(work: Callable[[], _R], wait: float = 0.0005) -> _R:
-    """Do work in the cache, again if its files vanish under it, as they do during an `rm -r`."""
-    for attempt in range(_ATTEMPTS):
-        # `mkdir` raises the second if a folder that it found is gone when it looks again.
-        with suppress(FileNotFoundError, FileExistsError):
-            return work()
-        pause(wait * 2**attempt)
-    return work()
 
 
 def touch(folder: str | Path) -> None:

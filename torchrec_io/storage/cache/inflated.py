@@ -15,6 +15,7 @@ from .. import cache, compression
 from ..files import LocalFile, LocalPath, Source
 from ..progress import Report
 from . import quota
+from .retry import with_retries
 
 
 class _OverBound(Exception):
@@ -44,7 +45,7 @@ def check_room(shard: Source, size: int, tenant: quota.Tenant) -> None:
 def create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> LocalFile | None:
     """Return a copy, or None if the cache's bound leaves no room for one."""
     with suppress(_OverBound):
-        return cache.despite_clearing(lambda: _create(shard, size, report, tenant))
+        return with_retries(lambda: _create(shard, size, report, tenant))
     return None
 
 

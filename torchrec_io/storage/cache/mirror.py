@@ -20,6 +20,7 @@ from ... import codec
 from ...codec.interface import Array
 from .. import cache
 from . import locks, quota
+from .retry import with_retries
 
 PAGE = 1 << 14
 BLOCK = 1 << 18
@@ -92,7 +93,7 @@ class Mirror:
                     self._is_lost, self._family.full_until = True, 0
             if now < self._family.full_until:
                 return None
-            return cache.despite_clearing(self._create)
+            return with_retries(self._create)
         except OSError:
             self._family.broken_until = now + _REST_SECONDS
             return None
