@@ -122,8 +122,10 @@ def _listed(folder: Folder, found: list[Source]) -> Data:
     )
 
 
-def read(data: Data, args: Namespace, count: int, first: int = 0) -> Iterator[Records]:
-    """Yield up to `count` records in blocks, checked, from the one that a dataset calls `first`."""
+def read(
+    data: Data, args: Namespace, count: int, first: int = 0
+) -> Iterator[tuple[Source, Records]]:
+    """Yield up to `count` verified records from `dataset[first]` on, in blocks of one shard."""
     ahead = first
     for number, start, stop in data.selection.spans:
         if stop is not None and ahead >= stop - start:
@@ -137,7 +139,7 @@ def read(data: Data, args: Namespace, count: int, first: int = 0) -> Iterator[Re
             records.verify()
             count -= len(records)
             first = 0
-            yield records
+            yield data.shards[number], records
         if not count:
             return
     if first:

@@ -1,12 +1,10 @@
 """Finding the images and serialized tensors that cannot be decoded, without being given specs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from ..codec import reference
-from ..codec.interface import Kind
 from ..errors import TFRecordError
 from ..features import contents, explain
 from ..features.explain import Name
@@ -14,6 +12,7 @@ from ..features.image import Image
 from ..features.tensor import SerializedTensor
 from ..records.scanner import Scanner
 from ..storage.files import Source
+from .record import Record, decode
 
 _IMAGE, _TENSOR = Image(), SerializedTensor()
 _PROBE_FILES, _PROBE_RECORDS, _PROBE_BYTES = 8, 64, 1 << 24
@@ -25,16 +24,16 @@ class Decodables:
     def __init__(self, shards: list[Source], max_record_bytes: int) -> None:
         votes: defaultdict[Name, Counter[Image | SerializedTensor | None]] = defaultdict(Counter)
         for shard in shards[:: -(-len(shards) // _PROBE_FILES)]:
-            for payload in islice(_first_payloads(shard, max_record_bytes), _PROBE_RECORDS):
-                for name, values in _bytes_values(payload).items():
+            for record in islice(_first_records(shard, max_record_bytes), _PROBE_RECORDS):
+                for name, values in _bytes_values(record).items():
                     votes[name].update(map(_spec_for, filter(None, values[:_PROBE_RECORDS])))
         self._specs = {name: _winner(counts) for name, counts in votes.items()}
 
-    def check(self, payload: bytes, decoded: Counter[str]) -> Iterator[str]:
+    def check(self, record: Record, decoded: Counter[str]) -> Iterator[str]:
         """Yield what is wrong with a record's values. Counts the sound ones in `decoded`."""
-        found = _bytes_values(payload)
+        found = _bytes_values(record)
         if self._specs.get(None) and not found:  # An empty record passes for an Example.
-            found = {None: [payload]}
+            found = {None: [record.payload]}
         for name, values in found.items():
             for number, value in enumerate(values):
                 # An image is decoded wherever it turns up.
@@ -48,29 +47,22 @@ class Decodables:
                     decoded["images" if spec is _IMAGE else "tensors"] += 1
 
 
-def _first_payloads(shard: Source, max_record_bytes: int) -> Iterator[bytes]:
-    room = _PROBE_BYTES
+def _first_records(shard: Source, max_record_bytes: int) -> Iterator[Record]:
+    budget = _PROBE_BYTES
     with suppress(TFRecordError, OSError):  # The caller meets these again, and reports them.
         scanner = Scanner(shard, max_record_bytes)
-        while room > 0 and (records := scanner.take(1)):
-            room -= records.nbytes
-            if len(records.sift()[0]):
-                yield records.payload(0)
+        while budget > 0 and (records := scanner.take(1)):
+            budget -= records.nbytes
+            yield from decode(records.sift()[0], errors="replace")
 
 
-def _bytes_values(payload: bytes) -> dict[Name, list[bytes]]:
-    if explain.is_foreign(payload):
-        return {None: [payload]}
-    found = reference.entries(payload, True) or reference.entries(payload, False) or {}
-    return {
-        (key.decode(errors="replace"), is_list): [
-            value
-            for kind, values in map(reference.contents, steps)
-            if kind is Kind.BYTES
-            for value in values
-        ]
-        for (key, is_list), steps in sorted(found.items())
-    }
+def _bytes_values(record: Record) -> dict[Name, Sequence[bytes]]:
+    if record.is_bare:
+        return {None: [record.payload]}
+    found = {(name, False): feature.blobs for name, feature in record.features.items()}
+    for name, steps in record.lists.items():
+        found[name, True] = [value for step in steps for value in step.blobs]
+    return dict(sorted(found.items()))
 
 
 def _spec_for(value: bytes) -> Image | SerializedTensor | None:

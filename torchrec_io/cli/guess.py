@@ -6,8 +6,13 @@ from collections.abc import Mapping, Sequence
 _DTYPE_OF_WIDTH = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
 
 
-def shape_features(key: str, integers: Mapping[str, Sequence[int]]) -> list[str]:
-    """Return the integer features that seem to give the shape of `key`, in order."""
+def shape(key: str, integers: Mapping[str, Sequence[int]]) -> tuple[list[int], list[str]]:
+    """Return the likely shape of the feature `key`, and the integer features that give it."""
+    names = _shape_features(key, integers)
+    return [dim for name in names for dim in integers[name]], names
+
+
+def _shape_features(key: str, integers: Mapping[str, Sequence[int]]) -> list[str]:
     folder = key[: key.rfind("/") + 1]
     for prefix in (f"{key}/", f"{key}_", folder, ""):
         if integers.get(f"{prefix}shape"):

@@ -14,8 +14,9 @@ from typing import Any
 
 from ..codec.images.formats import format_of
 from ..errors import place
-from . import data, record
+from . import data
 from .command import OK, counted, position, positive
+from .record import Feature, Record, decode
 
 _VALUES, _STEPS, _CHARACTERS = 8, 3, 60
 
@@ -27,30 +28,27 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> tuple[Any, int]:
-    report = []
-    for records in data.read(data.open_data(args), args, args.count, args.at):
-        for i, (file, number, offset) in enumerate(records.table[2:].T.tolist()):
-            entry: dict[str, Any] = {
-                "file": records.names[file],
-                "record": number,
-                "offset": offset,
-            }
-            if (parsed := record.parse(records.payload(i))) is None:
-                entry["payload"] = _plain(records.payload(i))
-            else:
-                entry["features"] = {name: _feature(f) for name, f in parsed.features.items()}
-                entry["feature_lists"] = {
-                    name: list(map(_feature, steps)) for name, steps in parsed.lists.items()
-                }
-            report.append(entry)
-    return report, OK
+    blocks = data.read(data.open_data(args), args, args.count, args.at)
+    return [_entry(shard.name, each) for shard, block in blocks for each in decode(block)], OK
 
 
-def _feature(feature: record.Feature) -> dict[str, Any]:
-    return {"kind": feature.kind and str(feature.kind), "values": list(map(_plain, feature.values))}
+def _entry(file: str, record: Record) -> dict[str, Any]:
+    entry: dict[str, Any] = {"file": file, "record": record.number, "offset": record.offset}
+    if record.is_bare:
+        return entry | {"payload": _as_json(record.payload)}
+    features = {name: _feature(feature) for name, feature in record.features.items()}
+    lists = {name: list(map(_feature, steps)) for name, steps in record.lists.items()}
+    return entry | {"features": features, "feature_lists": lists}
 
 
-def _plain(value: Any) -> Any:
+def _feature(feature: Feature) -> dict[str, Any]:
+    return {
+        "kind": feature.kind and str(feature.kind),
+        "values": list(map(_as_json, feature.values)),
+    }
+
+
+def _as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         text = value.decode(errors="surrogateescape")
         if "".join(text.split()).isprintable():

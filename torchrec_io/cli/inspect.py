@@ -22,8 +22,9 @@ from ..records.records import Records
 from ..storage import compression
 from ..storage.files import Source
 from ..storage.threads import each_file
-from . import data, guess, record, tfds
+from . import data, guess, tfds
 from .command import OK, counted, positive, table
+from .record import Record, decode
 
 # A larger TFDS folder is only sampled, since its metadata says what it holds.
 _LARGE_BYTES, _SAMPLE = 1 << 28, 4
@@ -41,16 +42,18 @@ def run(args: Namespace) -> tuple[Any, int]:
         limit = limit or _SAMPLE
     blocks = read_all(opened.shards, limit, args.max_record_bytes)
     if opened.spans:
-        blocks = data.read(opened, args, limit or 2**63)
+        blocks = (block for _, block in data.read(opened, args, limit or 2**63))
     report = _survey(opened.shards, blocks, limit)
     return report | ({"tfds": folder} if folder else {}), OK
 
 
 def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) -> dict[str, Any]:
-    census, bare, count, first = Census(), Contents(), 0, None
+    census, bare, count = Census(), Contents(), 0
+    first: Record | None = None
     problem: FeatureError | None = None
     for records in blocks:
-        first = first or record.parse(records.payload(0))
+        if first is None or first.is_bare:
+            first = next(decode(records))
         count += len(records)
         try:
             if problem is None:
@@ -74,7 +77,7 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
     if isinstance(problem, MixedKindsError):
         return report | {"note": str(problem), "spec": "features = None"}
     if blob := bare.blob():
-        note = f"The records are no Examples, but bare {_seems('', bare, None, {})}."
+        note = f"The records are no Examples, but bare {_seems('', bare, None)}."
         spec = f"features = {blob._source('tio.')}"
         report["bad_images"] += _bad_images(None, bare)
         return report | {"record_type": "bare", "note": note, "spec": spec}
@@ -82,7 +85,6 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
         note = "The records are something else: no Example or SequenceExample. Read them with "
         note += "features=bytes, and parse them in a transform."
         return report | {"record_type": "other", "note": note, "spec": "features = bytes"}
-    integers = first.integers if first else {}
     for (name, is_list), summary in sorted(census.summaries.items()):
         report["features"].append(
             {
@@ -91,7 +93,7 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
                 "values": _bounds(summary.counts),
                 "steps": _bounds(summary.steps) if is_list else None,
                 "present": summary.present,
-                "seems": _seems(name, summary.contents, first, integers)
+                "seems": _seems(name, summary.contents, first)
                 if summary.kind is Kind.BYTES
                 else None,
             }
@@ -126,9 +128,7 @@ def _dims(shapes: Shapes) -> str:
     return "x".join("?" if dim is None else str(dim) for dim in shapes.dims or ()) or "scalar"
 
 
-def _seems(
-    name: str, contents: Contents, first: record.Record | None, integers: dict[str, list[int]]
-) -> str:
+def _seems(name: str, contents: Contents, first: Record | None) -> str:
     sizes = f"{_span(_bounds(contents.sizes))} bytes"
     if images := contents.images:
         formats, modes = ("/".join(sorted(set(part))) for part in zip(*images.kinds, strict=True))
@@ -139,9 +139,8 @@ def _seems(
         return f"serialized tensors, {dtypes}, {_dims(contents.tensor_shapes)}"
     if contents.is_text:
         return f"text, {sizes}" if contents.sizes.high else "empty"
-    if first and name in first.features and (values := first.features[name].values):
-        names = guess.shape_features(name, integers)
-        dims = [dim for other in names for dim in integers[other]]
+    if first and (values := first.get(name).values):
+        dims, names = guess.shape(name, first.integers)
         if layout := guess.raw_layout(len(values[0]), dims):
             return f"raw arrays, perhaps {layout[0]} {layout[1]}, by {', '.join(names)}; {sizes}"
     return f"binary, {sizes}"

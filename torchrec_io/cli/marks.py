@@ -8,7 +8,7 @@ import numpy as np
 from ..codec.interface import Array, Kind
 from ..features.contents import image_header
 from ..features.image import Image
-from .record import Record, text
+from .record import Record, label_text
 
 _MASK = re.compile(r"mask|segm|annotation|trimap|label", re.IGNORECASE)
 _BOXES = re.compile(r"(b?box|b?boxes)$", re.IGNORECASE)
@@ -29,9 +29,9 @@ def is_named_as_mask(name: str) -> bool:
     return bool(_MASK.search(name))
 
 
-def boxes(found: Record, size: tuple[int, ...], class_names: dict[str, list[str]]) -> list[Box]:
+def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str]]) -> list[Box]:
     """Read the Object Detection API's four lists, or TFDS's rows of ymin, xmin, ymax, xmax."""
-    numbers = {n: f.values for n, f in found.features.items() if f.kind is not Kind.BYTES}
+    numbers = {n: list(f.values) for n, f in record.features.items() if f.kind is not Kind.BYTES}
     result = []
     for name, values in numbers.items():
         if match := _CORNERS.fullmatch(name):
@@ -46,7 +46,7 @@ def boxes(found: Record, size: tuple[int, ...], class_names: dict[str, list[str]
             corners = np.array(values, float).reshape(-1, 4)[:, [1, 0, 3, 2]]
         else:
             continue
-        labels = _labels(found, name, len(corners), class_names)
+        labels = _labels(record, name, len(corners), class_names)
         for row, label in zip(corners, labels, strict=True):
             if np.isfinite(row).all():
                 left, top, right, bottom = row.clip(0, 1).tolist()
@@ -54,36 +54,35 @@ def boxes(found: Record, size: tuple[int, ...], class_names: dict[str, list[str]
     return result
 
 
-def _labels(found: Record, name: str, count: int, class_names: dict[str, list[str]]) -> list[str]:
+def _labels(record: Record, name: str, count: int, class_names: dict[str, list[str]]) -> list[str]:
     """Return the classes from the nearest group that has one for each box."""
     parts = name.split("/")
     for depth in reversed(range(len(parts))):
         group = "".join(f"{part}/" for part in parts[:depth])
         for pattern in ("class/text|class_name", "label|class|category|type"):
-            for other, (_, values) in found.features.items():
+            for other, (_, values) in record.features.items():
                 is_near = other.startswith(group) and len(values) == count
                 if is_near and re.search(pattern, other.removeprefix(group)):
-                    return [text(other, value, class_names) for value in values]
+                    return [label_text(other, value, class_names) for value in values]
     return [""] * count
 
 
-def find_mask(found: Record, image: str) -> str | None:
+def find_mask(record: Record, image: str) -> str | None:
     """An image that is itself a mask of ids would be nearly black, so it is laid over itself."""
-    for name in [image] if is_named_as_mask(image) else filter(is_named_as_mask, found.features):
-        kind, values = found.features.get(name, (None, []))
-        header = image_header(values[0]) if kind is Kind.BYTES and values else None
+    for name in [image] if is_named_as_mask(image) else filter(is_named_as_mask, record.features):
+        header = record.get(name).image_header()
         if header and (name != image or header.format == "PNG"):
             return name
     return None
 
 
-def mask(found: Record, name: str, size: tuple[int, ...]) -> Array | None:
+def mask(record: Record, name: str, size: tuple[int, ...]) -> Array | None:
     """Return ids `[H, W]`, or colours `[H, W, 3]`. Several values are an instance each."""
-    kind, values = found.features.get(name, (None, []))
+    kind, values = record.get(name)
     if not values or values[0] == b"":
         return None
     if kind is not Kind.BYTES:
-        return _raw(np.array(values), size, name)
+        return _raw(np.array(list(values)), size, name)
     layers = [_layer(value, size, name) for value in values]
     if len(layers) == 1:
         return layers[0]

@@ -12,22 +12,21 @@ from ..features import dtypes, explain
 from ..features.contents import image_header
 from ..features.image import Image
 from ..features.tensor import SerializedTensor
-from . import guess, record
+from . import guess
+from .record import BARE, Record
 
-BARE = "the record"  # Stands for the feature of a record that is no Example.
 
-
-def of(found: record.Record, name: str, args: Namespace, is_encoded: bool) -> Array | None:
+def of(record: Record, name: str, args: Namespace, is_encoded: bool) -> Array | None:
     """Return `[H, W, C]`, or None if the record has no image there."""
-    if BARE in found.features and name != BARE:
+    if BARE in record.features and name != BARE:
         raise ValueError("the record is no Example, so it has no features to show.")
-    kind, values = found.features.get(name, (None, []))
+    kind, values = record.get(name)
     if not values or values[0] == b"":
         return None
     if kind is not Kind.BYTES:
         side = math.isqrt(len(values))
-        shape = _shape(found, name, args) or ([side, side] if side >= 8 else [])
-        return _as_picture(np.array(values), shape, name)
+        shape = _shape(record, name, args) or ([side, side] if side >= 8 else [])
+        return _as_picture(np.array(list(values)), shape, name)
     # Some writers store each byte as a value of its own.
     blob = np.frombuffer(b"".join(values) if len(values[0]) == 1 else values[0], np.uint8)
     if is_encoded:
@@ -36,7 +35,7 @@ def of(found: record.Record, name: str, args: Namespace, is_encoded: bool) -> Ar
         with suppress(ValueError):
             if isinstance(array := SerializedTensor()._decode_one(blob), np.ndarray):
                 return _as_picture(array, list(array.shape), name)
-    shape = _shape(found, name, args)
+    shape = _shape(record, name, args)
     dtype, guessed = guess.raw_layout(len(blob), shape) or ("uint8", shape)
     if args.dtype:
         dtype, guessed = dtypes.name_of(args.dtype), [*shape, -1] if len(shape) == 2 else shape
@@ -56,10 +55,10 @@ def _decoded(value: bytes, name: str) -> Array:
         raise ValueError(explain.about(subject, str(error))) from None
 
 
-def _shape(found: record.Record, name: str, args: Namespace) -> list[int]:
-    integers = found.integers
+def _shape(record: Record, name: str, args: Namespace) -> list[int]:
+    integers = record.integers
     if not args.shape:
-        return [dim for other in guess.shape_features(name, integers) for dim in integers[other]]
+        return guess.shape(name, integers)[0]
     parts = re.split("x" if re.fullmatch(r"[\dx]+", args.shape) else ",", args.shape)
     try:
         return [dim for part in parts for dim in integers.get(part.strip()) or [int(part)]]

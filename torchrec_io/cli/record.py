@@ -1,31 +1,74 @@
-"""One record's features, as plain Python values."""
+"""The commands' record decoder, which needs no specs and gives plain Python values."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..codec import reference
 from ..codec.interface import Kind
 from ..errors import printable
-from ..features.explain import is_foreign
+from ..features import contents, explain
+from ..records.records import Records
+
+BARE = "the record"
+"""The name of the only feature of a bare record, which holds the whole payload."""
 
 
 class Feature(NamedTuple):
-    kind: Kind | None
-    values: list[Any]
+    kind: Kind | None = None
+    values: Sequence[Any] = ()
+
+    @property
+    def blobs(self) -> Sequence[bytes]:
+        """The values of a bytes list. Any other kind has none."""
+        return self.values if self.kind is Kind.BYTES else ()
+
+    def image_header(self) -> contents.ImageHeader | None:
+        """Return the first value's header, if that value is an encoded image."""
+        return contents.image_header(self.blobs[0]) if self.blobs else None
 
 
-class Record(NamedTuple):
+@dataclass
+class Record:
+    """A decoded record. A bare one is neither an Example nor a SequenceExample."""
+
+    place: str
+    number: int
+    offset: int
+    payload: bytes
+    is_bare: bool
     features: dict[str, Feature]
     lists: dict[str, list[Feature]]
 
+    def get(self, name: str) -> Feature:
+        """Return a feature, or an empty one if the record lacks it."""
+        return self.features.get(name, Feature())
+
     @property
-    def integers(self) -> dict[str, list[int]]:
-        return {
-            name: values for name, (kind, values) in self.features.items() if kind is Kind.INT64
-        }
+    def integers(self) -> dict[str, Sequence[int]]:
+        return {name: f.values for name, f in self.features.items() if f.kind is Kind.INT64}
 
 
-def text(name: str, value: Any, class_names: dict[str, list[str]]) -> str:
-    """Put one of a feature's values into a few words."""
+def decode(records: Records, errors: str = "backslashreplace") -> Iterator[Record]:
+    """Decode records one at a time. `errors` is for feature names that are not UTF-8."""
+    for i in range(len(records)):
+        payload = records.payload(i)
+        features, lists = {}, {}
+        if is_bare := explain.is_foreign(payload):
+            features[BARE] = Feature(Kind.BYTES, [payload])
+        else:
+            for (key, is_list), messages in sorted(explain.entries(payload).items()):
+                steps = [Feature(*reference.contents(message)) for message in messages]
+                if is_list:
+                    lists[key.decode(errors=errors)] = steps
+                else:
+                    features[key.decode(errors=errors)] = steps[0]
+        number, offset = int(records.numbers[i]), int(records.offsets[i])
+        yield Record(records.place(i), number, offset, payload, is_bare, features, lists)
+
+
+def label_text(name: str, value: Any, class_names: dict[str, list[str]]) -> str:
+    """Format one value of the feature `name` as a short caption."""
     if isinstance(value, float):
         return f"{value:.4g}"
     if isinstance(value, int):
@@ -35,19 +78,3 @@ def text(name: str, value: Any, class_names: dict[str, list[str]]) -> str:
     if not string.isprintable() and len(value) in (1, 2, 4, 8):  # A number, from tobytes().
         return str(int.from_bytes(value, "little", signed=True))
     return printable(string[:40])
-
-
-def parse(payload: bytes) -> Record | None:
-    """Return None for anything but an Example or a SequenceExample."""
-    if is_foreign(payload):
-        return None
-    record = Record({}, {})
-    found = reference.entries(payload, True) or reference.entries(payload, False) or {}
-    for (key, is_list), messages in sorted(found.items()):
-        name = key.decode(errors="backslashreplace")
-        steps = [Feature(kind, list(values)) for kind, values in map(reference.contents, messages)]
-        if is_list:
-            record.lists[name] = steps
-        else:
-            record.features[name] = steps[0]
-    return record

@@ -12,18 +12,17 @@ import re
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ..codec.interface import Array, Kind
 from ..errors import FeatureError
-from ..features.contents import image_header
 from ..storage.locate import locate
-from . import data, marks, pixels, record, sheet
+from . import data, marks, pixels, sheet
 from .command import OK, counted, position, positive
-from .pixels import BARE
+from .record import BARE, Feature, Record, decode, label_text
 
 _JUDGED = 16  # So many records decide which feature is the image.
 
@@ -47,28 +46,25 @@ def run(args: Namespace) -> tuple[Any, int]:
     if not args.output.lower().endswith(".png"):
         raise ValueError(f"The output must be a .png file, not {args.output}.")
     opened = data.open_data(args)
-    places: list[str] = []
-    found: list[record.Record] = []
-    for records in data.read(opened, args, args.count, args.at):
-        places += map(records.place, range(len(records)))
-        found += (_features(records.payload(i)) for i in range(len(records)))
-    if not found:
+    blocks = data.read(opened, args, args.count, args.at)
+    records = [_with_first_steps(each) for _, block in blocks for each in decode(block)]
+    if not records:
         raise FeatureError("The files have no records to show.")
     try:
-        name = args.feature or _choose_image(found, args)
-        label = args.label or next(filter(None, (_choose_label(f, name) for f in found)), None)
-        mask = args.mask or next(filter(None, (marks.find_mask(f, name) for f in found)), None)
-        _require(filter(None, (name, label, mask)), found)
+        name = args.feature or _choose_image(records, args)
+        label = args.label or next(filter(None, (_choose_label(f, name) for f in records)), None)
+        mask = args.mask or next(filter(None, (marks.find_mask(f, name) for f in records)), None)
+        _require(filter(None, (name, label, mask)), records)
     except ValueError as error:
-        raise FeatureError(f"{places[0]}: {error}") from None
+        raise FeatureError(f"{records[0].place}: {error}") from None
 
     class_names = opened.describe()[1]
-    artist = _Artist(args, name, label, mask, _is_encoded(found, name), class_names)
-    frames = [_frames(each, name, args.frames) for each in found]
+    artist = _Artist(args, name, label, mask, _is_encoded(records, name), class_names)
+    frames = [_frames(each, name, args.frames) for each in records]
     is_film = any(len(each) > 1 for each in frames)
     rows = [
-        [artist.tile(frame, place, step if is_film else None) for step, frame in each.items()]
-        for place, each in zip(places, frames, strict=True)
+        [artist.tile(frame, step if is_film else None) for step, frame in each.items()]
+        for each in frames
     ]
     if artist.bad and not artist.images:
         raise FeatureError(artist.bad[0])
@@ -80,7 +76,7 @@ def run(args: Namespace) -> tuple[Any, int]:
         "output": args.output,
         "feature": None if name == BARE else name,
         "label": label,
-        "captions": [artist.caption(each) for each in found],
+        "captions": [artist.caption(each) for each in records],
         "images": artist.images,
         "frames": list(map(list, frames)) if is_film else None,
         "boxes": artist.boxes,
@@ -116,101 +112,97 @@ class _Artist:
     masks: int = 0
     bad: list[str] = field(default_factory=list)
 
-    def tile(self, found: record.Record, place: str, step: int | None) -> sheet.Tile:
-        caption = self.caption(found) if step is None else f"{step}  {self.caption(found)}"
-        image = _picture(found, self.name, self.args, self.is_encoded)
+    def tile(self, record: Record, step: int | None) -> sheet.Tile:
+        caption = self.caption(record) if step is None else f"{step}  {self.caption(record)}"
+        image = _picture(record, self.name, self.args, self.is_encoded)
         if image is None:
             return None, caption
         if isinstance(image, ValueError):
-            self.bad.append(f"{place}: {'' if step is None else f'in frame {step}, '}{image}")
+            where = "" if step is None else f"in frame {step}, "
+            self.bad.append(f"{record.place}: {where}{image}")
             return sheet.cross(), caption
         self.images += 1
         picture = sheet.scaled(image)
         if self.args.plain:
             return picture, caption
         if self.mask:
-            picture = sheet.masked(picture, ids := self._mask(found, self.mask, place, image))
+            picture = sheet.masked(picture, ids := self._mask(record, self.mask, image))
             self.masks += ids is not None
-        boxes = marks.boxes(found, image.shape, self.class_names)
+        boxes = marks.boxes(record, image.shape, self.class_names)
         self.boxes += len(boxes)
         return sheet.boxed(picture, boxes), caption
 
-    def _mask(self, found: record.Record, name: str, place: str, image: Array) -> Array | None:
+    def _mask(self, record: Record, name: str, image: Array) -> Array | None:
         try:
-            return marks.mask(found, name, image.shape)
+            return marks.mask(record, name, image.shape)
         except ValueError as error:
-            warnings.warn(f"{place}: {error}", stacklevel=1)
+            warnings.warn(f"{record.place}: {error}", stacklevel=1)
             return None
 
-    def caption(self, found: record.Record) -> str:
-        if self.label is None or self.label not in found.features:
+    def caption(self, record: Record) -> str:
+        if self.label is None:
             return ""
-        values = found.features[self.label].values[:8]
-        return ", ".join(
-            dict.fromkeys(record.text(self.label, v, self.class_names) for v in values)
-        )
+        values = record.get(self.label).values[:8]
+        return ", ".join(dict.fromkeys(label_text(self.label, v, self.class_names) for v in values))
 
 
-def _features(payload: bytes) -> record.Record:
-    """A feature list's first step passes for a feature."""
-    if (found := record.parse(payload)) is None:
-        return record.Record({BARE: record.Feature(Kind.BYTES, [payload])}, {})
-    lists = {name: steps for name, steps in found.lists.items() if name not in found.features}
+def _with_first_steps(record: Record) -> Record:
+    """Add each feature list's first step as a feature, unless a feature has that name."""
+    lists = {name: steps for name, steps in record.lists.items() if name not in record.features}
     firsts = {name: steps[0] for name, steps in lists.items() if steps}
-    return record.Record(firsts | found.features, lists)
+    return replace(record, features=firsts | record.features, lists=lists)
 
 
-def _frames(found: record.Record, name: str, most: int) -> dict[int, record.Record]:
+def _frames(record: Record, name: str, most: int) -> dict[int, Record]:
     """Return evenly spaced steps of an episode, each as a record. Any other is its own one step."""
-    kind, values = found.features.get(name, (None, []))
-    count = len(values) if kind is Kind.BYTES and values and len(values[0]) != 1 else 1
-    count = len(found.lists.get(name, ())) or count
+    blobs = record.get(name).blobs
+    count = len(blobs) if blobs and len(blobs[0]) != 1 else 1
+    count = len(record.lists.get(name, ())) or count
     if count == 1:
-        return {0: found}
+        return {0: record}
     group, frames = name.partition("/")[0] + "/" if "/" in name else "", {}
     for step in np.linspace(0, count - 1, min(most, count)).round().astype(int).tolist():
-        features = dict(found.features)
-        for other, (kind, values) in found.features.items():
+        features = dict(record.features)
+        for other, (kind, values) in record.features.items():
             size, rest = divmod(len(values), count)
-            if other in found.lists:
-                steps = found.lists[other]
-                features[other] = steps[step] if step < len(steps) else record.Feature(kind, [])
+            if other in record.lists:
+                steps = record.lists[other]
+                features[other] = steps[step] if step < len(steps) else Feature(kind, [])
             elif not rest and other.startswith(group) and not other.endswith("shape"):
-                features[other] = record.Feature(kind, values[step * size : (step + 1) * size])
-        frames[step] = record.Record(features, {})
+                features[other] = Feature(kind, values[step * size : (step + 1) * size])
+        frames[step] = replace(record, features=features, lists={})
     return frames
 
 
-def _names(found: list[record.Record]) -> list[str]:
-    return list(dict.fromkeys(name for each in found for name in each.features))
+def _names(records: list[Record]) -> list[str]:
+    return list(dict.fromkeys(name for each in records for name in each.features))
 
 
-def _require(wanted: Iterable[str], found: list[record.Record]) -> None:
-    names = _names(found)
+def _require(wanted: Iterable[str], records: list[Record]) -> None:
+    names = _names(records)
     for name in wanted:
         if name not in names:
             has = "It is no Example" if names == [BARE] else f"It has: {names}"
             raise ValueError(f"no feature {name!r}. {has}.")
 
 
-def _is_encoded(found: list[record.Record], name: str) -> bool:
+def _is_encoded(records: list[Record], name: str) -> bool:
     """Whether the feature holds encoded images. Raw pixels may begin like one, but no more."""
-    features = (each.features[name] for each in found if name in each.features)
-    return any(kind is Kind.BYTES and blobs and image_header(blobs[0]) for kind, blobs in features)
+    return any(each.get(name).image_header() for each in records)
 
 
-def _choose_image(found: list[record.Record], args: Namespace) -> str:
+def _choose_image(records: list[Record], args: Namespace) -> str:
     def promise(name: str) -> tuple[bool, ...]:
-        kind = next(each.features[name].kind for each in found if name in each.features)
+        kind = next(each.features[name].kind for each in records if name in each.features)
         is_mask, is_bytes = marks.is_named_as_mask(name), kind is Kind.BYTES
-        return not _is_encoded(found, name), not is_bytes, is_mask, "im" not in name
+        return not _is_encoded(records, name), not is_bytes, is_mask, "im" not in name
 
-    names = _names(found)
+    names = _names(records)
     for name in sorted(names, key=promise):
-        is_encoded = _is_encoded(found, name)
+        is_encoded = _is_encoded(records, name)
         verdicts = [
             not isinstance(each, ValueError) and min(each.shape[:2]) > 1
-            for each in (_picture(one, name, args, is_encoded) for one in found[:_JUDGED])
+            for each in (_picture(one, name, args, is_encoded) for one in records[:_JUDGED])
             if each is not None
         ]
         if any(verdicts) and (is_encoded or sum(verdicts) >= len(verdicts) / 2):
@@ -225,20 +217,20 @@ def _choose_image(found: list[record.Record], args: Namespace) -> str:
     )
 
 
-def _choose_label(found: record.Record, image_name: str) -> str | None:
+def _choose_label(record: Record, image_name: str) -> str | None:
     for pattern in ("class/text|class_name", "label|class", "instruction|caption|filename"):
-        for name, (_, values) in found.features.items():
-            is_image = values and isinstance(values[0], bytes) and image_header(values[0])
-            if name != image_name and values and re.search(pattern, name) and not is_image:
+        for name, feature in record.features.items():
+            is_named = name != image_name and re.search(pattern, name)
+            if is_named and feature.values and not feature.image_header():
                 return name
     return None
 
 
 def _picture(
-    found: record.Record, name: str, args: Namespace, is_encoded: bool
+    record: Record, name: str, args: Namespace, is_encoded: bool
 ) -> Array | ValueError | None:
     """Return a record's pixels, or what is wrong with them, or None if it has none."""
     try:
-        return pixels.of(found, name, args, is_encoded and not args.dtype and not args.shape)
+        return pixels.of(record, name, args, is_encoded and not args.dtype and not args.shape)
     except ValueError as error:
         return error

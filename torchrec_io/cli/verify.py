@@ -15,13 +15,14 @@ from typing import Any
 
 from ..errors import CorruptRecordError, TFRecordError
 from ..records.index.checks import refuse_if_cut
-from ..records.records import Records, without_advice
+from ..records.records import without_advice
 from ..records.scanner import Scanner
 from ..storage.files import Source
 from ..storage.progress import Report, with_progress
 from . import data
 from .command import BAD_DATA, OK, counted
 from .decodable import Decodables
+from .record import decode
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -68,13 +69,6 @@ def _verify(
         message = without_advice(error)
         result["damage"].append({"record": record, "offset": offset, "message": message})
 
-    def decode(records: Records, decodables: Decodables) -> None:
-        for i in range(len(records)):
-            problems = list(decodables.check(records.payload(i), result["decoded"]))
-            result["records"] -= bool(problems)
-            for problem in problems:
-                note(f"{records.place(i)}: {problem}", *records.table[3:, i].tolist())
-
     number = offset = 0
     try:
         scanner = Scanner(shard, limit)
@@ -90,10 +84,14 @@ def _verify(
                 break
             good, damaged = records.sift()
             for i in damaged:
-                note(records.damage(i), *records.table[3:, i].tolist())
+                note(records.damage(i), int(records.numbers[i]), int(records.offsets[i]))
             result["records"] += len(good)
             if decodables:
-                decode(good, decodables)
+                for record in decode(good, errors="replace"):
+                    problems = list(decodables.check(record, result["decoded"]))
+                    result["records"] -= bool(problems)
+                    for problem in problems:
+                        note(f"{record.place}: {problem}", record.number, record.offset)
             report(records.nbytes)
         refuse_if_cut(shard)
         if expected not in (None, number):
