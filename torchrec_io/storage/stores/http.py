@@ -15,7 +15,7 @@ from urllib.request import getproxies
 from fsspec.asyn import sync
 
 from .base import Info, Store
-from .ranges import Changed, Range, RangeIgnored, Stamp, range_header
+from .ranges import Changed, Range, Stamp, range_header
 
 
 class Web(Store):
@@ -98,15 +98,7 @@ def read(
                 raise Changed
             at, size = _extent(response)
             wanted.admit(size, stamp(response))
-            # The beginning of a whole file is as good as a range.
-            if at > wanted.at or (at < wanted.at and not wanted.may_skip):
-                raise RangeIgnored
-            async for piece in response.content.iter_any():
-                if at + len(piece) > wanted.at:
-                    wanted.receive(piece[wanted.at - at :])
-                if (at := at + len(piece)) >= wanted.stop:
-                    return
-            raise ConnectionError(f"the response ended at byte {at:,}")
+            await wanted.receive_body(response.content.readany, at)
 
     sync(fs.loop, run)
 

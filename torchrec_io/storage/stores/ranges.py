@@ -1,7 +1,7 @@
 """A range of a remote file on its way, and the ways in which an answer can be the wrong one."""
 
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from typing import NamedTuple, TypeAlias
 
 Sink: TypeAlias = Callable[[bytes], object]
@@ -72,6 +72,17 @@ class Range:
             piece = piece[: self.stop - self.at]
             self._sink(piece)
             self.at += len(piece)
+
+    async def receive_body(self, read: Callable[[], Awaitable[bytes]], start: int) -> None:
+        """Take the rest of the range from a response whose body begins at byte `start`."""
+        # The beginning of a whole file is as good as a range.
+        if start > self.at or (start < self.at and not self.may_skip):
+            raise RangeIgnored
+        while self.at < self.stop:
+            if not (piece := await read()):
+                raise ConnectionError(f"the response ended at byte {start:,}")
+            self.receive(piece[self.at - start :])
+            start += len(piece)
 
     def close(self) -> None:
         """A request outlives a Ctrl-C on fsspec's thread, but must not reach its sink any more."""

@@ -6,7 +6,7 @@ from fsspec.asyn import sync
 
 from . import failures
 from .base import Info, Store
-from .ranges import Changed, Range, RangeIgnored, Stamp, range_header
+from .ranges import Changed, Range, Stamp, range_header
 
 _CHUNK = 1 << 20
 
@@ -45,16 +45,10 @@ class S3(Store):
                 raise
             try:
                 size = response.get("ContentRange", "").rpartition("/")[2]
-                if not size and wanted.at and not wanted.may_skip:
-                    raise RangeIgnored
                 stamp = Stamp(_quoted(response.get("ETag")))
                 wanted.admit(int(size) if size.isdecimal() else None, stamp)
-                unwanted = 0 if size else wanted.at
-                while wanted.at < wanted.stop:
-                    if not (piece := await response["Body"].read(_CHUNK)):
-                        raise ConnectionError(f"the response ended at byte {wanted.at:,}")
-                    wanted.receive(piece[unwanted:])
-                    unwanted = max(0, unwanted - len(piece))
+                start = wanted.at if size else 0
+                await wanted.receive_body(lambda: response["Body"].read(_CHUNK), start)
             finally:
                 response["Body"].close()
 
