@@ -1,5 +1,4 @@
 import os
-from types import SimpleNamespace
 
 import pytest
 
@@ -8,8 +7,7 @@ import pytest
 def waits(monkeypatch):
     """The seconds that retries would have waited."""
     waits = []
-    stand_in = SimpleNamespace(pause=waits.append)
-    monkeypatch.setattr("torchrec_io.storage.stores.base.threads", stand_in)
+    monkeypatch.setattr("torchrec_io.storage.stores.failures.pause", waits.append)
     return waits
 
 

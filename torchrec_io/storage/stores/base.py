@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -12,14 +11,11 @@ import fsspec
 import fsspec.asyn
 
 from ...errors import printable
-from .. import threads
 from ..files import StorageOptions
 from . import failures
 from .ranges import Changed, Range, WrongAnswer
 
 _R = TypeVar("_R")
-
-_QUIET_SECONDS = 4  # An outage that is over sooner is not worth a warning.
 
 # A forked child must not even finalise its parent's clients: they share sockets with the parent.
 _clients: dict[int, Any] = {}
@@ -128,7 +124,7 @@ class Store:
     ) -> _R:
         """Return `request()`, waiting out dropped connections, server errors and rate limits."""
         _ = self.fs  # An option that the client refuses is no failure of the store.
-        outage, done = failures.Outage(), progress()
+        outage, done = failures.Outage(name), progress()
         while True:
             try:
                 result = request()
@@ -144,39 +140,15 @@ class Store:
             if failure.kind is not ConnectionError:
                 raise failure.kind(f"Cannot read {name}: {detail}")
             if progress() != done:
-                outage, done = failures.Outage(), progress()
+                outage, done = failures.Outage(name), progress()
                 continue
             # The host may be misspelt. And some servers answer 500 for a file that they lack.
             is_doubtful = not self._has_answered or (failure.status == 500 and is_probe)
             patience = failures.BRIEF_PATIENCE if is_doubtful else failures.PATIENCE
-            self._wait(name, outage, failure, patience, detail)
+            outage.wait(failure, patience, detail)
 
     def classify(self, error: Exception) -> failures.Failure:
         return failures.classify(error)
-
-    def _wait(
-        self,
-        name: str,
-        outage: failures.Outage,
-        failure: failures.Failure,
-        patience: float,
-        detail: str,
-    ) -> None:
-        if (wait := outage.next_wait(failure, patience)) is None:
-            more = failure.retry_after
-            asked = f", as it asks for {more:,.0f} more" if more else ""
-            raise ConnectionError(
-                f"Gave up on {name} after {outage.seconds:.0f} seconds{asked}: {detail}"
-            )
-        if outage.seconds > _QUIET_SECONDS:
-            # The same words for every file and attempt, so that Python shows them once.
-            problem = f"answers {failure.status}" if failure.status else "cannot be reached"
-            warnings.warn(
-                f"{'/'.join(name.split('/')[:3])} {problem}. Trying again, for up to "
-                f"{failures.PATIENCE / 60:g} minutes.",
-                stacklevel=1,
-            )
-        threads.pause(wait)
 
     def _scrub(self, text: str) -> str:
         text = re.sub(r"\?[^\s'\"]*", "", without_user(text))

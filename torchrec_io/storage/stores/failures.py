@@ -4,16 +4,20 @@ import random
 import re
 import ssl
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
+
+from ..threads import pause
 
 PATIENCE = 600.0
 """For how many seconds a store may send nothing. The Hub limits rates over five minutes."""
 BRIEF_PATIENCE = 3.0
 """The same, where a mistake in the URL is likelier than an outage."""
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 20.0
+_QUIET_SECONDS = 4  # An outage that is over sooner is not worth a warning.
 
 # Each client has its own classes for these, and most are no OSError.
 _TRANSIENT = re.compile(
@@ -76,20 +80,30 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 
 
 class Outage:
-    """Failures in a row that brought no byte."""
+    """Exponential back-off for consecutive failures that brought no byte of the file `name`."""
 
-    def __init__(self) -> None:
-        self._began, self._waited, self._wait = time.monotonic(), 0.0, _FIRST_WAIT
+    def __init__(self, name: str) -> None:
+        self._name, self._began = name, time.monotonic()
+        self._waited, self._backoff = 0.0, _FIRST_WAIT
 
-    @property
-    def seconds(self) -> float:
-        return max(self._waited, time.monotonic() - self._began)
-
-    def next_wait(self, failure: Failure, patience: float) -> float | None:
-        """Return how long to wait before the next attempt, or None to give up."""
-        left = patience - self.seconds
-        if left <= failure.retry_after:
-            return None
-        wait = min(failure.retry_after + self._wait * _jitter.uniform(0.5, 1), left + 1e-3)
-        self._waited, self._wait = self._waited + wait, min(2 * self._wait, _LONGEST_WAIT)
-        return wait
+    def wait(self, failure: Failure, patience: float, detail: str) -> None:
+        """Pause before the next attempt, or raise if that would be after `patience` seconds."""
+        seconds = max(self._waited, time.monotonic() - self._began)
+        left, more = patience - seconds, failure.retry_after
+        if left <= more:
+            asked = f", as it asks for {more:,.0f} more" if more else ""
+            raise ConnectionError(
+                f"Gave up on {self._name} after {seconds:.0f} seconds{asked}: {detail}"
+            )
+        wait = min(more + self._backoff * _jitter.uniform(0.5, 1), left + 1e-3)
+        self._waited += wait
+        self._backoff = min(2 * self._backoff, _LONGEST_WAIT)
+        if max(seconds, self._waited) > _QUIET_SECONDS:
+            # The same words for every file and attempt, so that Python shows them once.
+            host = "/".join(self._name.split("/")[:3])
+            problem = f"answers {failure.status}" if failure.status else "cannot be reached"
+            warnings.warn(
+                f"{host} {problem}. Trying again, for up to {PATIENCE / 60:g} minutes.",
+                stacklevel=1,
+            )
+        pause(wait)
