@@ -5,10 +5,11 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 from ..codec.interface import Array
@@ -23,6 +24,8 @@ from .stores.base import Info, Store, without_user
 from .stores.http import Web
 from .stores.ranges import Changed, Range, RangeIgnored, Sink, Stamp, Unfamiliar
 from .threads import each_file, in_threads
+
+_R = TypeVar("_R")
 
 _REQUEST = 16 * BLOCK  # A longer read is split into concurrent requests of this size.
 _REQUESTS_AT_ONCE = 8
@@ -74,18 +77,12 @@ class RemotePath(Location):
     def open(self) -> Source | None:
         if not self.basename or ("*" in self._url and self._info is None):
             return None
-        try:
-            if (info := self._info) is None or info.size is None:
-                info = self.look(is_probe=True)
-        except FileNotFoundError:
-            return None
-        except PermissionError as error:
-            if shard_names.COUNTED.fullmatch(self.basename):
-                return None
-            raise PermissionError(
-                f"{error}. A store that may not be listed says the same of a file that it lacks."
-            ) from None
-        if info.is_folder:
+        if (info := self._info) is None or info.size is None:
+            info = self._unless_missing(
+                lambda: self.look(is_probe=True),
+                "A store that may not be listed says the same of a file that it lacks.",
+            )
+        if info is None or info.is_folder:
             return None
         # Some tools mark a folder with an empty object of the same name.
         if info.size == 0 and self._info is None and not isinstance(self.store, Web):
@@ -97,20 +94,25 @@ class RemotePath(Location):
     def children(self) -> list[Location] | None:
         if "*" in self._url or (self._info and not self._info.is_folder):
             return None
+        listing = self._unless_missing(
+            lambda: self.store.call(self.name, lambda: self.store.listing(self.url)),
+            "If it may be read but not listed, name the files, or use name@N.",
+        )
+        # Of two with one name, a file with content wins, and then a folder over its empty marker.
+        found = dict(sorted(listing or (), key=lambda e: (bool(e[1].size), e[1].is_folder)))
+        found.pop("..", None)
+        return [self._child(name, found[name]) for name in sorted(found)] or None
+
+    def _unless_missing(self, request: Callable[[], _R], advice: str) -> _R | None:
+        """Return `request()`, or None if nothing is here. `advice` is added to a refusal."""
         try:
-            listing = self.store.call(self.name, lambda: self.store.listing(self.url))
+            return request()
         except FileNotFoundError:
             return None
         except PermissionError as error:
-            if shard_names.COUNTED.fullmatch(self.basename):
+            if shard_names.COUNTED.fullmatch(self.basename):  # `name@N` is no real file.
                 return None
-            raise PermissionError(
-                f"{error}. If it may be read but not listed, name the files, or use name@N."
-            ) from None
-        # Of two with one name, a file with content wins, and then a folder over its empty marker.
-        found = dict(sorted(listing, key=lambda entry: (bool(entry[1].size), entry[1].is_folder)))
-        found.pop("..", None)
-        return [self._child(name, found[name]) for name in sorted(found)] or None
+            raise PermissionError(f"{error}. {advice}") from None
 
     def write(self, content: bytes) -> None:
         try:
