@@ -234,7 +234,7 @@ def test_a_full_disk_says_what_to_do_and_leaves_nothing(path, cache, room, advic
 
 
 def test_room_is_checked_before_inflating(path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(used=0, free=1000))
     with pytest.raises(OSError, match=r"1,040 bytes.*TFRecordStream") as caught:
         read(write(path, PAYLOADS, "GZIP"))
     assert caught.value.errno == errno.ENOSPC

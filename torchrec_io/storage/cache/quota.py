@@ -218,14 +218,9 @@ def _write_ledger(root: Path, room: int, limit: int | None, counted_at: float) -
 
 
 def _disk(root: Path) -> tuple[int, int]:
-    """Return the disk's size, and how much of it is free."""
-    if not hasattr(os, "statvfs"):
-        usage = shutil.disk_usage(root)
-        return usage.total, usage.free
-    found = os.statvfs(root)
-    # Blocks that are kept for the superuser count as neither, as in `df`.
-    usable = found.f_blocks - found.f_bfree + found.f_bavail
-    return usable * found.f_frsize, found.f_bavail * found.f_frsize
+    """Return the disk's size and its free space, both without the superuser's reserve, as `df`."""
+    usage = shutil.disk_usage(root)
+    return usage.used + usage.free, usage.free
 
 
 def _rounded(size: int) -> int:
