@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from ...codec.interface import Array
 from ...errors import CorruptRecordError
 from .. import cache, compression
 from ..files import LocalFile, LocalPath, Source
 from ..progress import Report
 from . import quota
+from .mirror import filling
 from .retry import with_retries
 
 
@@ -79,22 +78,16 @@ def _create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> L
 
 def read_without_copy(shard: Source, ranges: Sequence[tuple[Array, int]]) -> None:
     """Fill each array from its offset, in one pass from the start. They come in order."""
-    waiting, at = [pair for pair in reversed(ranges) if len(pair[0])], 0
-    if not waiting:
-        return
-    for piece in _pieces(shard):
-        data = np.frombuffer(piece, np.uint8)
-        while waiting and waiting[-1][1] < at + len(data):
-            out, offset = waiting.pop()
-            part = data[offset - at :][: len(out)]
-            out[: len(part)] = part
-            if len(part) < len(out):
-                waiting.append((out[len(part) :], offset + len(part)))
-        if not waiting:
-            return
-        at += len(data)
-    last, offset = waiting[0]
-    raise _misfit(shard, offset + len(last))
+    ranges = [(out, offset) for out, offset in ranges if len(out)]
+    pieces, piece, piece_start = _pieces(shard), b"", 0
+    for out, offset in ranges:
+        receive = filling(out, offset - piece_start)
+        receive(piece)
+        while piece_start + len(piece) < offset + len(out):
+            piece_start += len(piece)
+            if not (piece := next(pieces, b"")):
+                raise _misfit(shard, ranges[-1][1] + len(ranges[-1][0]))
+            receive(piece)
 
 
 def _pieces(shard: Source) -> Iterator[bytes]:
