@@ -14,7 +14,7 @@ from ..records.index.find import Indexer
 from ..records.records import Records
 from ..records.scanner import Scanner
 from ..storage.discovery.patterns import Selection, Span, resolve, shards_at
-from ..storage.files import Location, Source
+from ..storage.files import Location, Source, open_each
 from ..storage.locate import locate
 from ..storage.threads import each_file
 from .command import counted
@@ -112,8 +112,7 @@ def _listed(folder: Folder, found: list[Source]) -> Data:
     """Add to the shards that lie in a folder those that its metadata lists."""
     shards, listed = {shard.name: shard for shard in found}, folder.shards()
     others = [location for location, _ in listed if location.name not in shards]
-    opened = each_file(lambda location: location.open(), others, folder.location.is_remote)
-    shards |= {shard.name: shard for shard in opened if shard}
+    shards |= {shard.name: shard for shard in open_each(others) if shard}
     return Data(
         [shards[name] for name in sorted(shards)],
         folders=[folder],

@@ -16,6 +16,7 @@ from ..codec.interface import READ_CHANGED, READ_OK, Array, Check, FileTable
 from ..errors import CorruptRecordError, printable
 from . import cache
 from .cache.mirror import Mirror
+from .threads import each_file
 
 StrPath: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
@@ -116,6 +117,11 @@ class Source(ABC):
             f"{self.name} has changed since it was opened, when it had {self.size:,} bytes. "
             "Create the dataset again to read the new contents."
         )
+
+
+def open_each(locations: list[Location]) -> list[Source | None]:
+    """Open each location, concurrently if any is remote. None stands for no file."""
+    return each_file(lambda at: at.open(), locations, any(at.is_remote for at in locations))
 
 
 class LocalPath(Location):

@@ -12,7 +12,7 @@ from ...errors import CorruptRecordError
 from ...storage import cache, compression
 from ...storage.cache import quota
 from ...storage.cache.retry import with_retries
-from ...storage.files import Location, Source, StorageOptions, StrPath
+from ...storage.files import Location, Source, StorageOptions, StrPath, open_each
 from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
 from ...storage.threads import each_file
@@ -58,7 +58,7 @@ class Indexer:
         single = isinstance(index, str | PathLike)
         given = [locate(path, storage_options) for path in ([index] if single else index)]  # type: ignore[union-attr, arg-type]
         try:
-            files = each_file(lambda location: location.open(), given, self._remote)
+            files = open_each(given)
         except PermissionError:
             # A bucket that may not be listed says that of a folder.
             if not (single and given[0].is_remote and open_index(in_folder(given[0], shards[0]))):

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from ...errors import CorruptRecordError
 from .. import kinds
-from ..files import Location, Source, StorageOptions, StrPath
+from ..files import Location, Source, StorageOptions, StrPath, open_each
 from ..locate import locate
 from ..threads import each_file
 from . import leftovers, shard_names, walk
@@ -72,7 +72,7 @@ def resolve(files: Files, storage_options: StorageOptions = None) -> list[Source
 
 def open_all(locations: list[Location], whole: str) -> list[Source]:
     """Open files that must all exist. `whole` names the set that they make up."""
-    sources = _open(locations)
+    sources = open_each(locations)
     missing = [at.name for at, source in zip(locations, sources, strict=True) if source is None]
     if missing:
         raise FileNotFoundError(
@@ -80,10 +80,6 @@ def open_all(locations: list[Location], whole: str) -> list[Source]:
             f"{'is' if len(missing) == 1 else 'are'} missing: {_some(missing)}."
         )
     return [source for source in sources if source]
-
-
-def _open(locations: list[Location]) -> list[Source | None]:
-    return each_file(lambda at: at.open(), locations, any(at.is_remote for at in locations))
 
 
 def shards_at(location: Location) -> list[Source]:
@@ -109,14 +105,14 @@ def _shards_among(
     matches: list[Location], given: Location, is_folder: bool = False
 ) -> list[Source]:
     wanted = leftovers.without_copies(matches)
-    opened = _open(wanted)
+    opened = open_each(wanted)
     sources = [source for source in opened if source]
     folders = [at for at, source in zip(wanted, opened, strict=True) if not source]
     folders = [folder for folder in folders if not leftovers.is_tool_folder(folder)]
     partitions = [folder for folder in folders if leftovers.is_partition(folder.basename)]
     if is_folder and partitions and not sources:
         inside = [found for each in partitions for found in walk.tree(each, [])]
-        sources = [source for source in _open(leftovers.without_copies(inside)) if source]
+        sources = [source for source in open_each(leftovers.without_copies(inside)) if source]
         folders = [folder for folder in folders if folder not in partitions]
     everything = f'"{(given / "**").name}"'
     if not sources:
