@@ -64,7 +64,7 @@ def build_index(
 
     def build(number: int, report: Report, kind: type[Index] = Index) -> str:
         shard, location = shards[number], target(shards[number], kind)
-        with cache.locked(cache.writable_entry(shard.identity)):
+        with cache.locked_entry(shard.identity):
             if format == "dali":
                 if cached := _from_cache(shard, kind):
                     offsets = np.frombuffer(cached, "<i8", offset=index_format.BODY)

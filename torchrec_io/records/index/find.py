@@ -177,8 +177,7 @@ class Indexer:
         return index_format.encode(shard, offsets, index.header.first_crc)
 
     def _into_cache(self, shard: Source, make: Callable[[], bytes]) -> Index:
-        folder = cache.writable_entry(shard.identity)
-        with cache.locked(folder):
+        with cache.locked_entry(shard.identity) as folder:
             # Another rank may have built it while this one waited.
             return self._cached(shard) or _store(folder / self.kind.suffix, make(), self.kind)
 

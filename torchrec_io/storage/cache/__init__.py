@@ -89,17 +89,18 @@ def touch(folder: str | Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked_entry(identity: str) -> Iterator[Path]:
     """Keep other builders out of a cache entry. The lock dies with its holder.
 
     It only saves work: `replacing` is safe on a file system that has no locks.
     """
+    folder = writable_entry(identity)
     with locks.holding(folder / "lock") as is_held:
         if is_held:  # What a killed builder left half-written may be large.
             with suppress(OSError):
                 for leftover in folder.glob(f".{_host()}-*.partial"):
                     leftover.unlink(missing_ok=True)
-        yield
+        yield folder
 
 
 def _host() -> str:

@@ -49,9 +49,8 @@ def create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> Lo
 
 
 def _create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> LocalFile:
-    folder = cache.writable_entry(shard.identity)
-    path = folder / _name(shard)
-    with cache.locked(folder):
+    with cache.locked_entry(shard.identity) as folder:
+        path = folder / _name(shard)
         if copy := find(shard, size):
             return copy
         for outdated in folder.glob("inflated-*"):
