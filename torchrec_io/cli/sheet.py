@@ -8,7 +8,7 @@ import PIL.Image
 from PIL import ImageDraw
 
 from ..codec.interface import Array
-from .marks import Box
+from .overlays import Box
 
 Tile: TypeAlias = tuple[PIL.Image.Image | None, str]
 """A picture, and its caption."""

@@ -17,7 +17,7 @@ from ..scanner import MAX_RECORD_BYTES, Scanner
 from . import format as index_format
 from .checks import first_crc, is_current
 from .format import Index
-from .places import by_name, in_folder, open_cached, open_index
+from .locations import by_name, in_folder, open_cached, open_index
 from .steps import build as step_index
 from .steps.format import StepIndex
 from .text import TEXT_SUFFIX, to_text

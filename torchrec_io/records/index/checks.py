@@ -8,7 +8,7 @@ from ...errors import CorruptRecordError, place
 from ...storage import compression
 from ...storage.files import Source
 from .format import Index
-from .places import by_name, open_index
+from .locations import by_name, open_index
 
 _SPOT_CHECKS = 32
 

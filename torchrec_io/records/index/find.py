@@ -20,7 +20,7 @@ from . import format as index_format
 from .build import encode, scan
 from .checks import describes, headers_match, is_current, refuse_if_cut
 from .format import Index
-from .places import FOLDER, by_name, digest, in_folder, open_cached, open_index
+from .locations import FOLDER, by_name, digest, in_folder, open_cached, open_index
 from .text import TEXT_SUFFIX, from_text
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
