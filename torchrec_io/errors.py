@@ -1,8 +1,11 @@
-"""The errors. Each takes one message, which is how a DataLoader rebuilds a worker's exception."""
+"""The package's exceptions.
+
+Each takes one message, which is how a DataLoader rebuilds a worker's exception.
+"""
 
 import re
 
-# Only the writer names no offset.
+# Matches what `place` returns, or a writer's message, which has no byte offset.
 _PLACE = re.compile(r"(.+?), record (\d+)(?: \(byte [\d,]+\): |: cannot write )")
 
 
@@ -26,8 +29,8 @@ class TFRecordError(Exception):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        # The place is read from the message, since nothing else survives the way from a worker.
-        # The message is then a whole traceback, which ends with this class's name and the original.
+        # Only the message survives the trip from a worker, so `file` and `record` are parsed from
+        # it. That message is a whole traceback, which ends with this class's name and the original.
         heading = f"\n{type(self).__module__}.{type(self).__qualname__}: "
         original = str(args[0]).rpartition(heading)[2] if args else ""
         if found := _PLACE.match(original):
@@ -68,7 +71,7 @@ class UndecodableError(FeatureError):
 
 
 def place(file: str, record: int, offset: int) -> str:
-    """Name a record, as every error about one begins. Follow it with ": "."""
+    """Return the prefix of every error message about a record. Follow it with ": "."""
     return f"{file}, record {record} (byte {offset:,})"
 
 

@@ -200,10 +200,10 @@ def test_other_tags_for_the_same_content_are_no_change(tmp_path):
 
 def test_a_time_is_the_same_in_any_type():
     store, entry = base.Store("memory://", None), {"type": "file", "size": 1}
-    listed = store.described(entry | {"mtime": 86400})
-    looked = store.described(entry | {"etag": "x", "mtime": datetime(1970, 1, 2, tzinfo=UTC)})
+    listed = store.parse_info(entry | {"mtime": 86400})
+    looked = store.parse_info(entry | {"etag": "x", "mtime": datetime(1970, 1, 2, tzinfo=UTC)})
     assert looked.has_content_of(listed)
-    assert not store.described(entry | {"mtime": 86401}).has_content_of(listed)
+    assert not store.parse_info(entry | {"mtime": 86401}).has_content_of(listed)
 
 
 def test_a_shuffled_stream_shows_its_first_buffer_filling(server, tmp_path, monkeypatch, capsys):

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = _COMMANDS[args.command]
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            warnings.showwarning = lambda message, *_, **__: _print_problem("warning", message)
             report, status = command.run(args)
         if args.json:
             print(json.dumps(report, indent=2, allow_nan=False))
@@ -48,20 +48,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
             for line in command.lines(report):
                 print(printable(line))
         sys.stdout.flush()
-    except BrokenPipeError:  # As in `| head`. Python would complain again as it exits.
+    # As in `| head`. Redirect stdout, or Python would report the error again at exit.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         return 130
     except (TFRecordError, OSError, ValueError, TypeError, ImportError, MemoryError) as error:
-        _complain("error", str(error) or type(error).__name__)
+        _print_problem("error", str(error) or type(error).__name__)
         if args.json:
             print(json.dumps({"error": str(error)}))
         return BAD_DATA if isinstance(error, TFRecordError) else BAD_USE
     return status
 
 
-def _complain(kind: str, message: object) -> None:
+def _print_problem(kind: str, message: object) -> None:
     print(f"torchrec-io: {kind}: {printable(str(message))}", file=sys.stderr)
 
 

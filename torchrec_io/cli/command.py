@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""The interface of a command, exit codes, and helpers for arguments and output."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ class Command(Protocol):
         """Return a JSON-safe report, and the exit code."""
 
     def lines(self, report: Any) -> Iterator[str]:
-        """Put a report into words. The caller escapes control characters."""
+        """Format a report as lines of text. The caller escapes control characters."""
 
 
 def positive(text: str) -> int:

@@ -1,4 +1,4 @@
-"""From a command's FILES, which may be TFDS folders, to records."""
+"""Opening a command's FILES, which may be TFDS folders, and reading their records."""
 
 import warnings
 from argparse import ArgumentParser, Namespace
@@ -26,12 +26,14 @@ def add_split(parser: ArgumentParser) -> None:
 
 @dataclass
 class Data:
+    """The shards that FILES names, and what TFDS metadata says about them."""
+
     shards: list[Source] = field(default_factory=list)
     spans: list[Span] | None = None
     """The records of `--split`."""
     folders: list[Folder] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
-    """The records that TFDS says each shard has, by its name."""
+    """Each shard's record count according to TFDS, by shard name."""
     missing: list[str] = field(default_factory=list)
     """The shards that TFDS lists, but that are not there."""
     broken: dict[str, TFRecordError] = field(default_factory=dict)
@@ -42,18 +44,18 @@ class Data:
         return Selection(self.shards, self.spans or [Span(n) for n in range(len(self.shards))])
 
     def describe(self) -> tuple[schema.Schema, dict[str, list[str]]]:
-        """Return what the one TFDS folder says of its features, and its class names."""
+        """Return the schema and the class names, if there is exactly one TFDS folder."""
         if len(self.folders) == 1:
             try:
                 found = schema.read(self.folders[0], self.selection, MAX_INFLATED_BYTES)
                 return found, read_class_names(self.folders[0], found, found.label_files)
-            except TFRecordError as error:  # The records can be looked at all the same.
+            except TFRecordError as error:  # The records can still be read without a schema.
                 warnings.warn(str(error), stacklevel=1)
         return schema.Schema(), {}
 
 
 def open_data(args: Namespace, warn: bool = True) -> Data:
-    """Unless `warn`, it is for the caller to speak of what is missing or broken."""
+    """Open FILES. With `warn=False`, the caller reports `missing` and `broken` itself."""
     if args.split is not None:
         if len(args.files) > 1:
             raise ValueError("--split takes one TFDS folder.")
@@ -91,11 +93,11 @@ def _open(file: str, args: Namespace) -> Data:
         shards = []
         with suppress(FileNotFoundError):
             shards = shards_at(folder.location)
-        return _listed(folder, shards)
+        return _with_listed_shards(folder, shards)
     if shards[0].name == location.name or not _is_version(location):
         return Data(shards)
     try:
-        return _listed(Folder(location), shards)
+        return _with_listed_shards(Folder(location), shards)
     except TFRecordError as error:
         # Hugging Face's `datasets` writes a dataset_info.json too, but no features.json.
         is_tfds = (location / "features.json").open()
@@ -103,13 +105,13 @@ def _open(file: str, args: Namespace) -> Data:
 
 
 def _is_version(location: Location) -> bool:
-    with suppress(OSError):  # A store may refuse the question.
+    with suppress(OSError):  # A store may refuse the stat.
         return "*" not in location.name and is_version(location)
     return False
 
 
-def _listed(folder: Folder, found: list[Source]) -> Data:
-    """Add to the shards that lie in a folder those that its metadata lists."""
+def _with_listed_shards(folder: Folder, found: list[Source]) -> Data:
+    """Combine the shards found in a TFDS folder with those that its metadata lists."""
     shards, listed = {shard.name: shard for shard in found}, folder.shards()
     others = [location for location, _ in listed if location.name not in shards]
     shards |= {shard.name: shard for shard in open_each(others) if shard}
@@ -125,13 +127,13 @@ def read(
     data: Data, args: Namespace, count: int, first: int = 0
 ) -> Iterator[tuple[Source, Records]]:
     """Yield up to `count` verified records from `dataset[first]` on, in blocks of one shard."""
-    ahead = first
+    to_skip = first
     for number, start, stop in data.selection.spans:
-        if stop is not None and ahead >= stop - start:
-            ahead -= stop - start
+        if stop is not None and to_skip >= stop - start:
+            to_skip -= stop - start
             continue
-        scanner = _scanner_at(data.shards[number], start + ahead, args)
-        ahead -= max(0, scanner.number - start)
+        scanner = _scanner_at(data.shards[number], start + to_skip, args)
+        to_skip -= max(0, scanner.number - start)
         while left := count if stop is None else min(count, stop - scanner.number):
             if not (records := scanner.take(min(left, 1024), 1 << 24)):
                 break
@@ -142,11 +144,11 @@ def read(
         if not count:
             return
     if first:
-        raise ValueError(f"There is no record {first:,}: the files have {first - ahead:,}.")
+        raise ValueError(f"There is no record {first:,}: the files have {first - to_skip:,}.")
 
 
 def _scanner_at(shard: Source, record: int, args: Namespace) -> Scanner:
-    """Go to a record, or to the end: by an index if there is one, or else from header to header."""
+    """Return a scanner at a record, or at the shard's end. Seeks by an index if one exists."""
     limit = args.max_record_bytes
     if record and (indexes := Indexer([shard], None, limit, args.storage_options).find()):
         record = min(record, indexes[0].header.records)

@@ -1,4 +1,4 @@
-"""Finding the images and serialized tensors that cannot be decoded, without being given specs."""
+"""`verify --decode`: finding undecodable images and serialized tensors, without specs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,8 +18,8 @@ _IMAGE, _TENSOR = Image(), SerializedTensor()
 _PROBE_FILES, _PROBE_RECORDS, _PROBE_BYTES = 8, 64, 1 << 24
 
 
-class Decodables:
-    """Learns from the first records of some files which features hold images, and which tensors."""
+class DecodeChecker:
+    """Decodes the features that hold images or tensors in the first records of a few shards."""
 
     def __init__(self, shards: list[Source], max_record_bytes: int) -> None:
         votes: defaultdict[Name, Counter[Image | SerializedTensor | None]] = defaultdict(Counter)
@@ -27,12 +27,12 @@ class Decodables:
             for record in islice(_first_records(shard, max_record_bytes), _PROBE_RECORDS):
                 for name, values in _bytes_values(record).items():
                     votes[name].update(map(_spec_for, filter(None, values[:_PROBE_RECORDS])))
-        self._specs = {name: _winner(counts) for name, counts in votes.items()}
+        self._specs = {name: _majority(counts) for name, counts in votes.items()}
 
     def check(self, record: Record, decoded: Counter[str]) -> Iterator[str]:
-        """Yield what is wrong with a record's values. Counts the sound ones in `decoded`."""
+        """Yield a message for each undecodable value, and count the others in `decoded`."""
         found = _bytes_values(record)
-        if self._specs.get(None) and not found:  # An empty record passes for an Example.
+        if self._specs.get(None) and not found:  # An empty record parses as an Example.
             found = {None: [record.payload]}
         for name, values in found.items():
             for number, value in enumerate(values):
@@ -71,5 +71,5 @@ def _spec_for(value: bytes) -> Image | SerializedTensor | None:
     return _TENSOR if contents.tensor_header(value) else None
 
 
-def _winner(votes: Counter[Image | SerializedTensor | None]) -> Image | SerializedTensor | None:
+def _majority(votes: Counter[Image | SerializedTensor | None]) -> Image | SerializedTensor | None:
     return next((spec for spec in (_IMAGE, _TENSOR) if votes[spec] >= votes.total() / 2 > 0), None)

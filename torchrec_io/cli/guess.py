@@ -1,4 +1,4 @@
-"""Guessing what a feature's bytes are."""
+"""Guessing the shape and dtype of a raw array from its size and from other features."""
 
 import math
 from collections.abc import Mapping, Sequence

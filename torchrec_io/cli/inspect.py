@@ -77,7 +77,7 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
     if isinstance(problem, MixedKindsError):
         return report | {"note": str(problem), "spec": "features = None"}
     if blob := bare.blob():
-        note = f"The records are no Examples, but bare {_seems('', bare, None)}."
+        note = f"The records are no Examples, but bare {_describe_bytes('', bare, None)}."
         spec = f"features = {blob._source('tio.')}"
         report["bad_images"] += _bad_images(None, bare)
         return report | {"record_type": "bare", "note": note, "spec": spec}
@@ -93,7 +93,7 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
                 "values": _bounds(summary.counts),
                 "steps": _bounds(summary.steps) if is_list else None,
                 "present": summary.present,
-                "seems": _seems(name, summary.contents, first)
+                "seems": _describe_bytes(name, summary.contents, first)
                 if summary.kind is Kind.BYTES
                 else None,
             }
@@ -120,23 +120,23 @@ def _bounds(numbers: Range) -> list[int]:
     return [numbers.low or 0, numbers.high or 0]
 
 
-def _span(bounds: list[int]) -> str:
+def _format_range(bounds: list[int]) -> str:
     return " to ".join(f"{n:,}" for n in dict.fromkeys(bounds))
 
 
-def _dims(shapes: Shapes) -> str:
+def _format_dims(shapes: Shapes) -> str:
     return "x".join("?" if dim is None else str(dim) for dim in shapes.dims or ()) or "scalar"
 
 
-def _seems(name: str, contents: Contents, first: Record | None) -> str:
-    sizes = f"{_span(_bounds(contents.sizes))} bytes"
+def _describe_bytes(name: str, contents: Contents, first: Record | None) -> str:
+    sizes = f"{_format_range(_bounds(contents.sizes))} bytes"
     if images := contents.images:
         formats, modes = ("/".join(sorted(set(part))) for part in zip(*images.kinds, strict=True))
         bad = f"; {images.bad:,} bad" if images.bad else ""
-        return f"{formats} images, {modes}, {_dims(images.shapes)}{bad}"
+        return f"{formats} images, {modes}, {_format_dims(images.shapes)}{bad}"
     if contents.tensors:
         dtypes = "/".join(sorted(contents.tensors))
-        return f"serialized tensors, {dtypes}, {_dims(contents.tensor_shapes)}"
+        return f"serialized tensors, {dtypes}, {_format_dims(contents.tensor_shapes)}"
     if contents.is_text:
         return f"text, {sizes}" if contents.sizes.high else "empty"
     if first and (values := first.get(name).values):
@@ -169,8 +169,8 @@ def lines(report: Any) -> Iterator[str]:
 
 
 def _row(feature: dict[str, Any], records: int) -> tuple[str, ...]:
-    values = _span(feature["values"])
+    values = _format_range(feature["values"])
     if feature["steps"]:
-        values += f" a step, {_span(feature['steps'])} steps"
+        values += f" a step, {_format_range(feature['steps'])} steps"
     present = f"{feature['present']:,}/{records:,}"
     return feature["name"], feature["kind"] or "none", values, present, feature["seems"] or ""

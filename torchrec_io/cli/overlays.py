@@ -1,4 +1,4 @@
-"""Finding the boxes and masks that a record lays over its image."""
+"""Finding the bounding boxes and segmentation masks that `show` draws over an image."""
 
 import re
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from .record import Record, label_text
 _MASK = re.compile(r"mask|segm|annotation|trimap|label", re.IGNORECASE)
 _BOXES = re.compile(r"(b?box|b?boxes)$", re.IGNORECASE)
 _CORNERS = re.compile(r"(.*)x(_?)min(s?)")
-_NORMAL = 1.5  # Coordinates up to this are fractions of the image. Some overshoot a little.
+_MAX_NORMALISED = 1.5  # Coordinates up to this are fractions of the image. Some overshoot a little.
 
 
 class Box(NamedTuple):
@@ -21,7 +21,7 @@ class Box(NamedTuple):
     top: float
     right: float
     bottom: float
-    """All are fractions of the image."""
+    """The four edges are fractions of the image's size."""
     label: str
 
 
@@ -40,9 +40,13 @@ def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str
             if any(len(each) != len(values) for each in lists):
                 continue
             corners = np.array(lists, float).T
-            if corners.max(initial=0) > _NORMAL:
+            if corners.max(initial=0) > _MAX_NORMALISED:
                 corners /= [size[1], size[0]] * 2
-        elif _BOXES.search(name) and len(values) % 4 == 0 and max(values, default=0) <= _NORMAL:
+        elif (
+            _BOXES.search(name)
+            and len(values) % 4 == 0
+            and max(values, default=0) <= _MAX_NORMALISED
+        ):
             corners = np.array(values, float).reshape(-1, 4)[:, [1, 0, 3, 2]]
         else:
             continue
@@ -55,7 +59,7 @@ def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str
 
 
 def _labels(record: Record, name: str, count: int, class_names: dict[str, list[str]]) -> list[str]:
-    """Return the classes from the nearest group that has one for each box."""
+    """Return a label for each box, from the class feature whose name is nearest to `name`."""
     parts = name.split("/")
     for depth in reversed(range(len(parts))):
         group = "".join(f"{part}/" for part in parts[:depth])
@@ -68,7 +72,8 @@ def _labels(record: Record, name: str, count: int, class_names: dict[str, list[s
 
 
 def find_mask(record: Record, image: str) -> str | None:
-    """An image that is itself a mask of ids would be nearly black, so it is laid over itself."""
+    """Return the name of the mask feature for the feature `image`, if there is one."""
+    # An image that is itself a mask of ids would be nearly black, so it is its own mask.
     for name in [image] if is_named_as_mask(image) else filter(is_named_as_mask, record.features):
         header = record.get(name).image_header()
         if header and (name != image or header.format == "PNG"):
@@ -77,7 +82,7 @@ def find_mask(record: Record, image: str) -> str | None:
 
 
 def mask(record: Record, name: str, size: tuple[int, ...]) -> Array | None:
-    """Return ids `[H, W]`, or colours `[H, W, 3]`. Several values are an instance each."""
+    """Return a mask of ids `[H, W]` or colours `[H, W, 3]`. Several values are one per instance."""
     kind, values = record.get(name)
     if not values or values[0] == b"":
         return None

@@ -1,4 +1,4 @@
-"""Finding the pixels in a feature that has no spec."""
+"""Extracting an image from a feature without a spec: encoded, a serialized tensor, or raw."""
 
 import math
 import re
@@ -16,8 +16,8 @@ from . import guess
 from .record import BARE, Record
 
 
-def of(record: Record, name: str, args: Namespace, is_encoded: bool) -> Array | None:
-    """Return `[H, W, C]`, or None if the record has no image there."""
+def extract(record: Record, name: str, args: Namespace, is_encoded: bool) -> Array | None:
+    """Return the feature `name` as pixels `[H, W, C]`, or None if it is missing or empty."""
     if BARE in record.features and name != BARE:
         raise ValueError("the record is no Example, so it has no features to show.")
     kind, values = record.get(name)

@@ -16,10 +16,11 @@ Tile: TypeAlias = tuple[PIL.Image.Image | None, str]
 _TILE, _CAPTION, _MARGIN = 192, 18, 6
 _HUES = "ff3b30 34e05a 3d9bff ffd60a ff5ce1 2fe6e0 ff9500 b08cff b6f03c ffb3a7"
 _COLOURS = np.array([list(bytes.fromhex(hue)) for hue in _HUES.split()], np.uint8)
-_IGNORED = 255  # Among class ids, by a wide convention.
+_IGNORED = 255  # By convention, the class id of pixels to ignore.
 
 
 def cross() -> PIL.Image.Image:
+    """Return the placeholder for an image that cannot be decoded."""
     picture = PIL.Image.new("RGB", (_TILE // 2, _TILE // 2), "#eeeeee")
     for line in ((0, 0, *picture.size), (0, picture.height, picture.width, 0)):
         ImageDraw.Draw(picture).line(line, "red", 5)
@@ -29,7 +30,7 @@ def cross() -> PIL.Image.Image:
 def scaled(pixels: Array) -> PIL.Image.Image:
     """Scale `[H, W, C]` to fit a cell."""
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
-    if pixels.dtype != np.uint8:  # Nothing says what their range is, so stretch it.
+    if pixels.dtype != np.uint8:  # The range of values is unknown, so stretch it to 0..255.
         pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0) / 2
         pixels = np.rint((pixels - pixels.min()) / (np.ptp(pixels) or 1) * 255).astype(np.uint8)
     picture = PIL.Image.fromarray(pixels).convert("RGB")
@@ -46,7 +47,8 @@ def masked(picture: PIL.Image.Image, mask: Array | None) -> PIL.Image.Image:
         colours, is_set = mask, mask.any(axis=2)
     else:
         colours, is_set = _COLOURS[(mask.astype(np.int64) - 1) % len(_COLOURS)], mask != 0
-        if (is_set & (mask != _IGNORED)).any():  # Otherwise it is a mask of black and white.
+        # Otherwise the mask is binary, and 255 is its class.
+        if (is_set & (mask != _IGNORED)).any():
             colours[mask == _IGNORED] = 255
     tint = PIL.Image.fromarray(np.dstack([colours, is_set * np.uint8(140)]))
     tint = tint.resize(picture.size, PIL.Image.Resampling.NEAREST)
@@ -69,7 +71,7 @@ def boxed(picture: PIL.Image.Image, boxes: list[Box]) -> PIL.Image.Image:
 
 
 def square(tiles: list[Tile], first_number: int) -> list[list[Tile]]:
-    """Break tiles into rows. One without a caption gets its number."""
+    """Arrange tiles in a roughly square grid. A tile without a caption gets its record number."""
     tiles = [
         (picture, caption or f"#{i}") for i, (picture, caption) in enumerate(tiles, first_number)
     ]

@@ -24,7 +24,7 @@ from . import data, overlays, pixels, sheet
 from .command import OK, counted, position, positive
 from .record import BARE, Feature, Record, decode, label_text
 
-_JUDGED = 16  # So many records decide which feature is the image.
+_SAMPLE_RECORDS = 16  # The number of records that decide which feature is the image.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -59,29 +59,29 @@ def run(args: Namespace) -> tuple[Any, int]:
         raise FeatureError(f"{records[0].place}: {error}") from None
 
     class_names = opened.describe()[1]
-    artist = _Artist(args, name, label, mask, _is_encoded(records, name), class_names)
+    renderer = _Renderer(args, name, label, mask, _is_encoded(records, name), class_names)
     frames = [_frames(each, name, args.frames) for each in records]
-    is_film = any(len(each) > 1 for each in frames)
+    has_frames = any(len(each) > 1 for each in frames)
     rows = [
-        [artist.tile(frame, step if is_film else None) for step, frame in each.items()]
+        [renderer.tile(frame, step if has_frames else None) for step, frame in each.items()]
         for each in frames
     ]
-    if artist.bad and not artist.images:
-        raise FeatureError(artist.bad[0])
+    if renderer.bad and not renderer.images:
+        raise FeatureError(renderer.bad[0])
     content = io.BytesIO()
-    rows = rows if is_film else sheet.square([row[0] for row in rows], args.at)
+    rows = rows if has_frames else sheet.square([row[0] for row in rows], args.at)
     sheet.draw(rows).save(content, "PNG")
     locate(args.output).write(content.getvalue())
     return {
         "output": args.output,
         "feature": None if name == BARE else name,
         "label": label,
-        "captions": [artist.caption(each) for each in records],
-        "images": artist.images,
-        "frames": list(map(list, frames)) if is_film else None,
-        "boxes": artist.boxes,
-        "mask": artist.mask if artist.masks else None,
-        "bad_images": artist.bad,
+        "captions": [renderer.caption(each) for each in records],
+        "images": renderer.images,
+        "frames": list(map(list, frames)) if has_frames else None,
+        "boxes": renderer.boxes,
+        "mask": renderer.mask if renderer.masks else None,
+        "bad_images": renderer.bad,
     }, OK
 
 
@@ -92,14 +92,14 @@ def lines(report: Any) -> Iterator[str]:
     feature = "" if report["feature"] is None else f' of "{report["feature"]}"'
     extras = [f"{report['boxes']:,} box{'es' * (report['boxes'] > 1)}"] * bool(report["boxes"])
     extras += [f'the masks of "{report["mask"]}"'] * bool(report["mask"])
-    marked = f", with {' and '.join(extras)}," if extras else ""
+    overlaid = f", with {' and '.join(extras)}," if extras else ""
     crossed = f", and a cross for {counted(len(bad), 'bad one')}" if bad else ""
-    yield f"Drew {images}{feature}{marked} in {report['output']}{crossed}"
+    yield f"Drew {images}{feature}{overlaid} in {report['output']}{crossed}"
 
 
 @dataclass
-class _Artist:
-    """Draws one record, or one frame, at a time, and counts what it drew."""
+class _Renderer:
+    """Draws the tile for one record or frame at a time, and counts what it drew."""
 
     args: Namespace
     name: str
@@ -154,7 +154,10 @@ def _with_first_steps(record: Record) -> Record:
 
 
 def _frames(record: Record, name: str, most: int) -> dict[int, Record]:
-    """Return evenly spaced steps of an episode, each as a record. Any other is its own one step."""
+    """Return up to `most` evenly spaced steps of an episode or video, as records by step number.
+
+    A record with a single image is its own step 0.
+    """
     blobs = record.get(name).blobs
     count = len(blobs) if blobs and len(blobs[0]) != 1 else 1
     count = len(record.lists.get(name, ())) or count
@@ -187,25 +190,25 @@ def _require(wanted: Iterable[str], records: list[Record]) -> None:
 
 
 def _is_encoded(records: list[Record], name: str) -> bool:
-    """Whether the feature holds encoded images. Raw pixels may begin like one, but no more."""
+    """Whether a feature holds encoded images. Raw pixels may match a signature, but no header."""
     return any(each.get(name).image_header() for each in records)
 
 
 def _choose_image(records: list[Record], args: Namespace) -> str:
-    def promise(name: str) -> tuple[bool, ...]:
+    def rank(name: str) -> tuple[bool, ...]:
         kind = next(each.features[name].kind for each in records if name in each.features)
         is_mask, is_bytes = overlays.is_named_as_mask(name), kind is Kind.BYTES
         return not _is_encoded(records, name), not is_bytes, is_mask, "im" not in name
 
     names = _names(records)
-    for name in sorted(names, key=promise):
+    for name in sorted(names, key=rank):
         is_encoded = _is_encoded(records, name)
-        verdicts = [
+        is_image = [
             not isinstance(each, ValueError) and min(each.shape[:2]) > 1
-            for each in (_picture(one, name, args, is_encoded) for one in records[:_JUDGED])
+            for each in (_picture(one, name, args, is_encoded) for one in records[:_SAMPLE_RECORDS])
             if each is not None
         ]
-        if any(verdicts) and (is_encoded or sum(verdicts) >= len(verdicts) / 2):
+        if any(is_image) and (is_encoded or sum(is_image) >= len(is_image) / 2):
             return name
     if names == [BARE]:
         raise ValueError(
@@ -229,8 +232,8 @@ def _choose_label(record: Record, image_name: str) -> str | None:
 def _picture(
     record: Record, name: str, args: Namespace, is_encoded: bool
 ) -> Array | ValueError | None:
-    """Return a record's pixels, or what is wrong with them, or None if it has none."""
+    """Return a record's pixels, the error from extracting them, or None if there are none."""
     try:
-        return pixels.of(record, name, args, is_encoded and not args.dtype and not args.shape)
+        return pixels.extract(record, name, args, is_encoded and not args.dtype and not args.shape)
     except ValueError as error:
         return error

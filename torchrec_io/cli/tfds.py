@@ -1,4 +1,4 @@
-"""What `inspect` says of a TFDS folder."""
+"""The part of `inspect`'s report that describes a TFDS folder."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def describe(data: Data, args: Namespace) -> dict[str, Any] | None:
         name = "/".join(field.path)
         stated = found.stated.get(name, Stated("as stored", "", (), None))
         features.append({"name": name, **stated._asdict(), "class_names": class_names.get(name)})
-    # Best is a split that is all there, and then the one for training.
+    # Prefer a split with no missing shards, and then "train".
     split = min(splits, key=lambda n: (splits[n]["missing"] > 0, n != "train"), default="train")
     return {
         "folder": folder.location.name,
@@ -43,6 +43,7 @@ def describe(data: Data, args: Namespace) -> dict[str, Any] | None:
 
 
 def _code(args: Namespace, split: str, fields: list[Field]) -> list[str]:
+    """Return the lines of Python that open the folder."""
     # The options and the URL as it was given may hold secrets.
     options = ", storage_options=..." if args.storage_options else ""
     place = locate(args.files[0], args.storage_options).name

@@ -21,7 +21,7 @@ from ..storage.files import Source
 from ..storage.progress import Report, with_progress
 from . import data
 from .command import BAD_DATA, OK, counted
-from .decodable import Decodables
+from .decodable import DecodeChecker
 from .record import decode
 
 
@@ -35,10 +35,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> tuple[Any, int]:
     opened, limit = data.open_data(args, warn=False), args.max_record_bytes
     shards = opened.shards
-    decodables = Decodables(shards, limit) if args.decode and shards else None
+    checker = DecodeChecker(shards, limit) if args.decode and shards else None
 
     def verify(n: int, report: Report) -> dict[str, Any]:
-        return _verify(shards[n], opened.counts.get(shards[n].name), limit, decodables, report)
+        return _verify(shards[n], opened.counts.get(shards[n].name), limit, checker, report)
 
     files = with_progress("Verifying", shards, verify)
     for name in opened.missing:
@@ -59,10 +59,10 @@ def _unread(name: str, message: str) -> dict[str, Any]:
 
 
 def _verify(
-    shard: Source, expected: int | None, limit: int, decodables: Decodables | None, report: Report
+    shard: Source, expected: int | None, limit: int, checker: DecodeChecker | None, report: Report
 ) -> dict[str, Any]:
     result: dict[str, Any] = {"file": shard.name, "records": 0, "damage": []}
-    if decodables:
+    if checker:
         result["decoded"] = Counter(images=0, tensors=0)
 
     def note(error: Exception | str, record: int, offset: int) -> None:
@@ -86,9 +86,9 @@ def _verify(
             for i in damaged:
                 note(records.damage(i), int(records.numbers[i]), int(records.offsets[i]))
             result["records"] += len(good)
-            if decodables:
+            if checker:
                 for record in decode(good, errors="replace"):
-                    problems = list(decodables.check(record, result["decoded"]))
+                    problems = list(checker.check(record, result["decoded"]))
                     result["records"] -= bool(problems)
                     for problem in problems:
                         note(f"{record.place}: {problem}", record.number, record.offset)

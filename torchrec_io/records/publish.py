@@ -1,4 +1,4 @@
-"""Giving finished shards their names, so that no reader takes old and new ones for one set."""
+"""Renaming finished shards into place, so that no reader sees a mix of old and new ones."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def replace_all(partials: list[Path], paths: list[Path]) -> None:
     if len(set(targets)) < len(targets):
         raise OSError(f"Some of {paths[0]} to {paths[-1].name} link to one file. Remove the links.")
     for i, (path, target) in enumerate(zip(paths, targets, strict=True)):
-        if path.is_symlink():  # It may lead to another disk, which no rename can reach.
+        if path.is_symlink():  # The link may lead to another disk, where no rename can go.
             source, partials[i] = partials[i], partial_path(target.parent)
             try:
                 shutil.move(source, partials[i])
@@ -50,14 +50,14 @@ def replace_all(partials: list[Path], paths: list[Path]) -> None:
     if len(targets) == 1:
         os.replace(partials[0], targets[0])
     else:
-        with _one_at_a_time(paths[0].parent):
+        with _folder_lock(paths[0].parent):
             _swap(partials, targets)
 
 
 def _swap(partials: list[Path], targets: list[Path]) -> None:
-    """Move all old shards aside before any new one comes.
+    """Move all old shards aside, then rename the new ones into place. Rolls back on an error.
 
-    Meanwhile the first is a placeholder that readers refuse, in case the process is killed.
+    Meanwhile the first shard is a placeholder that readers refuse, in case the process is killed.
     """
     placeholder = partial_path(targets[0].parent)
     old = {path: partial_path(path.parent).with_suffix(".old") for path in targets if path.exists()}
@@ -84,7 +84,7 @@ def _swap(partials: list[Path], targets: list[Path]) -> None:
 
 
 @contextmanager
-def _one_at_a_time(folder: Path) -> Iterator[None]:
+def _folder_lock(folder: Path) -> Iterator[None]:
     """Keep other writers from renaming in this folder, where the file system has locks."""
     with ExitStack() as stack:
         if fcntl is not None:
@@ -97,7 +97,8 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
 
 
 def warn_of_leftovers(prefix: Path, paths: list[Path]) -> None:
-    """Name the files of an earlier run that had other names. They may be this run's input."""
+    """Warn of an earlier run's shards that were not replaced."""
+    # These are not deleted, since they may be this run's input.
     earlier = re.compile(f"{re.escape(prefix.name)}({NUMBERING.pattern})?")
     written = {path.name for path in paths}
     with suppress(OSError):

@@ -17,7 +17,7 @@ _MAX_CANDIDATES = 4096
 
 @functools.cache
 def _length_crcs() -> Array:
-    """`[i, b]` is what byte `b` in place `i` contributes to the CRC of an 8-byte length."""
+    """Return a table whose `[i, b]` is what byte `i`, with value `b`, adds to a length's CRC."""
     zero = crc32c(bytes(8))
     return np.array(
         [[crc32c((b << 8 * i).to_bytes(8, "little")) ^ zero for b in range(256)] for i in range(5)],
@@ -41,10 +41,11 @@ def _headers(data: Array) -> Iterator[int]:
 
 
 def next_record(data: Array, at_end: bool) -> int | None:
-    """Return where reading should go on, given `data` that begins with a damaged header.
+    """Return the offset at which to resume, in `data` that begins with a damaged header.
 
-    A payload may itself hold TFRecords, whose headers must not be taken for the file's. So a
-    place that the damaged record's own payload CRC vouches for wins over an earlier one.
+    A payload may itself hold TFRecords, whose headers must not be taken for the file's. So an
+    offset that the damaged record's own payload CRC confirms wins over an earlier one. None means
+    that `data` has no header, and is not `at_end` of the file.
     """
     first, crc, done = None, 0, HEADER
 

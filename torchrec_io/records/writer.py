@@ -1,4 +1,4 @@
-"""Writing payloads into shards that appear only when all are complete."""
+"""Writing payloads into shards, which appear only when all are complete."""
 
 import mmap
 import os
@@ -22,21 +22,22 @@ from . import publish
 
 _BUFFER = 1 << 18
 
-# Asking the system for each record would be a fifth of a small one's cost.
+# The cached process id. `os.getpid()` for each record would be a fifth of a small one's cost.
 _process = SimpleNamespace(pid=os.getpid())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(_process, "pid", os.getpid()))
 
 
 class ShardWriter:
-    """Any thread may use it, but only in the process that made it.
+    """Writes records into hidden partial files, and renames them to shards on `close`.
 
-    A forked copy never takes the lock, which it may have inherited held, and never touches the
-    files. They are unbuffered for the same reason: a copy of a buffer would be flushed at exit.
+    Any thread may use a writer, but only in the process that made it. A forked copy never takes the
+    lock, which it may have inherited held, and never touches the files. They are unbuffered for the
+    same reason: a copy of a buffer would be flushed at exit.
 
     Attributes:
         count: The records written so far.
-        paths: The files, once they have their names.
+        paths: The shards, after `close`.
     """
 
     def __init__(self, path: StrPath, compression: str | None, shard_size: int | None) -> None:
@@ -56,12 +57,13 @@ class ShardWriter:
         self._window_bits = WINDOW_BITS[compression.upper()] if compression else None
         self._shard_size = shard_size
         self._pid, self._lock = _process.pid, threading.RLock()
-        self._has_refused = mmap.mmap(-1, 1)  # Forked copies share this byte with their parent.
+        # Forked copies share this byte with their parent.
+        self._was_used_in_fork = mmap.mmap(-1, 1)
         self._failure: BaseException | None = None
         self._partials: list[Path] = []
         self._framed, self._buffer = codec.active().framed, bytearray()
         self._compressor: Any = None
-        self._unclosed = weakref.finalize(
+        self._finalizer = weakref.finalize(
             self, _warn_unclosed, self._path, self._partials, self._pid
         )
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -85,11 +87,11 @@ class ShardWriter:
                 if len(self._buffer) >= _BUFFER:
                     self._flush()
             except BaseException as error:
-                self._fail(error)  # Half a record may be out, so nothing can follow it.
+                self._fail(error)  # Half a record may be written, so nothing can follow.
                 raise
 
     def close(self) -> None:
-        """Give the shards their names."""
+        """Finish the last shard, and rename all partial files to their final names."""
         if _process.pid != self._pid:
             self._refuse_other_process()
         with self._lock:
@@ -108,15 +110,17 @@ class ShardWriter:
             self.discard()
             self.paths += paths
         publish.warn_of_leftovers(self._path, paths)
-        if self._has_refused[0]:
-            warnings.warn(f"Another process's records were left out. {self._rule}", stacklevel=3)
+        if self._was_used_in_fork[0]:
+            warnings.warn(
+                f"Another process's records were left out. {self._process_error}", stacklevel=3
+            )
 
     def discard(self) -> None:
-        """Remove whatever has not been given its name."""
+        """Close the writer, and delete the partial files that have not been renamed."""
         if _process.pid != self._pid:
             return
         with self._lock:
-            self._unclosed.detach()
+            self._finalizer.detach()
             if self._file is not None:
                 with suppress(OSError):  # On a full disk, closing fails too.
                     self._file.close()
@@ -125,18 +129,18 @@ class ShardWriter:
                 self._partials.pop().unlink(missing_ok=True)
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(self._rule)
+        raise TypeError(self._process_error)
 
     @property
-    def _rule(self) -> str:
+    def _process_error(self) -> str:
         return (
             f"The writer for {self._path} works only in the process that made it. Return the "
             "samples to that process, or give each process a writer with a path of its own."
         )
 
     def _refuse_other_process(self) -> NoReturn:
-        self._has_refused[0] = 1  # A pool may swallow the error.
-        raise RuntimeError(self._rule)
+        self._was_used_in_fork[0] = 1  # `close` warns, since a pool may swallow the error.
+        raise RuntimeError(self._process_error)
 
     def _fail(self, error: BaseException) -> None:
         self._failure = error

@@ -1,1 +1,1 @@
-"""Bytes by offset: local and remote files, their names, the cache, compression."""
+"""Reading bytes by offset: local and remote files, file discovery, the cache, compression."""

@@ -37,7 +37,7 @@ def detect(head: bytes) -> str | None:
 
 
 def inflate(source: Source, compression: str) -> Iterator[bytes]:
-    """Yield the inflated content in bounded pieces: all that can be, before any `InflateError`."""
+    """Yield the inflated content in pieces of bounded size, up to any `InflateError`."""
     delivered = 0
     inflater = _Inflater(source, compression, _fast_zlib)
     try:
@@ -47,11 +47,11 @@ def inflate(source: Source, compression: str) -> Iterator[bytes]:
         return
     except _ZlibError:
         pass
-    # The call that failed took its output with it. Go again, a byte at a time near the damage, and
-    # with zlib, which has the last word on what is sound.
-    slowly = range(inflater.fed - 2 * _INPUT, inflater.fed + _INPUT)
+    # The call that failed lost its output. Start again, feeding a byte at a time near the damage,
+    # and use zlib, which is the authority on what is valid.
+    bytewise = range(inflater.fed - 2 * _INPUT, inflater.fed + _INPUT)
     try:
-        for piece in _Inflater(source, compression, zlib).run(slowly):
+        for piece in _Inflater(source, compression, zlib).run(bytewise):
             if len(piece) > delivered:
                 yield piece[delivered:]
             delivered = max(0, delivered - len(piece))
@@ -60,23 +60,26 @@ def inflate(source: Source, compression: str) -> Iterator[bytes]:
 
 
 class _Inflater:
+    """One pass over a compressed file, with zlib or isal. `fed` counts the compressed bytes."""
+
     def __init__(self, source: Source, compression: str, library: Any) -> None:
         self.source, self.compression, self.library = source, compression, library
         self.fed = 0
 
-    def _inputs(self, slowly: range) -> Iterator[bytes]:
+    def _inputs(self, bytewise: range) -> Iterator[bytes]:
         for offset in range(0, self.source.size, self.source.piece):
             piece = self.source.read(offset, self.source.piece)
             at = 0
             while at < len(piece):
-                part = piece[at : at + (1 if self.fed in slowly else _INPUT)]
+                part = piece[at : at + (1 if self.fed in bytewise else _INPUT)]
                 at += len(part)
                 self.fed += len(part)
                 yield part
 
-    def run(self, slowly: range = range(0)) -> Iterator[bytes]:
+    def run(self, bytewise: range = range(0)) -> Iterator[bytes]:
+        """Yield inflated pieces. Input at the offsets in `bytewise` is fed a byte at a time."""
         member: Any = None  # A file may be several streams joined, any of them empty.
-        inputs = self._inputs(slowly)
+        inputs = self._inputs(bytewise)
         for data in inputs:
             while True:
                 if member is None:

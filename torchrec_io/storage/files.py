@@ -25,7 +25,7 @@ _SAMPLE = 1024
 
 
 class Location(ABC):
-    """A place where a file or a folder may be."""
+    """A local path or a URL, where a file, a folder or nothing may be."""
 
     name: str
     """The path as messages show it: printable, and free of credentials."""
@@ -41,24 +41,27 @@ class Location(ABC):
 
     @abstractmethod
     def open(self) -> "Source | None":
-        """Return the file that is here, if there is one."""
+        """Return the file at this location, or None for a folder or nothing."""
 
     @abstractmethod
     def children(self) -> "list[Location] | None":
-        """Return the contents, sorted, if this is a folder."""
+        """Return a folder's contents, sorted, or None if this is not a folder."""
 
     @abstractmethod
     def write(self, content: bytes) -> None:
-        """Create or replace the file here, all at once."""
+        """Create or replace the file atomically."""
 
 
 class Source(ABC):
-    """A file as it was when opened. It holds no descriptor, so it can be pickled and forked."""
+    """A read-only file, pinned to the version that was opened.
+
+    It holds no descriptor, so it can be pickled and forked.
+    """
 
     piece: int
-    """How many bytes are worth reading at a time."""
+    """The efficient size for one sequential read."""
     mirror: Mirror | None = None
-    """Where a remote file keeps what has been read of it."""
+    """The local cache of a remote file's bytes."""
     _head: bytes | None = None
     _fingerprint: int | None = None
 
@@ -72,7 +75,7 @@ class Source(ABC):
     @property
     @abstractmethod
     def identity(self) -> str:
-        """Tells this file from all others, in the cache."""
+        """The key of this file's cache entry."""
 
     @abstractmethod
     def read_into(self, out: Array, offset: int) -> None:
@@ -94,7 +97,7 @@ class Source(ABC):
 
     @property
     def fingerprint(self) -> int:
-        """A checksum of both ends, which survives a copy."""
+        """A checksum of the first and last kilobyte. Unlike `version`, it survives a copy."""
         if self._fingerprint is None:
             self._fingerprint = self.checksum_of_ends(
                 lambda offset, size: self.read(offset, size) if offset else self.head
@@ -110,7 +113,7 @@ class Source(ABC):
 
     @abstractmethod
     def check_unchanged(self) -> None:
-        """Raise if the file has changed. A remote file is asked only now and then."""
+        """Raise if the file has changed. A remote file is revalidated only now and then."""
 
     def changed(self) -> CorruptRecordError:
         return CorruptRecordError(
@@ -129,7 +132,7 @@ class LocalPath(Location):
 
     def __init__(self, path: str, absolute: str | None = None) -> None:
         self._given = path
-        # Fixed now, so that a later chdir changes nothing.
+        # Made absolute now, so that a later chdir changes nothing.
         self.path = absolute or os.path.join(os.getcwd(), os.path.expanduser(path))
         self.name = printable(path or ".")
         self.basename = os.path.basename(path)
@@ -192,12 +195,12 @@ class LocalFile(Source):
             raise self.failure(status)
 
     def try_read_into(self, out: Array, offset: int) -> int:
-        """Return the engine's status, which is 0 for success."""
+        """Like `read_into`, but return the engine's status, which is 0 for success."""
         files, offsets, sizes = np.array([[0], [offset], [len(out)]], np.int64)
         return codec.active().read(self.table, files, offsets, sizes, Check.NOTHING, out)[0]
 
     def failure(self, status: int) -> Exception:
-        """Word what an engine's `read` returned for this file."""
+        """Return the exception for a status that an engine's `read` gave for this file."""
         if status == READ_CHANGED:
             return self.changed()
         return OSError(status, os.strerror(status), self.name)

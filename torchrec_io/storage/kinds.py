@@ -1,4 +1,4 @@
-"""Saying what a file that is no TFRecord file is."""
+"""Recognising other file formats, for the error about a file that is not a TFRecord file."""
 
 import re
 
@@ -6,11 +6,11 @@ PLACEHOLDER = b"A TFRecordWriter is replacing this set of shards, or was stopped
 
 _DECOMPRESS = "compressed with {}. Decompress it first"
 _REWRITE = "compressed with {}. Have the job that wrote it use GZIP or no compression"
-_SAVED = (
+_TF_DATA_SAVE = (
     "what tf.data.Dataset.save writes. Load that with tf.data.Dataset.load, and write its "
     "elements with TFRecordWriter"
 )
-_SAVED_NAMES = {"snapshot.metadata", "dataset_spec.pb"}
+_TF_DATA_SAVE_NAMES = {"snapshot.metadata", "dataset_spec.pb"}
 
 _SIGNATURES = [
     (0, PLACEHOLDER, "a writer's placeholder. Wait for that writer, or write the shards again"),
@@ -42,13 +42,13 @@ _SIGNATURES = [
     (0, b"\x89LZO\0", _DECOMPRESS.format("lzop")),
     (4, b"sNaPpY", _DECOMPRESS.format("Snappy")),
 ]
-# These have no signature, so their names must tell.
+# These formats have no signature, so they are recognised by file name.
 _NAMES = {
     r".*\.snappy(\..*)?": _REWRITE.format("Snappy"),
     r".*\.lz4(\..*)?": _REWRITE.format("Hadoop's LZ4"),
     r".*\.lzo_deflate": _REWRITE.format("Hadoop's LZO"),
     r".*\.br": _DECOMPRESS.format("Brotli"),
-    r"\d+\.snapshot|snapshot\.metadata|dataset_spec\.pb": f"part of {_SAVED}",
+    r"\d+\.snapshot|snapshot\.metadata|dataset_spec\.pb": f"part of {_TF_DATA_SAVE}",
     r".*\.data-\d{5}-of-\d{5}": "part of a TensorFlow checkpoint, or of a tf.data cache",
     r".*\.(pkl|pickle)": "a Python pickle",
     r"(data|lock)\.mdb": "an LMDB database",
@@ -56,7 +56,7 @@ _NAMES = {
 
 
 def recognise(head: bytes, name: str) -> str | None:
-    """Say what a file whose first header is unsound seems to be, and what to do with it.
+    """Describe a file whose first record header is invalid, and say what to do with it.
 
     None means that it may be a damaged TFRecord file.
     """
@@ -81,12 +81,13 @@ def recognise(head: bytes, name: str) -> str | None:
 
 
 def recognise_folder(names: list[str]) -> str | None:
-    """Say what a folder with these entries is, if it is known to hold no shards."""
-    return _SAVED if set(names) >= _SAVED_NAMES else None
+    """Describe a folder that has these entries, if it is of a format known to hold no shards."""
+    return _TF_DATA_SAVE if set(names) >= _TF_DATA_SAVE_NAMES else None
 
 
 def _is_snappy_block(head: bytes) -> bool:
-    """Hadoop writes a block's raw and packed sizes. Snappy then repeats the first, as a varint."""
+    """Whether a file begins with one of Hadoop's Snappy blocks."""
+    # Hadoop writes a block's raw and packed sizes. Snappy then repeats the first, as a varint.
     raw, packed, repeated = int.from_bytes(head[:4]), int.from_bytes(head[4:8]), 0
     for i, byte in enumerate(head[8:12]):
         repeated |= (byte & 127) << 7 * i

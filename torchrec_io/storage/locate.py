@@ -1,4 +1,4 @@
-"""From a path or a URL to a place."""
+"""Turning a path or a URL into a `Location`, without importing fsspec for local files."""
 
 import os
 import re
@@ -18,7 +18,7 @@ def locate(path: StrPath, storage_options: StorageOptions = None) -> Location:
 
 
 def keep_in_cache(shards: list[Source], cache: bool) -> None:
-    """Act on a dataset's `cache=`."""
+    """Validate a dataset's `cache=` option and, if it is set, give remote shards mirrors."""
     if cache not in (True, False, None):
         raise ValueError(
             f"cache must be True or False, not {cache!r}. TORCHREC_IO_CACHE chooses the folder."

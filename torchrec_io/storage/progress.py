@@ -20,7 +20,7 @@ else:
 
 
 class Progress(_Base):
-    """Counts bytes."""
+    """A progress bar that counts bytes."""
 
     # tqdm would otherwise leave a thread running, and create a multiprocessing lock.
     monitor_interval = 0
@@ -32,7 +32,7 @@ class Progress(_Base):
         )
 
 
-if hasattr(os, "register_at_fork"):  # Another thread may hold the lock at that moment.
+if hasattr(os, "register_at_fork"):  # Another thread may hold the lock during a fork.
     os.register_at_fork(after_in_child=lambda: Progress.set_lock(threading.RLock()))
 
 
@@ -60,7 +60,8 @@ def with_progress(action: str, shards: list[Source], work: Callable[[int, Report
             report(left)
             return result
 
-        # Ranks that race start at different shards, and so share the work. A prime spreads them.
+        # Each rank starts at a different shard, so that ranks share the work through the cache. A
+        # prime spreads the starts.
         rank = os.environ.get("RANK", "")
         first = int(rank) * 7919 % len(shards) if rank.isdecimal() else 0
         order = [*range(first, len(shards)), *range(first)]

@@ -1,4 +1,4 @@
-"""Files behind a URL."""
+"""Remote paths and files: range reads, and noticing when a file changes."""
 
 import hashlib
 import os
@@ -16,13 +16,13 @@ from ..codec.interface import Array
 from ..errors import printable
 from . import cache
 from .cache import quota
-from .cache.mirror import BLOCK, Mirror, Mirrors, filling
+from .cache.mirror import BLOCK, Mirror, MirrorGroup, array_sink
 from .discovery import shard_names
 from .files import Location, Source, StorageOptions
 from .stores import store_for
 from .stores.base import Info, Store, without_user
-from .stores.http import Web
-from .stores.ranges import Changed, Range, RangeIgnored, Sink, Stamp, Unfamiliar
+from .stores.http import Http
+from .stores.ranges import FileChanged, Range, RangeIgnored, Sink, UnknownVersion, Version
 from .threads import each_file, in_threads
 
 _R = TypeVar("_R")
@@ -33,6 +33,8 @@ _RECHECK_SECONDS = 60
 
 
 class RemotePath(Location):
+    """A URL in a `Store`."""
+
     is_remote = True
 
     def __init__(self, store: Store, url: str, query: str = "", info: Info | None = None) -> None:
@@ -40,7 +42,7 @@ class RemotePath(Location):
         self._info = info  # From a listing, which saves a request.
         self.name = printable(without_user(url))
         self.basename = url.rpartition("/")[2]
-        if isinstance(store, Web):
+        if isinstance(store, Http):
             self.basename = unquote(self.basename)
 
     @classmethod
@@ -52,7 +54,7 @@ class RemotePath(Location):
             raise ValueError("A URL's password has a `/`, `?` or `#`. Percent-encode it.")
         store = store_for(url, options)
         # Outside HTTP, a question mark is a wildcard unless a name and a value follow it.
-        query = re.search(r"\?.*" if isinstance(store, Web) else r"\?[\w-]+=.*", url)
+        query = re.search(r"\?.*" if isinstance(store, Http) else r"\?[\w-]+=.*", url)
         return cls(store, url[: query.start()], query[0]) if query else cls(store, url)
 
     @property
@@ -68,10 +70,10 @@ class RemotePath(Location):
         return self._child(name, None)
 
     def _child(self, name: str, info: Info | None) -> "RemotePath":
-        name = quote(name) if isinstance(self.store, Web) else name
+        name = quote(name) if isinstance(self.store, Http) else name
         return RemotePath(self.store, f"{self._url.removesuffix('/')}/{name}", self._query, info)
 
-    def look(self, is_probe: bool = False) -> Info:
+    def stat(self, is_probe: bool = False) -> Info:
         return self.store.call(self.name, lambda: self.store.info(self.url), is_probe=is_probe)
 
     def open(self) -> Source | None:
@@ -79,13 +81,13 @@ class RemotePath(Location):
             return None
         if (info := self._info) is None or info.size is None:
             info = self._unless_missing(
-                lambda: self.look(is_probe=True),
+                lambda: self.stat(is_probe=True),
                 "A store that may not be listed says the same of a file that it lacks.",
             )
         if info is None or info.is_folder:
             return None
         # Some tools mark a folder with an empty object of the same name.
-        if info.size == 0 and self._info is None and not isinstance(self.store, Web):
+        if info.size == 0 and self._info is None and not isinstance(self.store, Http):
             with suppress(OSError):
                 if self.children():
                     return None
@@ -98,7 +100,7 @@ class RemotePath(Location):
             lambda: self.store.call(self.name, lambda: self.store.listing(self.url)),
             "If it may be read but not listed, name the files, or use name@N.",
         )
-        # Of two with one name, a file with content wins, and then a folder over its empty marker.
+        # If entries share a name, a file with content wins, then a folder over its empty marker.
         found = dict(sorted(listing or (), key=lambda e: (bool(e[1].size), e[1].is_folder)))
         found.pop("..", None)
         return [self._child(name, found[name]) for name in sorted(found)] or None
@@ -122,21 +124,23 @@ class RemotePath(Location):
 
 
 class RemoteFile(Source):
+    """A remote file, read by range requests that are checked against the opened version."""
+
     piece = 1 << 23
     location: RemotePath
 
     def __init__(self, location: RemotePath, info: Info) -> None:
-        mark = info.marks[0][1] if info.marks else ""
-        version = int.from_bytes(hashlib.sha256(mark.encode()).digest()[:7])
+        validator = info.validators[0][1] if info.validators else ""
+        version = int.from_bytes(hashlib.sha256(validator.encode()).digest()[:7])
         super().__init__(location, info.size or 0, version)
         self._info, self._checked_at = info, time.time()
-        self._tags = {value for _, value in info.marks}  # Those that a response may bear.
-        self._places = {place for place, _ in info.marks}
-        self._is_stamped = self._ignores_range = False
+        self._tags = {value for _, value in info.validators}  # The tags accepted in responses.
+        self._endpoints = {endpoint for endpoint, _ in info.validators}
+        self._responses_have_tags = self._ignores_range = False
         self._session = os.urandom(8).hex()  # Workers inherit it, and so share a download.
-        self._is_web = isinstance(location.store, Web)
-        if self._is_web and any(self._places):
-            _ = self.fingerprint  # To know the file by, if a later redirect leads elsewhere.
+        self._is_http = isinstance(location.store, Http)
+        if self._is_http and any(self._endpoints):
+            _ = self.fingerprint  # Read now, to recognise the file if a redirect leads elsewhere.
 
     @property
     def identity(self) -> str:
@@ -144,32 +148,32 @@ class RemoteFile(Source):
         return f"{self.name} {self.size} {self.fingerprint}"
 
     def check_unchanged(self) -> None:
-        # Over HTTP, a look would say no more than each response does.
-        if not self._is_web and time.time() >= self._checked_at + _RECHECK_SECONDS:
+        # Over HTTP, a stat would say no more than each response does.
+        if not self._is_http and time.time() >= self._checked_at + _RECHECK_SECONDS:
             self._checked_at = time.time()
-            self._compare()
+            self._revalidate()
 
-    def _compare(self) -> None:
-        if not self.location.look().has_content_of(self._info):
+    def _revalidate(self) -> None:
+        if not self.location.stat().has_content_of(self._info):
             self._checked_at = 0  # So that no other read goes ahead.
             raise self.changed()
 
     def read_into(self, out: Array, offset: int) -> None:
-        # What the cache has is of the version that was opened, whatever has happened since.
+        # Cached bytes are of the version that was opened, whatever has happened since.
         if not len(out) or (self.mirror and self.mirror.recall(out, offset)):
             return
-        if not self._is_stamped:  # Otherwise the response itself will tell.
+        if not self._responses_have_tags:  # Otherwise the response's tag will show a change.
             self.check_unchanged()
         if not self._ignores_range:
             stop = offset + len(out)
-            # Parts meet where the mirror's blocks do, so that none waits for another.
+            # Parts are cut at the mirror's block boundaries, so that none waits for another's lock.
             cuts = range(offset - offset % _REQUEST + _REQUEST, stop, _REQUEST)
             starts = [offset, *(cuts if len(out) > BLOCK else ())]
             parts = [(out[a - offset : b - offset], a) for a, b in pairwise([*starts, stop])]
             with suppress(RangeIgnored):
                 in_threads(lambda part: self._fetch(*part), parts, _REQUESTS_AT_ONCE)
                 return
-            self._keep_whole()
+            self._cache_whole_file()
         assert self.mirror is not None
         self.mirror.fetch(out, offset, partial(self._download, may_skip=True), self.size)
 
@@ -177,7 +181,7 @@ class RemoteFile(Source):
         if self.mirror:
             self.mirror.fetch(out, offset, self._download)
         else:
-            self._download(offset, offset + len(out), filling(out))
+            self._download(offset, offset + len(out), array_sink(out))
 
     def _download(
         self, start: int, stop: int, sink: Sink, may_skip: bool = False, any_tag: bool = False
@@ -194,29 +198,31 @@ class RemoteFile(Source):
             while wanted.at < stop:
                 try:
                     store.call(self.name, request, lambda: wanted.at)
-                except Unfamiliar as unfamiliar:
-                    self._confirm(*unfamiliar.args)
-            if wanted.is_stamped:
-                self._is_stamped, self._checked_at = True, time.time()
-        except Changed:
+                except UnknownVersion as unknown:
+                    self._accept_version(*unknown.args)
+            if wanted.has_tag:
+                self._responses_have_tags, self._checked_at = True, time.time()
+        except FileChanged:
             raise self.changed() from None
         finally:
             wanted.close()
 
-    def _confirm(self, stamp: Stamp) -> None:
-        """Accept a new stamp if the content is the same, and otherwise raise."""
-        if not self._is_web:
-            self.location.store.forget()
-            self._compare()
-        elif stamp.tag not in self._tags and (stamp.place in self._places or not self._same_ends()):
+    def _accept_version(self, version: Version) -> None:
+        """Accept a response's unknown tag if the content is unchanged, and otherwise raise."""
+        if not self._is_http:
+            self.location.store.invalidate()
+            self._revalidate()
+        elif version.tag not in self._tags and (
+            version.endpoint in self._endpoints or not self._has_same_fingerprint()
+        ):
             raise self.changed() from None
-        self._tags.add(stamp.tag)
-        self._places.add(stamp.place)
+        self._tags.add(version.tag)
+        self._endpoints.add(version.endpoint)
 
-    def _same_ends(self) -> bool:
-        """Mirror sites tag the same file differently, so its ends are all there is to go by."""
-        if self._fingerprint is None:  # Unless it is only now being read, it is too late.
-            return any(self._places)
+    def _has_same_fingerprint(self) -> bool:
+        """Compare the file's ends, which is all there is to go by when hosts tag it differently."""
+        if self._fingerprint is None:  # Too late, unless `__init__` is reading it just now.
+            return any(self._endpoints)
 
         def read(offset: int, size: int) -> bytes:
             pieces: list[bytes] = []
@@ -226,13 +232,13 @@ class RemoteFile(Source):
 
         return self.checksum_of_ends(read) == self._fingerprint
 
-    def _keep_whole(self) -> None:
-        """Keep the file in the cache, since its server sends only whole files."""
+    def _cache_whole_file(self) -> None:
+        """Switch to downloading the whole file into a mirror, since its server ignores Range."""
         if self.mirror is None:
             folder = cache.writable_entry(f"{self.location.url} download")
             # Where the server gives no version, an earlier download is not known to be current.
             version = f"{self.version:x}" if self._tags else f"once-{self._session}"
-            self.mirror = Mirror(folder, version, self.size, Mirrors([folder]))
+            self.mirror = Mirror(folder, version, self.size, MirrorGroup([folder]))
         self._ignores_range = True
         warnings.warn(
             f"The server of {self.name} ignores Range requests, so the whole file is downloaded "
@@ -242,8 +248,8 @@ class RemoteFile(Source):
 
 
 def add_mirrors(shards: Sequence[Source]) -> None:
-    """Have one dataset's remote shards keep what is read of them."""
-    quota.bound()  # A mistake in it should show now.
+    """Give each of one dataset's remote shards a mirror, which caches what is read."""
+    quota.max_bytes()  # An invalid quota should raise now.
     files = [shard for shard in shards if isinstance(shard, RemoteFile)]
     identities = each_file(lambda file: file.identity, files, remote=True)
     try:
@@ -251,13 +257,13 @@ def add_mirrors(shards: Sequence[Source]) -> None:
     except OSError as error:
         warnings.warn(f"Nothing is cached: {error}", stacklevel=1)
         return
-    family = Mirrors(folders)
+    group = MirrorGroup(folders)
     for file, folder in zip(files, folders, strict=True):
-        file.mirror = file.mirror or Mirror(folder, f"{file.version:x}", file.size, family)
+        file.mirror = file.mirror or Mirror(folder, f"{file.version:x}", file.size, group)
         cache.touch(folder)
-    if unmarked := [file.name for file in files if not file._tags]:
+    if unversioned := [file.name for file in files if not file._tags]:
         warnings.warn(
-            f"The store of {unmarked[0]} gives no ETag or time, so cached bytes are taken to be "
+            f"The store of {unversioned[0]} gives no ETag or time, so cached bytes are taken to be "
             "current while a file's size and its first and last kilobyte stay the same.",
             stacklevel=1,
         )

@@ -1,1 +1,1 @@
-"""Where each record lies: the index's format, and finding, building and using one."""
+"""The index of record offsets: its format, and finding, building and using one."""

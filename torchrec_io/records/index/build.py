@@ -1,4 +1,4 @@
-"""Scanning shards for their offsets."""
+"""Building indexes, by scanning shards for the offsets of their records."""
 
 from contextlib import suppress
 from functools import partial
@@ -102,7 +102,7 @@ def build_index(
 
 
 def _from_cache(shard: Source, kind: type[Index]) -> bytes | None:
-    """Return the index that a dataset has built already, unless it had to pass over damage."""
+    """Return the content of a current index in the cache, unless its scan skipped damage."""
     for folder in cache.entries(shard.identity):
         index = open_cached(folder / kind.suffix, kind)
         if index and is_current(index, shard) and not index.header.damaged:
@@ -132,4 +132,5 @@ def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> tuple
 
 
 def encode(shard: Source, offsets: Array, damaged: int) -> bytes:
+    """Return the content of a shard's index file, given the results of `scan`."""
     return index_format.encode(shard, offsets, first_crc(shard, offsets[1:2]), damaged)

@@ -1,4 +1,4 @@
-"""Whether an index still holds for its shard."""
+"""Checking whether an index is still valid for its shard."""
 
 from collections.abc import Callable
 
@@ -13,26 +13,27 @@ from .locations import by_name, open_index
 _SPOT_CHECKS = 32
 
 
-def _has_same_ends(index: Index, shard: Source) -> bool:
+def _has_same_fingerprint(index: Index, shard: Source) -> bool:
     return index.header.file_size == shard.size and index.header.fingerprint == shard.fingerprint
 
 
 def is_current(index: Index, shard: Source) -> bool:
-    return index.header.file_version == shard.version and _has_same_ends(index, shard)
+    """Whether an index was built from this very version of the shard, not from a copy."""
+    return index.header.file_version == shard.version and _has_same_fingerprint(index, shard)
 
 
 def ends_suffice(index: Index, shard: Source) -> bool:
-    """Whether a shard whose size and ends fit an index needs no look at its records.
+    """Whether a matching size and fingerprint validate an index, without reading any record.
 
-    The very file that was indexed needs none. Nor does a compressed one, which ends with a
-    checksum of all its content.
+    They do for the very file that was indexed. They also do for a compressed file, which ends with
+    a checksum of all its content.
     """
     return index.header.file_version == shard.version or compression.detect(shard.head) is not None
 
 
 def describes(index: Index, shard: Source) -> bool:
-    """Whether an index holds for this file, which may be a copy of the one that was indexed."""
-    if not _has_same_ends(index, shard):
+    """Whether an index is valid for a shard, which may be a copy of the one that was indexed."""
+    if not _has_same_fingerprint(index, shard):
         return False
     if ends_suffice(index, shard):
         return True
@@ -40,7 +41,10 @@ def describes(index: Index, shard: Source) -> bool:
 
 
 def headers_match(shard: Source, bounds: Callable[[int], Array], count: int) -> bool:
-    """Compare a few records' headers with an index. Every read compares the rest."""
+    """Spot-check record headers against an index. Reading a record checks its header anyway.
+
+    `bounds(i)` gives the start and end of record `i`, of `count`. Remote shards are not checked.
+    """
     if shard.location.is_remote:
         return True
     # Thousands of small shards should not take longer to check than to index.
@@ -53,13 +57,15 @@ def headers_match(shard: Source, bounds: Callable[[int], Array], count: int) -> 
 
 
 def first_crc(shard: Source, first_end: Array) -> int:
+    """Return the first record's stored payload CRC, or 0 for an empty or compressed shard."""
     if not len(first_end) or first_end[0] < FRAMING or compression.detect(shard.head):
         return 0
     return int.from_bytes(shard.read(int(first_end[0]) - FOOTER, FOOTER), "little")
 
 
 def refuse_if_cut(shard: Source, index: Index | None = None) -> None:
-    """A file cut between records is well-formed, so only an index can tell that some are lost."""
+    """Raise if an index shows that a shard was truncated between two records."""
+    # Such a file is well-formed, so nothing else can tell that records are lost.
     if (index := index or open_index(by_name(shard, Index.suffix))) is None:
         return
     header = index.header

@@ -1,4 +1,4 @@
-"""Getting an index that holds for each of a dataset's shards."""
+"""Finding or building a valid index for each of a dataset's shards."""
 
 import errno
 import warnings
@@ -25,8 +25,9 @@ from .text import TEXT_SUFFIX, from_text
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
 
-# Opening checksums at most this much of the indexes, so that its cost does not grow with ranks
-# times records. Past it, damage shows when a record is read: its header must match its entry.
+# At most this many bytes of indexes are checksummed when a dataset opens, so that the cost does not
+# grow with ranks times records. In the rest, damage shows when a record is read: its header must
+# match its entry.
 _CHECKSUM_BUDGET = 1 << 30
 
 
@@ -52,7 +53,7 @@ class Indexer:
         self._remote = any(shard.location.is_remote for shard in shards)
         self._budget = _CHECKSUM_BUDGET
         self._folder: Location | None = None
-        self._texts: list[Source] | None = None
+        self._given_files: list[Source] | None = None
         if index is None:
             return
         single = isinstance(index, str | PathLike)
@@ -60,7 +61,7 @@ class Indexer:
         try:
             files = open_each(given)
         except PermissionError:
-            # A bucket that may not be listed says that of a folder.
+            # A bucket that may not be listed refuses a stat of a folder.
             if not (single and given[0].is_remote and open_index(in_folder(given[0], shards[0]))):
                 raise
             self._folder = given[0]
@@ -75,7 +76,7 @@ class Indexer:
                 f"index= lists {len(files)} files for {len(shards)} shards. Give one for each, in "
                 "the same order, or a folder that build_index wrote."
             )
-        self._texts = [file for file in files if file]
+        self._given_files = [file for file in files if file]
 
     def find(self, *, cached: bool = True) -> list[Index] | None:
         """Return every shard's index if all exist already. Never scans a shard."""
@@ -97,22 +98,22 @@ class Indexer:
 
     def _find(self, number: int, cached: bool) -> Index | None:
         shard = self.shards[number]
-        if self._texts:
-            return self._given(shard, self._texts[number])
-        for location in self._places(shard):
+        if self._given_files:
+            return self._open_given(shard, self._given_files[number])
+        for location in self._candidates(shard):
             if index := open_index(location, self.kind):
                 if self._describes(index, shard) and self._is_usable(index):
                     return index
                 refuse_if_cut(shard, index)
-                if not (cached and self._cached(shard)):
+                if not (cached and self._find_cached(shard)):
                     warnings.warn(self._outdated(index), stacklevel=1)
         folder = self._folder
         if folder and self.kind is Index and (text := by_name(shard, TEXT_SUFFIX, folder).open()):
-            return self._given(shard, text)
-        return self._cached(shard) if cached else None
+            return self._open_given(shard, text)
+        return self._find_cached(shard) if cached else None
 
-    def _places(self, shard: Source) -> list[Location]:
-        """Return where a prebuilt index may be, in the order of looking."""
+    def _candidates(self, shard: Source) -> list[Location]:
+        """Return the locations where a prebuilt index may be, in search order."""
         folder, suffix = self._folder, self.kind.suffix
         if folder is None:
             return [by_name(shard, suffix)]
@@ -134,36 +135,36 @@ class Indexer:
     def _is_usable(self, index: Index) -> bool:
         if index.header.damaged and not self._allow_damage:
             return False
-        if index.file.location.is_remote:  # It is checked if it is downloaded.
+        if index.file.location.is_remote:  # `localise` checks it on download.
             return True
         self._budget -= index.file.size
         return self._budget < 0 or index.is_intact()
 
-    def _cached(self, shard: Source) -> Index | None:
+    def _find_cached(self, shard: Source) -> Index | None:
         for folder in cache.entries(shard.identity):
-            if index := self._current(folder / self.kind.suffix, shard):
+            if index := self._open_current(folder / self.kind.suffix, shard):
                 cache.touch(folder)
                 return index
         return None
 
-    def _current(self, path: Path, shard: Source) -> Index | None:
+    def _open_current(self, path: Path, shard: Source) -> Index | None:
         index = open_cached(path, self.kind)
         if index and is_current(index, shard):
-            with suppress(OSError, CorruptRecordError):  # It was deleted or replaced just now.
+            with suppress(OSError, CorruptRecordError):  # The index was just deleted or replaced.
                 return index if self._is_usable(index) else None
         return None
 
     def _build(self, shard: Source, report: Report) -> Index:
-        return self._into_cache(shard, lambda: self._scan(shard, report))
+        return self._cached_or_made(shard, lambda: self._scan(shard, report))
 
     def _scan(self, shard: Source, report: Report) -> bytes:
         return encode(shard, *scan(shard, self._limit, self._allow_damage, report))
 
     def localise(self, shard: Source, index: Index) -> Index:
-        """Return the same index as a local file."""
+        """Return an index as a local file, copying it into the cache if necessary."""
         if not self._belongs_in_cache(index, shard):
             return index
-        return self._into_cache(
+        return self._cached_or_made(
             shard, lambda: self._downloaded(index, shard) or self._scan(shard, lambda size: None)
         )
 
@@ -176,18 +177,18 @@ class Indexer:
         offsets = index.offsets(0, index.header.records + 1)
         return index_format.encode(shard, offsets, index.header.first_crc)
 
-    def _into_cache(self, shard: Source, make: Callable[[], bytes]) -> Index:
+    def _cached_or_made(self, shard: Source, make: Callable[[], bytes]) -> Index:
         with cache.locked_entry(shard.identity) as folder:
             # Another rank may have built it while this one waited.
-            return self._cached(shard) or _store(folder / self.kind.suffix, make(), self.kind)
+            return self._find_cached(shard) or _store(folder / self.kind.suffix, make(), self.kind)
 
-    def _given(self, shard: Source, file: Source) -> Index:
-        """Take up an index that the user named. It is an error if it does not fit."""
+    def _open_given(self, shard: Source, file: Source) -> Index:
+        """Open an index, native or text, that `index=` names. Raises if it does not fit."""
         index = Index.open(file)
         if index is None:
             folder = cache.writable_entry(shard.identity)
             path = folder / f"text-{digest(f'{file.identity} {file.version} {file.fingerprint}')}"
-            if index := self._current(path, shard):
+            if index := self._open_current(path, shard):
                 return index
             offsets = from_text(file)
             if offsets[-1] == shard.size and headers_match(
@@ -212,10 +213,12 @@ class Indexer:
 
 
 def _store(path: Path, content: bytes, kind: type[Index] = Index) -> Index:
+    """Write an index into the cache, or else into the fallback cache, and open it."""
+
     def write(folder: Path) -> Index:
         folder.mkdir(parents=True, exist_ok=True)
         with cache.replacing(folder / path.name) as file:
-            quota.grow(file, folder, len(content), quota.Kind.INDEX, quota.Tenant())
+            quota.reserve(file, folder, len(content), quota.Kind.INDEX, quota.Tenant())
             file.write(content)
         if index := open_cached(folder / path.name, kind):
             return index
@@ -225,7 +228,7 @@ def _store(path: Path, content: bytes, kind: type[Index] = Index) -> Index:
         return with_retries(lambda: write(path.parent))
     except OSError as error:
         with suppress(OSError):  # The temporary folder may be on a disk that is not full.
-            return write(cache.spare_entry(path.parent, error))
+            return write(cache.fallback_entry(path.parent, error))
         raise OSError(
             error.errno,
             f"Cannot write an index into {path.parent}: {error.strerror}. Make room, or set "

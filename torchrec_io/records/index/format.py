@@ -1,4 +1,4 @@
-"""One shard's index as a file, in our own format (docs/formats.md)."""
+"""The native file format of one shard's index (docs/formats.md)."""
 
 import struct
 from collections.abc import Sequence
@@ -33,9 +33,11 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
+    """An open index file, whose header has been read and checked."""
+
     magic: ClassVar[bytes] = MAGIC
     suffix: ClassVar[str] = "index"
-    """Ends its name beside the data, and is its name in the cache."""
+    """The file's extension beside the data, and its whole name in the cache."""
 
     file: Source
     header: Header
@@ -59,7 +61,7 @@ class Index:
         return np.frombuffer(self.file.read(BODY + 8 * first, 8 * count), "<i8")
 
     def is_intact(self, content: bytes | None = None) -> bool:
-        """Check the file, or its `content` if that has been read already."""
+        """Whether the body passes its checksum. Pass `content` if the file is already read."""
         if content is not None:
             return crc32c(memoryview(content)[BODY:]) == self.header.body_crc
         crc, buffer = 0, np.empty(min(4 * self.file.piece, self.file.size), np.uint8)
@@ -97,6 +99,6 @@ def encode(
 
 
 def pack(magic: bytes, shard: Source, header: Header) -> bytes:
-    """Return a header's bytes, stamped with this copy of the shard."""
+    """Return a header's bytes, with the version of `shard` as its `file_version`."""
     fields = _FIELDS.pack(magic, VERSION, *header._replace(file_version=shard.version))
     return fields + crc32c(fields).to_bytes(4, "little")

@@ -1,4 +1,4 @@
-"""Where a shard's index would be, and opening one that may not be there."""
+"""The names and locations of index files, and opening one that may not exist."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ FOLDER = ".torchrec_io"
 
 
 def _stem(shard: Source) -> str:
-    """Return how an index's name begins: the shard's own, shortened if it is near the limit."""
+    """Return the stem of an index's name: the shard's name, shortened if it is near the limit."""
     name = shard.location.basename
     return name if len(os.fsencode(name)) < 200 else f"{name[:40]}-{digest(name)}"
 
@@ -22,12 +22,12 @@ def digest(text: str) -> str:
 
 
 def by_name(shard: Source, suffix: str, folder: Location | None = None) -> Location:
-    """Return the place of an index that is named after its shard, by default beside that."""
+    """Return the location of an index named after its shard, by default in `FOLDER` beside it."""
     return (folder or shard.location.parent / FOLDER) / f"{_stem(shard)}.{suffix}"
 
 
 def in_folder(folder: Location, shard: Source, kind: type[Index] = Index) -> Location:
-    """Return the place in a folder of indexes, which may serve several shards of one name."""
+    """Return an index's location in a shared folder. The fingerprint separates equal names."""
     return folder / f"{_stem(shard)}.{shard.fingerprint:08x}.{kind.suffix}"
 
 

@@ -1,4 +1,7 @@
-"""The cache folder, and how files get into a folder that other processes share."""
+"""The cache folder: where it is, and how processes that share it lock and write its entries.
+
+An entry is the subfolder that holds what is cached about one shard.
+"""
 
 import hashlib
 import os
@@ -28,13 +31,14 @@ def root() -> Path:
     return Path(os.path.expanduser(base), "torchrec_io").absolute()
 
 
-def _spare_root() -> Path:
+def _fallback_root() -> Path:
+    """Return the user's cache in the temporary folder, for when `root()` is not writable."""
     user = os.getuid() if hasattr(os, "getuid") else "cache"  # On Windows, each has their own.
     return Path(tempfile.gettempdir(), f"torchrec_io-{user}")
 
 
 def _is_private(path: Path) -> bool:
-    """Anyone can create a name in the temporary folder, so trust only our own."""
+    """Whether a folder is ours alone. Anyone can create a name in the temporary folder."""
     try:
         found = path.lstat()
     except OSError:
@@ -45,19 +49,19 @@ def _is_private(path: Path) -> bool:
 
 
 def digest(text: str) -> str:
-    """Return 32 hex digits that stand for any text in a file's name."""
+    """Return a hash of any text, as 32 hex digits for use in a file name."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def entries(identity: str) -> Iterator[Path]:
-    """Yield the folders that may hold what is cached about a file."""
+    """Yield the entries that may exist for a shard: the usual one, then the fallback."""
     yield root() / digest(identity)
-    if _is_private(spare := _spare_root()):
-        yield spare / digest(identity)
+    if _is_private(fallback := _fallback_root()):
+        yield fallback / digest(identity)
 
 
 def writable_entry(identity: str) -> Path:
-    """Return a folder to cache things about a file in, under the temporary folder if need be."""
+    """Create and return a shard's entry, in the fallback cache if the usual one is not writable."""
     folder = root() / digest(identity)
 
     def probe() -> None:
@@ -67,32 +71,35 @@ def writable_entry(identity: str) -> Path:
     try:
         with_retries(probe, backoff=0)  # No waiting: these errors may also be permanent.
     except OSError as error:
-        return spare_entry(folder, error)
+        return fallback_entry(folder, error)
     return folder
 
 
-def spare_entry(folder: Path, error: OSError) -> Path:
-    """Return what stands in for an entry that cannot be written, as `error` shows."""
-    problem, spare = f"The cache {root()} is not writable ({error.strerror})", _spare_root()
-    spare.mkdir(mode=0o700, exist_ok=True)
-    if not _is_private(spare):
+def fallback_entry(folder: Path, error: OSError) -> Path:
+    """Create and return the fallback for the entry `folder`, whose writing raised `error`."""
+    problem, fallback = f"The cache {root()} is not writable ({error.strerror})", _fallback_root()
+    fallback.mkdir(mode=0o700, exist_ok=True)
+    if not _is_private(fallback):
         raise PermissionError(f"{problem}. Set TORCHREC_IO_CACHE to a writable folder.")
-    warnings.warn(f"{problem}, so {spare} is used. TORCHREC_IO_CACHE sets another.", stacklevel=1)
-    (spare / folder.name).mkdir(exist_ok=True)
-    return spare / folder.name
+    warnings.warn(
+        f"{problem}, so {fallback} is used. TORCHREC_IO_CACHE sets another.", stacklevel=1
+    )
+    (fallback / folder.name).mkdir(exist_ok=True)
+    return fallback / folder.name
 
 
 def touch(folder: str | Path) -> None:
-    """Note that an entry is in use. Its files' own times stand for their versions."""
+    """Mark an entry as recently used. Its files' mtimes are their versions, so they must stay."""
     with suppress(OSError):
         os.utime(folder)
 
 
 @contextmanager
 def locked_entry(identity: str) -> Iterator[Path]:
-    """Keep other builders out of a cache entry. The lock dies with its holder.
+    """Yield a shard's writable entry, locked against other builders.
 
-    It only saves work: `replacing` is safe on a file system that has no locks.
+    The lock dies with its holder. It only saves duplicate work: `replacing` is safe on a file
+    system that has no locks.
     """
     folder = writable_entry(identity)
     with locks.holding(folder / "lock") as is_held:
@@ -115,7 +122,7 @@ def partial_path(folder: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a file that appears under its name whole, or not at all."""
+    """Write a file atomically: it appears under its name whole, or not at all."""
     partial = partial_path(path.parent)
     try:
         with open(partial, "xb") as file:

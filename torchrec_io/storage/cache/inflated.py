@@ -1,4 +1,4 @@
-"""Inflated copies of compressed shards, which random access needs."""
+"""Inflated copies of compressed shards in the cache, which random access needs."""
 
 import errno
 import os
@@ -13,16 +13,16 @@ from .. import cache, compression
 from ..files import LocalFile, LocalPath, Source
 from ..progress import Report
 from . import quota
-from .mirror import filling
+from .mirror import array_sink
 from .retry import with_retries
 
 
-class _OverBound(Exception):
-    pass
+class _OverQuota(Exception):
+    """Abandons a partial copy for which the quota has no space."""
 
 
 def find(shard: Source, size: int) -> LocalFile | None:
-    """Return the copy in the cache, if it is of this version of the shard and is whole."""
+    """Return the cached copy of this version of the shard, if one exists with `size` bytes."""
     for folder in cache.entries(shard.identity):
         copy = LocalPath(str(folder / _name(shard))).open()
         if copy and copy.size == size:
@@ -31,19 +31,19 @@ def find(shard: Source, size: int) -> LocalFile | None:
 
 
 def check_room(shard: Source, size: int, tenant: quota.Tenant) -> None:
-    """Raise if the disk could not hold as much as the cache's bound allows of `size` bytes."""
+    """Raise if the disk cannot hold `size` bytes of copies, or the quota if that is less."""
     folder = cache.writable_entry(shard.identity)
-    bound = quota.bound()
-    needed = size if bound is None else min(size, bound)
+    limit = quota.max_bytes()
+    needed = size if limit is None else min(size, limit)
     with suppress(FileNotFoundError):
         free = shutil.disk_usage(folder).free
         if free < needed and free + quota.evictable(folder.parent, tenant) < needed:
-            raise _no_room(folder, f"They take {size:,} bytes, and {free:,} are free")
+            raise _disk_full(folder, f"They take {size:,} bytes, and {free:,} are free")
 
 
 def create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> LocalFile | None:
-    """Return a copy, or None if the cache's bound leaves no room for one."""
-    with suppress(_OverBound):
+    """Inflate a shard into the cache. Returns the copy, or None if it would exceed the quota."""
+    with suppress(_OverQuota):
         return with_retries(lambda: _create(shard, size, report, tenant))
     return None
 
@@ -57,35 +57,35 @@ def _create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> L
             outdated.unlink(missing_ok=True)
         try:
             with cache.replacing(path) as file:
-                if quota.grow(file, folder, size, quota.Kind.INFLATED, tenant) < size:
-                    raise _OverBound
+                if quota.reserve(file, folder, size, quota.Kind.INFLATED, tenant) < size:
+                    raise _OverQuota
                 for piece in _pieces(shard):
                     if file.tell() + len(piece) > size:
-                        raise _misfit(shard, size)
+                        raise _wrong_size(shard, size)
                     file.write(piece)
                     report(len(piece) * shard.size // max(size, 1))
                 if file.tell() < size:
-                    raise _misfit(shard, size)
+                    raise _wrong_size(shard, size)
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise _no_room(folder, f"{shard.name} failed: {error.strerror}") from None
+                raise _disk_full(folder, f"{shard.name} failed: {error.strerror}") from None
             raise
         return LocalFile(LocalPath(str(path)), size, path.stat().st_mtime_ns)
 
 
 def read_without_copy(shard: Source, ranges: Sequence[tuple[Array, int]]) -> None:
-    """Fill each array from its offset, in one pass from the start. They come in order."""
+    """Fill each `(array, offset)` by inflating the shard once. Ranges are sorted and disjoint."""
     ranges = [(out, offset) for out, offset in ranges if len(out)]
     pieces, piece, piece_start = _pieces(shard), b"", 0
     for out, offset in ranges:
-        receive = filling(out, offset - piece_start)
+        receive = array_sink(out, offset - piece_start)
         receive(piece)
         while piece_start + len(piece) < offset + len(out):
             piece_start += len(piece)
             if not (piece := next(pieces, b"")):
-                raise _misfit(shard, ranges[-1][1] + len(ranges[-1][0]))
+                raise _wrong_size(shard, ranges[-1][1] + len(ranges[-1][0]))
             receive(piece)
 
 
@@ -100,13 +100,13 @@ def _name(shard: Source) -> str:
     return f"inflated-{shard.version:x}-{shard.fingerprint:08x}"
 
 
-def _misfit(shard: Source, size: int) -> CorruptRecordError:
+def _wrong_size(shard: Source, size: int) -> CorruptRecordError:
     return CorruptRecordError(
         f"{shard.name} does not inflate to the {size:,} bytes in its index. Run build_index again."
     )
 
 
-def _no_room(folder: Path, detail: str) -> OSError:
+def _disk_full(folder: Path, detail: str) -> OSError:
     return OSError(
         errno.ENOSPC,
         f"There is no room in {folder.parent} for inflated copies of the compressed shards. "

@@ -1,6 +1,6 @@
-"""Locks between processes that only save work. So where one cannot be had, the work goes ahead.
+"""Best-effort locks between processes. They only save duplicate work, so failing to lock is fine.
 
-They are the kernel's, and die with their holder: a lock that is a file's existence would not.
+They are kernel locks, which die with their holder. A lock that is a file's existence would not.
 """
 
 import errno
@@ -22,22 +22,25 @@ except ImportError:
 _descriptors: set[int] = set()
 
 
-def _disown() -> None:
-    """A child that kept its parent's descriptors would keep their locks, even past its death."""
+def _close_inherited() -> None:
+    """Close lock descriptors in a forked child, which would keep them locked if its parent died."""
     while _descriptors:
         with suppress(OSError):
             os.close(_descriptors.pop())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 @contextmanager
 def holding(
-    path: Path, patience: float = math.inf, span: tuple[int, int] | None = None
+    path: Path, timeout: float = math.inf, span: tuple[int, int] | None = None
 ) -> Iterator[bool]:
-    """Lock a file, or a span of one that exists, against threads too. Yields whether it worked."""
+    """Lock a file against other processes and threads, and yield whether that succeeded.
+
+    `span` is the start and stop of a byte range to lock instead. The file must then exist.
+    """
     descriptor = None
     if fcntl is not None and (span is None or sys.platform == "linux"):
         with suppress(OSError):
@@ -47,7 +50,7 @@ def holding(
         return
     try:
         _descriptors.add(descriptor)
-        yield _wait_for(lambda: _set(descriptor, span, is_locked=True), patience)
+        yield _wait_for(lambda: _set(descriptor, span, is_locked=True), timeout)
     finally:
         with suppress(OSError):  # Closing is not enough if a fork came before `add`.
             _set(descriptor, span, is_locked=False)
@@ -65,9 +68,9 @@ def _set(descriptor: int, span: tuple[int, int] | None, is_locked: bool) -> None
         fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
 
 
-def _wait_for(lock: Callable[[], None], patience: float) -> bool:
+def _wait_for(lock: Callable[[], None], timeout: float) -> bool:
     wait = 0.0005
-    while patience > 0:  # Its holder may be stopped, or in a debugger.
+    while timeout > 0:  # The holder may be stopped, or in a debugger.
         try:
             lock()
             return True
@@ -75,5 +78,5 @@ def _wait_for(lock: Callable[[], None], patience: float) -> bool:
             if error.errno not in (errno.EAGAIN, errno.EACCES):
                 return False  # Cluster file systems have many ways to say that they have no locks.
         pause(wait)
-        patience, wait = patience - wait, min(2 * wait, 0.02)
+        timeout, wait = timeout - wait, min(2 * wait, 0.02)
     return False

@@ -1,7 +1,7 @@
-"""Keeping the cache within its bound.
+"""The cache's size quota, and least-recently-used eviction.
 
-A file gets its whole size, as a hole, before a byte of it is written. So the folder itself says how
-much is spoken for, whoever is writing and whoever was killed.
+A file reserves its whole size, as a sparse hole, before a byte of it is written. So a scan of the
+folder shows how much is reserved, whoever is writing and whoever was killed.
 """
 
 import os
@@ -21,7 +21,7 @@ _UNIT = 4096  # What a file is rounded up to on disk, and what a folder takes.
 # Only files with our names, in folders with our names, are touched: the folder may hold others.
 _ENTRY = re.compile("[0-9a-f]{32}")
 _PARTIAL = re.compile(r"\.[0-9a-f]{8}-[0-9a-f]{16}\.partial")
-_LEDGER = struct.Struct("<qqd")  # The room that is left, under which bound, counted when.
+_LEDGER = struct.Struct("<qqd")  # Available bytes, the quota then, and the time of the scan.
 _LEDGER_NAME, _LOCK_NAME = ".torchrec_io-room", ".torchrec_io-lock"
 _LEDGER_SECONDS = 5
 _IN_USE_SECONDS = 60
@@ -30,7 +30,7 @@ _DAY = 24 * 3600
 
 
 class Kind(IntEnum):
-    """What a file holds, by how badly a run needs it."""
+    """What a cache file holds, from the lowest priority to the highest."""
 
     BYTES = 0
     INFLATED = 1
@@ -45,19 +45,19 @@ _NAMES = {
 
 
 class Tenant:
-    """A dataset, as one of those that share the cache.
+    """The eviction policy of one dataset, among those that share the cache.
 
-    It never evicts its own files for more of the same: an epoch reads everything once, so it would
-    only ever evict what it is about to need.
+    A dataset never evicts its own files for more of the same kind: an epoch reads everything once,
+    so it would only ever evict what it is about to need.
     """
 
     def __init__(self, folders: Iterable[Path] = ()) -> None:
         self.entries = frozenset(folder.name for folder in folders)
-        self._yields_until = 0.0
+        self._backoff_until = 0.0
 
     def was_evicted(self) -> None:
-        """Leave what others are using alone for a while, or two jobs would take turns to evict."""
-        self._yields_until = time.time() + _IN_USE_SECONDS
+        """Spare files in use for a while, or two jobs would take turns to evict each other."""
+        self._backoff_until = time.time() + _IN_USE_SECONDS
 
     def may_evict(self, file: "_File", kind: Kind, now: float) -> bool:
         idle = now - file.used_at
@@ -65,21 +65,23 @@ class Tenant:
             return idle > _ABANDONED_SECONDS
         if file.path.parent.name in self.entries:
             return file.kind < kind
-        if file.kind is Kind.INDEX:  # It is small, and takes a pass over the data to make again.
+        # An index is small, and rebuilding it takes a pass over the data.
+        if file.kind is Kind.INDEX:
             return idle > _DAY
-        return now > self._yields_until or idle > _IN_USE_SECONDS
+        return now > self._backoff_until or idle > _IN_USE_SECONDS
 
 
 class _File(NamedTuple):
     used_at: float
     path: Path
     kind: Kind | None
-    """None while it is being written."""
+    """None for a partial file, which is still being written."""
     size: int
     unwritten: int
 
 
-def bound() -> int | None:
+def max_bytes() -> int | None:
+    """Return the quota that TORCHREC_IO_CACHE_BYTES sets, if any."""
     text = os.environ.get("TORCHREC_IO_CACHE_BYTES", "").strip()
     if not text:
         return None
@@ -91,64 +93,67 @@ def bound() -> int | None:
     )
 
 
-def grow(
+def reserve(
     file: BinaryIO, folder: Path, size: int, kind: Kind, tenant: Tenant, least: int = 0
 ) -> int:
-    """Extend a file of the entry `folder` to `size`, evicting as need be. Returns its size.
+    """Extend a file in the entry `folder` to `size`, evicting as needed. Returns its new size.
 
-    Short of room, it is extended as far as can be if that is at least `least`, and else not at all.
+    If space is short, the file is extended as far as possible, provided that `least` is given and
+    can be reached. Otherwise it is left as it was.
     """
-    root, limit = folder.parent, bound()
-    with locks.holding(root / _LOCK_NAME, patience=10):
+    root, limit = folder.parent, max_bytes()
+    with locks.holding(root / _LOCK_NAME, timeout=10):
         before = os.fstat(file.fileno()).st_size
         if before >= size:
             return before
         wanted = _rounded(size) - _rounded(before)
         if before == 0:  # Its folder may be new too.
             wanted += _UNIT
-        room, counted_at = _read_ledger(root, limit)
-        # Where indexes are over the bound already, counting for each of thousands would not help.
-        if counted_at is None or (room < wanted and not (kind is Kind.INDEX and room < 0)):
-            room, counted_at = _make_room(root, limit, wanted, kind, tenant), time.time()
-        # The last tenth of the disk is kept free of all that a run can do without.
-        leeway = _disk(root)[0] // 10 if limit is None and kind is Kind.INFLATED else 0
-        short = 0 if kind is Kind.INDEX else _rounded(max(0, wanted - room - leeway))
+        available, counted_at = _read_ledger(root, limit)
+        # If indexes alone exceed the quota, a scan for each of thousands more would not help.
+        is_futile = kind is Kind.INDEX and available < 0
+        if counted_at is None or (available < wanted and not is_futile):
+            available, counted_at = _evict(root, limit, wanted, kind, tenant), time.time()
+        # Without a quota, mirrors leave a tenth of the disk free. Inflated copies may use that
+        # margin, since a run cannot do without them.
+        margin = _disk(root)[0] // 10 if limit is None and kind is Kind.INFLATED else 0
+        short = 0 if kind is Kind.INDEX else _rounded(max(0, wanted - available - margin))
         is_granted = size - short >= max(least or size, before + 1)
         granted = wanted - short if is_granted else 0
-        _write_ledger(root, room - granted, limit, counted_at)
+        _write_ledger(root, available - granted, limit, counted_at)
         return file.truncate(size - short) if is_granted else before
 
 
 def evictable(root: Path, tenant: Tenant) -> int:
     """Return how much of the disk could be freed for inflated copies."""
     now, kind = time.time(), Kind.INFLATED
-    return sum(f.size - f.unwritten for f in _survey(root)[0] if tenant.may_evict(f, kind, now))
+    return sum(f.size - f.unwritten for f in _scan(root)[0] if tenant.may_evict(f, kind, now))
 
 
-def _make_room(root: Path, limit: int | None, wanted: int, kind: Kind, tenant: Tenant) -> int:
-    """Evict, least recently used first, until there is room or nothing may go. Returns the room."""
-    (files, folders), (total, free), now = _survey(root), _disk(root), time.time()
-    room = free - sum(file.unwritten for file in files)
+def _evict(root: Path, limit: int | None, wanted: int, kind: Kind, tenant: Tenant) -> int:
+    """Evict least recently used files until `wanted` bytes fit. Returns the bytes available."""
+    (files, folders), (total, free), now = _scan(root), _disk(root), time.time()
+    available = free - sum(file.unwritten for file in files)
     if limit is None:
-        room -= total // 10
+        available -= total // 10
     else:
-        room = min(room, limit - _UNIT * (folders + 2) - sum(file.size for file in files))
+        available = min(available, limit - _UNIT * (folders + 2) - sum(file.size for file in files))
     for file in sorted(files, key=lambda file: file.used_at):
-        if room >= wanted:
+        if available >= wanted:
             break
         # On a disk that is nearly full anyway, copies that are in use should not evict each other.
-        can_squeeze_in = limit is None and kind > Kind.BYTES and room + total // 10 >= wanted
-        if can_squeeze_in and file.kind is Kind.INFLATED and now - file.used_at < _DAY:
+        fits_in_margin = limit is None and kind > Kind.BYTES and available + total // 10 >= wanted
+        if fits_in_margin and file.kind is Kind.INFLATED and now - file.used_at < _DAY:
             continue
         if tenant.may_evict(file, kind, now):
             with suppress(OSError):
                 file.path.unlink(missing_ok=True)
-                room += file.size
-    return room
+                available += file.size
+    return available
 
 
-def _survey(root: Path) -> tuple[list[_File], int]:
-    """Return the files that take room, and the number of entries. Removes long-empty ones."""
+def _scan(root: Path) -> tuple[list[_File], int]:
+    """Return the cache's nonempty files, and its number of entries. Removes long-empty entries."""
     files, folders, now = [], 0, time.time()
     for folder in _listing(root):
         with suppress(OSError):
@@ -196,25 +201,25 @@ def _listing(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def _read_ledger(root: Path, limit: int | None) -> tuple[int, float | None]:
-    """Return the room that is left and when it was counted, or None for that if it is not recent.
+    """Return the bytes available and the time of the last scan, which is None if it is stale.
 
-    The ledger spares each writer a count of its own, which takes a look at every file.
+    The ledger spares each writer a scan of its own, which stats every file in the cache.
     """
     with suppress(OSError, struct.error):
-        room, under, counted_at = _LEDGER.unpack((root / _LEDGER_NAME).read_bytes())
+        available, ledger_limit, counted_at = _LEDGER.unpack((root / _LEDGER_NAME).read_bytes())
         is_recent = 0 <= time.time() - counted_at < _LEDGER_SECONDS
-        if is_recent and under == (-1 if limit is None else limit):
-            return room, counted_at
+        if is_recent and ledger_limit == (-1 if limit is None else limit):
+            return available, counted_at
     return 0, None
 
 
-def _write_ledger(root: Path, room: int, limit: int | None, counted_at: float) -> None:
+def _write_ledger(root: Path, available: int, limit: int | None, counted_at: float) -> None:
     # Not truncated first, which some file systems answer by flushing the file.
     with (
         suppress(OSError),
         open(os.open(root / _LEDGER_NAME, os.O_RDWR | os.O_CREAT, 0o666), "wb") as file,
     ):
-        file.write(_LEDGER.pack(room, -1 if limit is None else limit, counted_at))
+        file.write(_LEDGER.pack(available, -1 if limit is None else limit, counted_at))
 
 
 def _disk(root: Path) -> tuple[int, int]:

@@ -1,6 +1,7 @@
-"""What tools leave beside shards, and what of it would be read twice.
+"""Recognising sidecars, work folders and duplicates that tools leave beside shards.
 
-Only names and links decide, never the content, so a damaged shard is not mistaken for any of it.
+Only names and links decide what is left out, never the content, so a damaged shard is not mistaken
+for a leftover.
 """
 
 import os
@@ -25,7 +26,7 @@ _SIDECAR = re.compile(
 _BOOKKEEPING = re.compile(
     r"_spark_metadata|_delta_log|_logs|__MACOSX|__pycache__|lost\+found|@eaDir|\$RECYCLE\.BIN"
 )
-# Of Hadoop and Spark, Beam, and TFDS.
+# The temporary output folders of Hadoop, Spark, Beam and TFDS.
 _WORK_FOLDER = re.compile(
     r"_temporary|_tmp\..*|__magic.*|beam-temp-.*|\d+\.\d+\.\d+\.incomplete.*|incomplete\..*"
 )
@@ -55,7 +56,7 @@ def resembles_shard(name: str) -> bool:
 
 
 def is_tool_folder(location: Location) -> bool:
-    """Whether wildcards should keep out of it. Warns if a job left data there."""
+    """Whether a folder is a tool's own, which wildcards skip. Warns if a job left data in it."""
     if _BOOKKEEPING.fullmatch(location.basename):
         return True
     if not _WORK_FOLDER.fullmatch(location.basename) or location.children() is None:
@@ -102,7 +103,7 @@ def without_copies(matches: list[Location]) -> list[Location]:
 
 
 def without_aliases(sources: list[Source]) -> list[Source]:
-    """Keep one name for each file that links give several: the one that takes the fewest links."""
+    """Drop extra paths that links give to one file, keeping the path with the fewest links."""
     real_folder, by_file = cache(os.path.realpath), defaultdict(list)
     for source in sources:
         if isinstance(source.location, LocalPath):
@@ -112,35 +113,36 @@ def without_aliases(sources: list[Source]) -> list[Source]:
             by_file[real].append((Path(path), source))
     aliases: set[Source] = set()
     for names in (names for names in by_file.values() if len(names) > 1):
-        names.sort(key=lambda each: _links_on_the_way(each[0]))
+        names.sort(key=lambda each: _count_links(each[0]))
         (first, _), *others = names
-        aliases.update(source for path, source in others if not _are_two_of_a_set(first, path))
+        aliases.update(source for path, source in others if not _are_sibling_shards(first, path))
     return [source for source in sources if source not in aliases]
 
 
-def _links_on_the_way(path: Path) -> int:
+def _count_links(path: Path) -> int:
     return sum(part.is_symlink() for part in (path, *path.parents))
 
 
-def _are_two_of_a_set(a: Path, b: Path) -> bool:
-    """Stores that name files by their content link equal shards to one file."""
+def _are_sibling_shards(a: Path, b: Path) -> bool:
+    """Whether two paths differ only in their shard numbers."""
+    # Both are read, since content-addressed stores link equal shards to one file.
     return a.parent == b.parent and NUMBERING.sub("/", a.name) == NUMBERING.sub("/", b.name)
 
 
 def warn_of_copies(sources: list[Source]) -> None:
-    """Name the files that may be copies. Their names do not prove it, so they are read."""
+    """Warn of files that are named like copies of others. Names are no proof, so all are read."""
     by_name = {source.name: source for source in sources}
     for source in sources:
         name = source.location.basename
         if not (mark := _COPY.search(name)):
             continue
-        twin = source.name.removesuffix(name) + name[: mark.start()] + name[mark.end() :]
-        if other := by_name.get(twin):
+        original = source.name.removesuffix(name) + name[: mark.start()] + name[mark.end() :]
+        if other := by_name.get(original):
             begins_alike = source.size and other.head.startswith(source.head)
             if begins_alike or mark["compressed"]:
                 _warn(
-                    f"{source.name} seems to be a copy of {twin}. Both are read, so its records "
-                    "may come twice. Delete one, or use a pattern that matches only one."
+                    f"{source.name} seems to be a copy of {original}. Both are read, so its "
+                    "records may come twice. Delete one, or use a pattern that matches only one."
                 )
 
 

@@ -1,4 +1,4 @@
-"""From what the user wrote as `files` to a list of shards."""
+"""Resolving the `files` argument to a list of shards."""
 
 import re
 import warnings
@@ -17,12 +17,12 @@ from .shard_names import shard_name
 
 Files: TypeAlias = StrPath | Iterable[StrPath]
 
-_MAX_FOLDERS = 20  # So many are looked into, for the sake of a warning.
+_MAX_FOLDERS = 20  # The most subfolders to search for shards, only to warn of them.
 _SHARD_NAME = re.compile(rf"(.*){shard_names.NUMBERING.pattern}([^/\\]*)")
 
 
 class Span(NamedTuple):
-    """Records `start` to `stop` of a shard, where None is the end."""
+    """Records `start` to `stop` of a shard. A `stop` of None is the shard's end."""
 
     shard: int
     start: int = 0
@@ -35,7 +35,7 @@ class Selection(NamedTuple):
     shards: list[Source]
     spans: list[Span]
     counts: list[int] | None = None
-    """The records in each shard, where metadata says."""
+    """The number of records in each shard, if TFDS metadata gives it."""
 
     @classmethod
     def of(cls, files: "Files | Selection", storage_options: StorageOptions) -> "Selection":
@@ -45,10 +45,11 @@ class Selection(NamedTuple):
         return cls(shards, [Span(number) for number in range(len(shards))])
 
     def bounded(self, counts: list[int]) -> list[tuple[int, int, int]]:
-        """Return the spans with their ends filled in."""
+        """Return the spans, with each open `stop` replaced by its shard's record count."""
         return [(n, start, counts[n] if stop is None else stop) for n, start, stop in self.spans]
 
     def miscount(self, shard: int, found: int | str) -> CorruptRecordError:
+        """Return the error for a shard whose record count differs from TFDS's metadata."""
         assert self.counts is not None
         return CorruptRecordError(
             f"{self.shards[shard].name} has {found} records, but shardLengths in dataset_info.json "
@@ -59,7 +60,7 @@ class Selection(NamedTuple):
 def resolve(files: Files, storage_options: StorageOptions = None) -> list[Source]:
     """Open every file that `files` names. A list keeps its order, and a pattern is sorted."""
     items = [files] if isinstance(files, str | bytes | PathLike) else list(files)
-    if isinstance(files, set | frozenset):  # Its order would differ from rank to rank.
+    if isinstance(files, set | frozenset):  # A set's order would differ from rank to rank.
         items.sort(key=str)
     if not items:
         raise FileNotFoundError("The list of files is empty.")
@@ -77,7 +78,7 @@ def open_all(locations: list[Location], whole: str) -> list[Source]:
     if missing:
         raise FileNotFoundError(
             f"{whole} has {len(locations)} shards, of which {len(missing)} "
-            f"{'is' if len(missing) == 1 else 'are'} missing: {_some(missing)}."
+            f"{'is' if len(missing) == 1 else 'are'} missing: {_abbreviated(missing)}."
         )
     return [source for source in sources if source]
 
@@ -104,6 +105,7 @@ def shards_at(location: Location) -> list[Source]:
 def _shards_among(
     matches: list[Location], given: Location, is_folder: bool = False
 ) -> list[Source]:
+    """Open the shards among the matches of the glob or folder `given`, without leftovers."""
     wanted = leftovers.without_copies(matches)
     opened = open_each(wanted)
     sources = [source for source in opened if source]
@@ -118,7 +120,7 @@ def _shards_among(
     if not sources:
         problem = f"No TFRecord file matches {given.name}."
         if matches:
-            others = _some([match.name for match in matches])
+            others = _abbreviated([match.name for match in matches])
             problem += f" It has only folders, hidden files and sidecars: {others}."
         if folders:
             problem += f" To read what is in folders, use {everything}; or, for TFDS, from_tfds."
@@ -145,6 +147,7 @@ def _has_shards(folder: Location) -> bool:
 
 
 def _warn_of_gaps(sources: list[Source]) -> None:
+    """Warn of numbered sets of shards that are incomplete, or mixed with another run's."""
     sets: dict[tuple[str, str], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for source in sources:
         if match := _SHARD_NAME.fullmatch(source.name):
@@ -173,5 +176,5 @@ def _warn_of_gaps(sources: list[Source]) -> None:
                 )
 
 
-def _some(names: list[str]) -> str:
+def _abbreviated(names: list[str]) -> str:
     return ", ".join([*names[:3], "..."] if len(names) > 3 else names)

@@ -1,4 +1,4 @@
-"""Walking folders, local or remote: what a glob matches, and all that lies below a folder."""
+"""Globbing and recursive listing, for local and remote folders."""
 
 import os
 import re
@@ -42,28 +42,29 @@ def _is_visible(location: Location) -> bool:
     return not location.basename.startswith(".") and not leftovers.is_tool_folder(location)
 
 
-def tree(location: Location, entered: list[str]) -> Iterator[Location]:
+def tree(location: Location, ancestors: list[str]) -> Iterator[Location]:
+    """Yield a location and everything visible below it."""
     if (children := location.children()) is None:
         yield location
-    elif not _leads_back(location, entered):
+    elif not _is_link_cycle(location, ancestors):
         yield location
-        yield from _descendants(location, children, entered)
+        yield from _descendants(location, children, ancestors)
 
 
 def _descendants(
-    folder: Location, children: list[Location], entered: list[str]
+    folder: Location, children: list[Location], ancestors: list[str]
 ) -> Iterator[Location]:
-    """Yield all below a folder, through links too. `entered` is the real folders on the way."""
+    """Yield all below a folder, following links. `ancestors` has the real paths entered so far."""
     if isinstance(folder, LocalPath):
-        entered = [*entered, os.path.realpath(folder.path)]
+        ancestors = [*ancestors, os.path.realpath(folder.path)]
     for child in filter(_is_visible, children):
-        yield from tree(child, entered)
+        yield from tree(child, ancestors)
 
 
-def _leads_back(folder: Location, entered: list[str]) -> bool:
-    """Whether it is a link to a folder that the walk is inside of, which would be a circle."""
+def _is_link_cycle(folder: Location, ancestors: list[str]) -> bool:
+    """Whether a folder is a link to one that the walk is already inside."""
     if not isinstance(folder, LocalPath) or not os.path.islink(folder.path):
         return False
     target = os.path.realpath(folder.path)
-    inside = [*entered, os.path.realpath(folder.parent.path)]
+    inside = [*ancestors, os.path.realpath(folder.parent.path)]
     return any(Path(each).is_relative_to(target) for each in inside)

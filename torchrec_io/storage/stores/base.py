@@ -1,4 +1,4 @@
-"""A store behind an fsspec client, and the one place that calls it."""
+"""`Store`: stats, lists, reads and writes through an fsspec client, with retries."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import fsspec.asyn
 from ...errors import printable
 from ..files import StorageOptions
 from . import failures
-from .ranges import Changed, Range, WrongAnswer
+from .ranges import FileChanged, Range, UnusableResponse
 
 _R = TypeVar("_R")
 
@@ -22,30 +22,33 @@ _clients: dict[int, Any] = {}
 
 
 class Info(NamedTuple):
-    """What a store says about a name."""
+    """A store's metadata for a file or a folder."""
 
     is_folder: bool
     size: int | None = None
     """None where a listing does not say."""
-    marks: tuple[tuple[str, str], ...] = ()
-    """Fields that change with the content, and their values; the most telling first."""
+    validators: tuple[tuple[str, str], ...] = ()
+    """Fields that change with the content, such as an ETag, and their values; best first."""
     address: str = ""
     """Where the bytes are served, if not at the file's URL."""
 
     def has_content_of(self, other: "Info") -> bool:
-        # A listing and a look at one file need not give the same fields.
-        theirs = dict(other.marks)
-        same = (value == theirs[field] for field, value in self.marks if field in theirs)
+        # A listing and a stat of one file need not give the same fields.
+        theirs = dict(other.validators)
+        same = (value == theirs[field] for field, value in self.validators if field in theirs)
         return self.size == other.size and next(same, True)
 
 
 class Store:
-    """Subclasses override what their client does badly. The client is made anew in each process."""
+    """A remote file system, reached through an fsspec client that each process makes anew.
+
+    Subclasses override what their client does badly.
+    """
 
     extra: ClassVar[str | None] = None
-    """The extra of ours that installs the client."""
+    """The torchrec_io extra that installs the client."""
     packages: ClassVar[str] = ""
-    mark_fields: ClassVar[tuple[str, ...]] = (
+    validator_fields: ClassVar[tuple[str, ...]] = (
         *("ETag", "etag", "generation"),
         *("LastModified", "last_modified", "mtime", "updated", "created"),
     )
@@ -62,37 +65,39 @@ class Store:
         return fsspec.core.url_to_fs(self._url, **options)[0]
 
     def info(self, url: str) -> Info:
-        return self.described(self.fs.info(url))
+        return self.parse_info(self.fs.info(url))
 
-    def forget(self) -> None:
-        """Have the next `info` ask the store, where it would answer from memory."""
+    def invalidate(self) -> None:
+        """Drop cached metadata, so that the next `info` asks the store."""
 
     def listing(self, url: str) -> list[tuple[str, Info]]:
-        """Return the name and description of all that is directly in a folder."""
+        """Return the name and metadata of everything directly in a folder."""
         own, found = self.fs._strip_protocol(url).strip("/"), []
         for entry in self.fs.ls(url, detail=True):
             parent, _, name = entry["name"].strip("/").rpartition("/")
             if parent == own:
-                found.append((name, self.described(entry)))
+                found.append((name, self.parse_info(entry)))
         return found
 
     def read(self, url: str, wanted: Range) -> None:
-        # A range comes whole or not at all, so a failure halves the next.
+        # `cat_file` delivers all or nothing, so the attempt after a failure asks for half as much.
         step, wanted.step = wanted.step, max(wanted.step // 2, 1 << 14)
         while wanted.at < wanted.stop:
             end = min(wanted.at + step, wanted.stop)
             piece = self.fs.cat_file(url, start=wanted.at, end=end)
             if len(piece) != end - wanted.at:
-                raise Changed
+                raise FileChanged
             wanted.receive(piece)
 
     def write(self, url: str, content: bytes) -> None:
         self.fs.makedirs(self.fs._parent(url), exist_ok=True)
         self.fs.pipe_file(url, content)
 
-    def described(self, entry: dict[str, Any]) -> Info:
-        marks = tuple((name, _text(entry[name])) for name in self.mark_fields if entry.get(name))
-        return Info(entry["type"] == "directory", int(entry.get("size") or 0), marks)
+    def parse_info(self, entry: dict[str, Any]) -> Info:
+        validators = tuple(
+            (name, _normalise(entry[name])) for name in self.validator_fields if entry.get(name)
+        )
+        return Info(entry["type"] == "directory", int(entry.get("size") or 0), validators)
 
     @property
     def fs(self) -> Any:
@@ -104,11 +109,11 @@ class Store:
                 # A listing that fsspec remembers would hide a file that has changed.
                 client = self.connect({"use_listings_cache": False, **self._options})
             except ImportError as error:
-                raise self._missing(error) from None
+                raise self._missing_backend(error) from None
             self._client = os.getpid(), _clients.setdefault(id(client), client)
         return self._client[1]
 
-    def _missing(self, error: ImportError) -> ImportError:
+    def _missing_backend(self, error: ImportError) -> ImportError:
         advice = f"Run `pip install {self.packages}`, or install torchrec_io[{self.extra}]."
         protocol = self._url.partition("://")[0]
         return ImportError(
@@ -122,35 +127,40 @@ class Store:
         progress: Callable[[], int] = lambda: 0,
         is_probe: bool = False,
     ) -> _R:
-        """Return `request()`, waiting out dropped connections, server errors and rate limits."""
-        _ = self.fs  # An option that the client refuses is no failure of the store.
+        """Return `request()`, retrying dropped connections, server errors and rate limits.
+
+        The back-off restarts whenever `progress()` changes. `is_probe` says that the file `name`
+        may well not exist.
+        """
+        _ = self.fs  # Connect first: an option that the client refuses is not an outage.
         outage, done = failures.Outage(name), progress()
         while True:
             try:
                 result = request()
                 self._has_answered = True
                 return result
-            except (WrongAnswer, MemoryError, ImportError):
+            except (UnusableResponse, MemoryError, ImportError):
                 raise
             except Exception as error:
                 failure = self.classify(error)
-                detail = self._scrub(f"{type(error).__name__}: {error}")
+                detail = self._redact(f"{type(error).__name__}: {error}")
             self._has_answered |= failure.status is not None
-            # Raised out here, an error does not carry the original, which may quote a signed URL.
+            # Raise outside the handler, so as not to chain an error that may quote a signed URL.
             if failure.kind is not ConnectionError:
                 raise failure.kind(f"Cannot read {name}: {detail}")
             if progress() != done:
                 outage, done = failures.Outage(name), progress()
                 continue
             # The host may be misspelt. And some servers answer 500 for a file that they lack.
-            is_doubtful = not self._has_answered or (failure.status == 500 and is_probe)
-            patience = failures.BRIEF_PATIENCE if is_doubtful else failures.PATIENCE
-            outage.wait(failure, patience, detail)
+            may_be_mistake = not self._has_answered or (failure.status == 500 and is_probe)
+            timeout = failures.SHORT_TIMEOUT if may_be_mistake else failures.TIMEOUT
+            outage.wait(failure, timeout, detail)
 
     def classify(self, error: Exception) -> failures.Failure:
         return failures.classify(error)
 
-    def _scrub(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
+        """Remove credentials, URL queries and option values from an error message."""
         text = re.sub(r"\?[^\s'\"]*", "", without_user(text))
         secrets = [value for _, value in parse_qsl(self._url.partition("?")[2])]
         for secret in sorted([*secrets, *_strings(self._options)], key=len, reverse=True):
@@ -159,8 +169,8 @@ class Store:
         return printable(text)
 
 
-def _text(value: object) -> str:
-    """A listing and a look at one file may give the same time in different types."""
+def _normalise(value: object) -> str:
+    """Return a validator as text. A listing and a stat may give one time in different types."""
     if isinstance(value, datetime):
         value = value.timestamp()
     return str(float(value) if isinstance(value, int) and value < 2**53 else value)
@@ -175,4 +185,5 @@ def _strings(value: object) -> list[str]:
 
 
 def without_user(text: str) -> str:
+    """Remove the user name and password from every URL in a text."""
     return re.sub(r"://[^/]*@", "://", text)

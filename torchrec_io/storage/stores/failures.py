@@ -1,4 +1,4 @@
-"""What a client's exception means, and how long to go on trying."""
+"""Classifying the exceptions of store clients, and backing off before a retry."""
 
 import random
 import re
@@ -12,25 +12,26 @@ from typing import Any, NamedTuple
 
 from ..threads import pause
 
-PATIENCE = 600.0
-"""For how many seconds a store may send nothing. The Hub limits rates over five minutes."""
-BRIEF_PATIENCE = 3.0
-"""The same, where a mistake in the URL is likelier than an outage."""
+TIMEOUT = 600.0
+"""Seconds without a byte before giving up. The Hub limits rates over five minutes."""
+SHORT_TIMEOUT = 3.0
+"""The timeout where a mistake in the URL is likelier than an outage."""
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 20.0
 _QUIET_SECONDS = 4  # An outage that is over sooner is not worth a warning.
 
-# Each client has its own classes for these, and most are no OSError.
+# Names of transient errors. Each client has its own classes, and most are not OSErrors.
 _TRANSIENT = re.compile(
     "Connect|Timeout|Payload|Incomplete|Disconnected|Streaming|Network|Transport|Proxy"
     "|RemoteProtocol|HTTPClientError"
 )
 _REFUSALS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
-_jitter = random.SystemRandom()  # Differs between forked workers, and leaves the global one alone.
+# The system's generator differs between forked workers, and leaves `random`'s state alone.
+_jitter = random.SystemRandom()
 
 
 class Failure(NamedTuple):
     kind: type[OSError]
-    """What to raise. Only a ConnectionError is tried again."""
+    """The exception to raise. Only a ConnectionError is retried."""
     status: int | None = None
     retry_after: float = 0
 
@@ -86,10 +87,10 @@ class Outage:
         self._name, self._began = name, time.monotonic()
         self._waited, self._backoff = 0.0, _FIRST_WAIT
 
-    def wait(self, failure: Failure, patience: float, detail: str) -> None:
-        """Pause before the next attempt, or raise if that would be after `patience` seconds."""
+    def wait(self, failure: Failure, timeout: float, detail: str) -> None:
+        """Pause before the next attempt, or raise if that would be after `timeout` seconds."""
         seconds = max(self._waited, time.monotonic() - self._began)
-        left, more = patience - seconds, failure.retry_after
+        left, more = timeout - seconds, failure.retry_after
         if left <= more:
             asked = f", as it asks for {more:,.0f} more" if more else ""
             raise ConnectionError(
@@ -99,11 +100,11 @@ class Outage:
         self._waited += wait
         self._backoff = min(2 * self._backoff, _LONGEST_WAIT)
         if max(seconds, self._waited) > _QUIET_SECONDS:
-            # The same words for every file and attempt, so that Python shows them once.
+            # The text is the same for every file and attempt, so that Python shows it once.
             host = "/".join(self._name.split("/")[:3])
             problem = f"answers {failure.status}" if failure.status else "cannot be reached"
             warnings.warn(
-                f"{host} {problem}. Trying again, for up to {PATIENCE / 60:g} minutes.",
+                f"{host} {problem}. Trying again, for up to {TIMEOUT / 60:g} minutes.",
                 stacklevel=1,
             )
         pause(wait)

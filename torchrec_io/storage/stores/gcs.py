@@ -1,4 +1,4 @@
-"""gs://, through gcsfs: its credentials, session and listings."""
+"""The store for gs://, which uses gcsfs's credentials, session and listings."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,13 +8,13 @@ from fsspec.asyn import sync
 
 from . import failures, http
 from .base import Info, Store
-from .ranges import Range, Stamp
+from .ranges import Range, Version
 
 
 class Gcs(Store):
     extra, packages = "gs", "gcsfs"
     # `etag` changes with the metadata too, and `generation` when the same bytes are put again.
-    mark_fields = ("md5Hash", "crc32c", "generation")
+    validator_fields = ("md5Hash", "crc32c", "generation")
 
     def connect(self, options: dict[str, Any]) -> Any:
         import gcsfs
@@ -32,7 +32,8 @@ class Gcs(Store):
         return super().classify(error)
 
     def info(self, url: str) -> Info:
-        """gcsfs would also list the bucket, or ask about it, which readers often may not."""
+        """Get an object's metadata alone."""
+        # gcsfs would also list the bucket, or ask about it, which readers often may not.
         if not self.fs.split_path(url)[1]:
             return Info(True)
         address = self.fs.url(url).replace("/download/storage/", "/storage/", 1)
@@ -40,17 +41,18 @@ class Gcs(Store):
         async def run() -> Info:
             metadata = address.replace("alt=media", "alt=json")
             async with self._get(metadata, {}, inflate=True) as response:
-                return self.described({**await response.json(content_type=None), "type": "file"})
+                return self.parse_info({**await response.json(content_type=None), "type": "file"})
 
         return sync(self.fs.loop, run)  # type: ignore[no-any-return]
 
     def read(self, url: str, wanted: Range) -> None:
-        """gcsfs's reads inflate each range of a gzip-encoded object, and ignore Retry-After."""
+        """Read a range over HTTP."""
+        # gcsfs's own reads inflate each range of a gzip-encoded object, and ignore Retry-After.
         http.read(
             self.fs,
             lambda headers: self._get(self.fs.url(url), headers, inflate=False),
             wanted,
-            lambda response: Stamp(response.headers.get("X-Goog-Generation", "")),
+            lambda response: Version(response.headers.get("X-Goog-Generation", "")),
         )
 
     def write(self, url: str, content: bytes) -> None:

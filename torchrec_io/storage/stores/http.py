@@ -1,4 +1,4 @@
-"""http:// and https://, and range requests for the stores that are HTTP underneath.
+"""The store for http:// and https://, and range requests for other stores built on HTTP.
 
 fsspec's own reads lose what arrived before a connection dropped, and return the wrong bytes from a
 server that ignores Range. These use its session, and so its `storage_options`, but not its reads.
@@ -15,10 +15,10 @@ from urllib.request import getproxies
 from fsspec.asyn import sync
 
 from .base import Info, Store
-from .ranges import Changed, Range, Stamp, range_header
+from .ranges import FileChanged, Range, Version, range_header
 
 
-class Web(Store):
+class Http(Store):
     extra, packages = "http", "aiohttp"
 
     def connect(self, options: dict[str, Any]) -> Any:
@@ -33,26 +33,28 @@ class Web(Store):
                 if response.history and response.url.path.endswith("/"):
                     return Info(True)
                 size = 0 if response.status == 416 else _extent(response)[1]
-                tag, place = stamp_of(response)
+                tag, endpoint = version_of(response)
             if size is None:
                 async with self.get(url, {}) as response:
                     if (size := response.content_length) is None:
                         size = sum([len(piece) async for piece in response.content.iter_any()])
-            return Info(False, size, ((place, tag),) if tag else ())
+            return Info(False, size, ((endpoint, tag),) if tag else ())
 
         return sync(self.fs.loop, run)  # type: ignore[no-any-return]
 
     def listing(self, url: str) -> list[tuple[str, Info]]:
-        path, mark, query = url.partition("?")
+        path, separator, query = url.partition("?")
         own, found = unquote(path).rstrip("/"), []
-        for entry in self.fs.ls(_sendable(f"{path.removesuffix('/')}/{mark}{query}"), detail=True):
+        for entry in self.fs.ls(
+            _quote_url(f"{path.removesuffix('/')}/{separator}{query}"), detail=True
+        ):
             parent, _, name = entry["name"].partition("?")[0].rstrip("/").rpartition("/")
             if unquote(parent) == own:
                 found.append((unquote(name), Info(entry["type"] == "directory")))
         return found
 
     def read(self, url: str, wanted: Range) -> None:
-        read(self.fs, lambda headers: self.get(url, headers), wanted, stamp_of)
+        read(self.fs, lambda headers: self.get(url, headers), wanted, version_of)
 
     def write(self, url: str, content: bytes) -> None:
         raise PermissionError("HTTP is read-only")
@@ -62,13 +64,13 @@ class Web(Store):
         options = dict(self.fs.kwargs)
         options["headers"] = options.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
         session = await self.fs.set_session()
-        async with request(session, self.fs.encode_url(_sendable(url)), options) as response:
+        async with request(session, self.fs.encode_url(_quote_url(url)), options) as response:
             yield response
 
 
 def proxies() -> dict[str, bool]:
     """Return the options with which an aiohttp session honours the proxy variables."""
-    # Only if there are any, since it then looks for them, and for .netrc, on every request.
+    # Only if any are set, since aiohttp then looks up them and .netrc on every request.
     return {"trust_env": True} if getproxies().keys() - {"no"} else {}
 
 
@@ -88,32 +90,33 @@ def read(
     fs: Any,
     get: Callable[[dict[str, str]], AbstractAsyncContextManager[Any]],
     wanted: Range,
-    stamp: Callable[[Any], Stamp],
+    version: Callable[[Any], Version],
 ) -> None:
-    """Deliver a range from the response that `get(headers)` gives on the client's event loop."""
+    """Read a range from the response to `get(headers)`, on the client's event loop."""
 
     async def run() -> None:
         async with get(range_header(wanted.at, wanted.stop)) as response:
             if response.status == 416:
-                raise Changed
+                raise FileChanged
             at, size = _extent(response)
-            wanted.admit(size, stamp(response))
+            wanted.validate(size, version(response))
             await wanted.receive_body(response.content.readany, at)
 
     sync(fs.loop, run)
 
 
-def stamp_of(response: Any) -> Stamp:
+def version_of(response: Any) -> Version:
+    """Return the version of the file that a response is from."""
     for redirect in response.history:  # The Hub says here which content it redirects to.
         if tag := redirect.headers.get("X-Linked-ETag"):
-            return Stamp(tag)
+            return Version(tag)
     tag = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
-    place = str(response.url.with_query(None).with_user(None)) if response.history else ""
-    return Stamp(tag.removeprefix("W/"), place)  # Proxies weaken tags as they please.
+    endpoint = str(response.url.with_query(None).with_user(None)) if response.history else ""
+    return Version(tag.removeprefix("W/"), endpoint)  # Proxies weaken tags as they please.
 
 
-def _sendable(url: str) -> str:
-    """Quote what a request cannot hold, such as a space, and leave all else as it was given."""
+def _quote_url(url: str) -> str:
+    """Quote what a request cannot hold, such as a space, and leave the rest of a URL alone."""
     scheme, _, rest = url.partition("://")
     host, slash, path = rest.partition("/")
     path = quote(re.sub("%(?![0-9A-Fa-f]{2})", "%25", path), string.punctuation)

@@ -1,4 +1,4 @@
-"""hf://: names and credentials from huggingface_hub, and the bytes over plain HTTP.
+"""The store for hf://: names and credentials from huggingface_hub, and bytes over plain HTTP.
 
 `HfFileSystem` would read 5 MiB for each range, and ask the Hub, which limits rates, every time.
 """
@@ -15,15 +15,15 @@ from urllib.parse import quote
 from ..files import StorageOptions
 from . import http
 from .base import Info, Store
-from .ranges import Range, Stamp
+from .ranges import Range, Version
 
 _LISTING_SECONDS = 30
 
 
 @dataclass
 class _Listing:
-    asking: threading.Lock = field(default_factory=threading.Lock)
-    asked_at: float = float("-inf")
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    listed_at: float = float("-inf")
     entries: dict[str, Info] = field(default_factory=dict)
 
 
@@ -33,22 +33,22 @@ _listings: dict[tuple[Any, ...], _Listing] = {}
 
 class Hub(Store):
     extra, packages = "hf", "huggingface_hub aiohttp"
-    mark_fields = ("blob_id", "sha256", "xet_hash")
+    validator_fields = ("blob_id", "sha256", "xet_hash")
 
     def __init__(self, url: str, options: StorageOptions) -> None:
         super().__init__(url, options)
-        self._web = http.Web("https://", None)
+        self._http = http.Http("https://", None)
         self._not_before = time.monotonic()  # An older listing may be out of date.
-        self._shortcuts: dict[str, str] = {}  # Where the Hub last redirected to, for each file.
+        self._redirects: dict[str, str] = {}  # Each file's last redirect target.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_not_before": 0.0, "_shortcuts": {}}
+        return {**super().__getstate__(), "_not_before": 0.0, "_redirects": {}}
 
     def connect(self, options: dict[str, Any]) -> Any:
-        _ = self._web.fs  # So that a missing aiohttp shows now.
+        _ = self._http.fs  # So that a missing aiohttp shows now.
         return super().connect(options)
 
-    def forget(self) -> None:
+    def invalidate(self) -> None:
         self._not_before = time.monotonic()
 
     def info(self, url: str) -> Info:
@@ -67,10 +67,10 @@ class Hub(Store):
     def _entries(self, folder: str) -> dict[str, Info]:
         key = os.getpid(), self.fs.endpoint, self.fs.token, folder
         listing = _listings.setdefault(key, _Listing())
-        with listing.asking:
+        with listing.lock:
             now = time.monotonic()
-            if listing.asked_at < max(self._not_before, now - _LISTING_SECONDS):
-                listing.entries, listing.asked_at = self._list(folder), now
+            if listing.listed_at < max(self._not_before, now - _LISTING_SECONDS):
+                listing.entries, listing.listed_at = self._list(folder), now
             return listing.entries
 
     def _list(self, folder: str) -> dict[str, Info]:
@@ -79,9 +79,9 @@ class Hub(Store):
             parent, _, name = entry["name"].rpartition("/")
             if parent != own:
                 continue
-            info = self.described(entry | {"sha256": getattr(entry.get("lfs"), "sha256", None)})
+            info = self.parse_info(entry | {"sha256": getattr(entry.get("lfs"), "sha256", None)})
             if not info.is_folder:
-                # Once for all, since `url` searches the listing.
+                # Only once for the folder, since `url` searches the listing.
                 prefix = prefix or self.fs.url(entry["name"]).rpartition("/")[0]
                 info = info._replace(address=f"{prefix}/{quote(name)}")
             entries[name] = info
@@ -91,32 +91,32 @@ class Hub(Store):
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         credentials = build_hf_headers(token=self.fs.token)
-        if shortcut := self._shortcuts.get(url):
-            sent = credentials if shortcut.startswith(f"{self.fs.endpoint}/") else {}
+        if redirect := self._redirects.get(url):
+            sent = credentials if redirect.startswith(f"{self.fs.endpoint}/") else {}
             try:
-                # It leads to one version, whose stamp the Hub gave with the redirect.
+                # The target serves one version, which was checked when the Hub redirected.
                 http.read(
-                    self._web.fs, lambda h: self._web.get(shortcut, sent | h), wanted, _no_stamp
+                    self._http.fs, lambda h: self._http.get(redirect, sent | h), wanted, _no_version
                 )
                 return
             except Exception as error:
                 if self.classify(error).kind is ConnectionError:
                     raise
-                self._shortcuts.pop(url, None)  # Its signature has expired.
+                self._redirects.pop(url, None)  # Its signature has expired.
 
         @asynccontextmanager
         async def get(headers: dict[str, str]) -> AsyncIterator[Any]:
-            async with self._web.get(url, credentials | headers) as response:
+            async with self._http.get(url, credentials | headers) as response:
                 yield response
                 if any("X-Linked-ETag" in each.headers for each in response.history):
-                    self._shortcuts[url] = str(response.url)
+                    self._redirects[url] = str(response.url)
 
-        http.read(self._web.fs, get, wanted, _stamp)
-
-
-def _stamp(response: Any) -> Stamp:
-    return Stamp(http.stamp_of(response).tag.strip('"'))
+        http.read(self._http.fs, get, wanted, _version)
 
 
-def _no_stamp(response: Any) -> Stamp:
-    return Stamp("")
+def _version(response: Any) -> Version:
+    return Version(http.version_of(response).tag.strip('"'))
+
+
+def _no_version(response: Any) -> Version:
+    return Version("")

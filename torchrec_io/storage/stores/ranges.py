@@ -1,4 +1,4 @@
-"""A range of a remote file on its way, and the ways in which an answer can be the wrong one."""
+"""A range request in progress, and the errors for responses that cannot be used."""
 
 import threading
 from collections.abc import Awaitable, Callable, Container
@@ -11,32 +11,32 @@ def range_header(start: int, stop: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{stop - 1}"}
 
 
-class Stamp(NamedTuple):
-    """Which version of a file a response says it is of."""
+class Version(NamedTuple):
+    """The version of a file, according to a response. `tag` is an ETag or the like."""
 
     tag: str
-    place: str = ""
-    """Where redirects led, since tags from two places cannot be compared."""
+    endpoint: str = ""
+    """The URL that redirects led to. Tags from different endpoints cannot be compared."""
 
 
-class WrongAnswer(Exception):
-    """Asking again would not help."""
+class UnusableResponse(Exception):
+    """A response is wrong in a way that retrying would not fix."""
 
 
-class RangeIgnored(WrongAnswer):
+class RangeIgnored(UnusableResponse):
     """The server answered a request for a part with the whole file."""
 
 
-class Changed(WrongAnswer):
+class FileChanged(UnusableResponse):
     """The file is not the one that was opened."""
 
 
-class Unfamiliar(WrongAnswer):
-    """The response has the new stamp `args[0]`. Its content may still be the same."""
+class UnknownVersion(UnusableResponse):
+    """A response has the new `Version` in `args[0]`. The content may still be the same."""
 
 
 class Range:
-    """Passes bytes to a sink as they arrive, so that a second attempt goes on from `at`."""
+    """A byte range being downloaded into a sink. After a failure, a retry resumes from `at`."""
 
     def __init__(
         self,
@@ -50,23 +50,23 @@ class Range:
         self.at, self.stop = start, stop
         self._size, self._tags = size, tags
         self._sink: Sink | None = sink
-        self._delivering = threading.Lock()
-        self.is_stamped = False
+        self._lock = threading.Lock()
+        self.has_tag = False
         self.may_skip = may_skip
         """Whether to read through a whole file, if that is all that the server sends."""
         self.step = stop - start
         """How much to ask for at once, of a backend that delivers all or nothing."""
 
-    def admit(self, size: int | None, stamp: Stamp) -> None:
-        """Raise unless a response, by the file size and stamp it gives, is of the opened file."""
+    def validate(self, size: int | None, version: Version) -> None:
+        """Raise unless the file size and version in a response are those of the opened file."""
         if size not in (None, self._size):
-            raise Changed
-        if stamp.tag and self._tags is not None and stamp.tag not in self._tags:
-            raise Unfamiliar(stamp)
-        self.is_stamped = bool(stamp.tag)
+            raise FileChanged
+        if version.tag and self._tags is not None and version.tag not in self._tags:
+            raise UnknownVersion(version)
+        self.has_tag = bool(version.tag)
 
     def receive(self, piece: bytes) -> None:
-        with self._delivering:
+        with self._lock:
             if self._sink is None:
                 raise InterruptedError
             piece = piece[: self.stop - self.at]
@@ -85,6 +85,6 @@ class Range:
             start += len(piece)
 
     def close(self) -> None:
-        """A request outlives a Ctrl-C on fsspec's thread, but must not reach its sink any more."""
-        with self._delivering:
+        """Detach the sink, since a request on fsspec's thread outlives a Ctrl-C."""
+        with self._lock:
             self._sink = None

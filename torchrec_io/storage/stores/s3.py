@@ -1,4 +1,4 @@
-"""s3://, through s3fs."""
+"""The store for s3://, which uses s3fs."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ from fsspec.asyn import sync
 
 from . import failures
 from .base import Info, Store
-from .ranges import Changed, Range, Stamp, range_header
+from .ranges import FileChanged, Range, Version, range_header
 
 _CHUNK = 1 << 20
 
 
 class S3(Store):
     extra, packages = "s3", "s3fs"
-    mark_fields = ("ETag", "LastModified")
+    validator_fields = ("ETag", "LastModified")
 
     def connect(self, options: dict[str, Any]) -> Any:
         # botocore and s3fs would each try again inside our attempts, and ignore Retry-After.
@@ -22,8 +22,8 @@ class S3(Store):
         fs.retries = 1
         return fs
 
-    def described(self, entry: dict[str, Any]) -> Info:
-        return super().described(entry | {"ETag": _quoted(entry.get("ETag"))})
+    def parse_info(self, entry: dict[str, Any]) -> Info:
+        return super().parse_info(entry | {"ETag": _quoted(entry.get("ETag"))})
 
     def classify(self, error: Exception) -> failures.Failure:
         # s3fs raises some of its translations without naming botocore's error as their cause.
@@ -31,7 +31,7 @@ class S3(Store):
         return failures.classify(hidden if hidden and hasattr(hidden, "response") else error)
 
     def read(self, url: str, wanted: Range) -> None:
-        """Unlike `cat_file`, this sees the ETag, and keeps what came before a connection broke."""
+        """Read a range. Unlike `cat_file`, this sees the ETag, and keeps a partial response."""
         bucket, key, version = self.fs.split_path(url)
         options = {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
         options |= range_header(wanted.at, wanted.stop) | self.fs.req_kw
@@ -41,12 +41,12 @@ class S3(Store):
                 response = await self.fs._call_s3("get_object", self.fs.kwargs, **options)
             except OSError as error:
                 if self.classify(error).status == 416:
-                    raise Changed from None
+                    raise FileChanged from None
                 raise
             try:
                 size = response.get("ContentRange", "").rpartition("/")[2]
-                stamp = Stamp(_quoted(response.get("ETag")))
-                wanted.admit(int(size) if size.isdecimal() else None, stamp)
+                version = Version(_quoted(response.get("ETag")))
+                wanted.validate(int(size) if size.isdecimal() else None, version)
                 start = wanted.at if size else 0
                 await wanted.receive_body(lambda: response["Body"].read(_CHUNK), start)
             finally:
@@ -59,6 +59,6 @@ class S3(Store):
 
 
 def _quoted(tag: str | None) -> str:
-    """Some implementations of S3 leave out the quotes in listings."""
+    """Return an ETag in quotes, which some implementations of S3 leave out in listings."""
     bare = (tag or "").removeprefix("W/").strip('"')
     return f'"{bare}"' if bare else ""
