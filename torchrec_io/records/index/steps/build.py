@@ -1,8 +1,9 @@
-"""The one verified pass over a shard that makes its step index."""
+"""Builds a shard's step index, in one pass that also verifies every checksum."""
 
 import numpy as np
 
 from .... import codec
+from ....codec import messages
 from ....codec.interface import FOOTER, HEADER, Array, Kind, ParseError, Query
 from ....errors import CorruptRecordError, FeatureError
 from ....storage.files import Source
@@ -12,14 +13,14 @@ from ...scanner import Scanner
 from ...spans import gathered, ramp
 from .. import format as index_format
 from ..checks import first_crc
-from .format import ENTRY, PIECE, StepIndex, after_offsets
-from .outline import Outline, Parts, Unusual, as_usual, outline
+from .format import ENTRY, PIECE, StepIndex
+from .outline import Fields, Outline, RareEncoding, outline
 
 _CHUNK_BYTES, _CHUNK_RECORDS = 1 << 22, 4096
 _SMALL = 256
 """A step's value of at most this many bytes is copied into the index."""
-_FEWEST_STEPS = 64
-# How many numbers are checked together. A piece costs the index 17 bytes, and is read whole.
+_FEWEST_STEPS = 64  # A list of numbers is taken to span at least this many steps.
+# How many numbers make one piece. A piece costs the index 17 bytes, and is read whole.
 _COPIED_NUMBERS, _NUMBERS_IN_PLACE = 64, 1024
 
 
@@ -57,13 +58,15 @@ def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> byte
         damaged += int((~sound).sum())
         report(scanner.offset - before)
     bounds = np.concatenate(offsets)
-    rest = after_offsets(np.concatenate(footers), np.concatenate(episodes), heap.parts)
+    rest = [np.concatenate(footers).tobytes(), np.concatenate(episodes).tobytes(), *heap.parts]
     return index_format.encode(
         shard, bounds, first_crc(shard, bounds[1:2]), damaged, StepIndex.magic, rest
     )
 
 
 class _Heap:
+    """The last section of the index: entries, tables of pieces, and small values."""
+
     def __init__(self) -> None:
         self.parts: list[bytes] = []
         self._size = 0
@@ -86,11 +89,13 @@ def _add_records(heap: _Heap, records: Records, offset: int) -> Array:
         ) from None
     try:
         found = outline(records.data, records.starts + HEADER, records.ends - FOOTER)
-    except Unusual:
+    except RareEncoding:
         if len(records) > 1:
             singly = [_add_records(heap, records[i : i + 1], offset) for i in range(len(records))]
             return np.concatenate(singly)
-        data = np.frombuffer(as_usual(records.payload(0)), np.uint8)
+        message = messages.SequenceExample.FromString(records.payload(0))
+        message.DiscardUnknownFields()
+        data = np.frombuffer(message.SerializeToString(), np.uint8)
         return _add(heap, data, outline(data, np.array([0]), np.array([len(data)])), 1, None)
     return _add(heap, records.data, found, len(records), offset)
 
@@ -99,27 +104,27 @@ def _add(heap: _Heap, data: Array, found: Outline, count: int, offset: int | Non
     """Add the values, tables and entries of `count` records. With no `offset`, copy all values."""
     entries = np.zeros(len(found.keys), ENTRY)
     entries["key"], entries["kinds"], entries["per_piece"] = found.keys, found.kinds, 1
-    singles = Parts(*map(np.concatenate, zip(found.steps, found.strings, strict=True)))
+    singles, runs = found.singles, found.packed
     entries["count"] = np.bincount(singles.owners, minlength=len(entries))
 
     # A list of numbers does not say how many steps it spans. The record's other keys give a hint.
     steps = np.full(count, _FEWEST_STEPS)
     np.maximum.at(steps, found.records, entries["count"])
-    runs = found.runs
     is_large = runs.ends - runs.starts > _SMALL * steps[found.records[runs.owners]]
     per_piece = np.where(is_large, _NUMBERS_IN_PLACE, _COPIED_NUMBERS)
     blocks, counts = _cut(data, runs, per_piece)
     entries["count"][runs.owners], entries["per_piece"][runs.owners] = counts, per_piece
 
-    stays = np.concatenate([singles.ends - singles.starts > _SMALL, is_large[blocks.owners]])
-    blocks = blocks._replace(owners=runs.owners[blocks.owners])
-    parts = Parts(*map(np.concatenate, zip(singles, blocks, strict=True)))
+    in_shard = np.concatenate([singles.ends - singles.starts > _SMALL, is_large[blocks.owners]])
+    parts = singles.joined(blocks._replace(owners=runs.owners[blocks.owners]))
     order = parts.owners.argsort(kind="stable")
-    parts, stays = parts.where(order), stays[order] & (offset is not None)
+    parts, in_shard = parts.where(order), in_shard[order] & (offset is not None)
 
     pieces = _pieces(data, parts.starts, parts.ends, offset or 0)
-    pieces["in_shard"] = stays
-    pieces["offset"][~stays] = _copy(heap, data, parts.where(~stays), pieces["crc"][~stays])
+    pieces["in_shard"] = in_shard
+    pieces["offset"][~in_shard] = _copy(
+        heap, data, parts.where(~in_shard), pieces["crc"][~in_shard]
+    )
     firsts = parts.owners.searchsorted(np.arange(len(entries)))
     entries["table"] = heap.add(pieces) + PIECE.itemsize * firsts
     bounds = ENTRY.itemsize * found.records.searchsorted(np.arange(count + 1))
@@ -133,8 +138,8 @@ def _pieces(data: Array, starts: Array, ends: Array, offset: int) -> Array:
     return pieces
 
 
-def _cut(data: Array, runs: Parts, per_piece: Array) -> tuple[Parts, Array]:
-    """Cut runs of numbers into blocks, whose owners are the runs. Also count each run's numbers."""
+def _cut(data: Array, runs: Fields, per_piece: Array) -> tuple[Fields, Array]:
+    """Cut packed runs of numbers into blocks, owned by the runs. Also count each run's numbers."""
     is_int = runs.numbers == Kind.INT64
     counts = (runs.ends - runs.starts) // 4
     # With the runs of varints end to end, varint i lies between bounds i and i + 1.
@@ -155,11 +160,11 @@ def _cut(data: Array, runs: Parts, per_piece: Array) -> tuple[Parts, Array]:
 
     low = numbers * per_piece[owners]
     high = np.minimum(low + per_piece[owners], counts[owners])
-    return Parts(owners, runs.numbers[owners], byte_of(low), byte_of(high)), counts
+    return Fields(owners, runs.numbers[owners], byte_of(low), byte_of(high)), counts
 
 
-def _copy(heap: _Heap, data: Array, parts: Parts, crcs: Array) -> Array:
-    """Copy parts into the heap, and return where. One that repeats the last goes once."""
+def _copy(heap: _Heap, data: Array, parts: Fields, crcs: Array) -> Array:
+    """Copy parts into the heap, and return their offsets. Equal neighbours share one copy."""
     sizes = parts.ends - parts.starts
     alike = 1 + np.flatnonzero((crcs[1:] == crcs[:-1]) & (sizes[1:] == sizes[:-1]))
     these, previous = (gathered(data, parts.starts[i], parts.ends[i]) for i in (alike, alike - 1))

@@ -1,4 +1,4 @@
-"""Getting a step index for each shard, by the record index's rules."""
+"""Finds or builds each shard's step index, in the places that serve for the record index."""
 
 import warnings
 
@@ -21,15 +21,16 @@ _CONCURRENT_REQUESTS = 4  # For each shard, of which many are checked at once.
 
 
 class StepIndexer(Indexer):
-    """A step index holds values, so a copy of the shard must have the same in every record.
+    """An `Indexer` for step indexes, which also compares every record's CRC in a copied shard.
 
-    That takes a read for each record. Where reads are remote, the outcome is kept in the cache.
+    A step index holds values, so equal sizes do not show that it fits a copy. The comparison takes
+    a read for each record, so for a remote shard the index is then kept in the cache.
     """
 
     kind = StepIndex
 
     def __init__(self, records: Indexer, allow_damage: bool) -> None:
-        """Look where `records` looks. A list of text indexes says nothing about steps."""
+        """Use the shards and folder of `records`, but not its text indexes, which lack steps."""
         super().__init__(records.shards, None, records._limit, None, allow_damage=allow_damage)
         self._folder = records._folder
 
@@ -54,6 +55,7 @@ class StepIndexer(Indexer):
 
 
 def _has_same_payloads(index: Index, shard: Source) -> bool:
+    """Whether each record of the shard has the payload CRC that the index has stored."""
     if ends_suffice(index, shard):
         return True
     assert isinstance(index, StepIndex)

@@ -1,14 +1,14 @@
-"""One shard's step index as a file (docs/formats.md).
+"""The file format of one shard's step index (docs/formats.md).
 
-It begins as a record index does, so the same checks tell whether it still holds. The rest is a tree
-of pieces. An episode's piece holds an entry for each of its keys; an entry leads to a table of
-pieces; and those hold the key's values, as they are on the wire. Whatever is wrong on the way, some
-piece fails its checksum.
+The file begins as a record index does, so the same checks tell whether it is stale. The rest is a
+tree of pieces, each of which gives the place and checksum of some bytes. An episode's piece holds
+an entry for each of its keys; an entry leads to a table of pieces; and those hold the key's values,
+in protobuf's encoding. Damage anywhere on the way makes some piece fail its checksum.
 """
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -32,7 +32,9 @@ ENTRY = np.dtype(
 )
 
 
+@lru_cache(maxsize=4096)
 def key_id(name: bytes, is_list: bool) -> int:
+    """Return the hash that stands for a feature's name in an `ENTRY`."""
     return int.from_bytes(hashlib.sha256(bytes([is_list]) + name).digest()[:8], "little")
 
 
@@ -47,7 +49,7 @@ class StepIndex(Index):
 
     @property
     def episodes_at(self) -> int:
-        """Where the table begins that has a piece for each record."""
+        """The offset of the table that has a piece for each record."""
         return self._footers_at + 4 * self.header.records
 
     @property
@@ -60,8 +62,3 @@ class StepIndex(Index):
     def footers(self) -> Array:
         """Return each record's stored payload CRC."""
         return np.frombuffer(self.file.read(self._footers_at, 4 * self.header.records), "<u4")
-
-
-def after_offsets(footers: Array, episodes: Array, heap: Sequence[bytes]) -> list[bytes]:
-    """Return what a step index holds beyond a record index."""
-    return [footers.astype("<u4").tobytes(), episodes.tobytes(), *heap]

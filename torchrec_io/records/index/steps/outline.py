@@ -1,110 +1,101 @@
-"""Where the values of some Examples lie in their bytes, found one level of nesting at a time."""
+"""Finds where the values of Examples lie in their bytes.
+
+The engine splits a whole chunk of records into protobuf fields, one level of nesting at a time.
+Its parser is no help here, since that copies values out and does not say where they were.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from .... import codec
-from ....codec import messages
 from ....codec.interface import Array, Kind
 from .format import key_id
 
 
-class Unusual(Exception):
-    """A record is encoded as no usual writer does it. `as_usual` makes one that is not."""
+class RareEncoding(Exception):
+    """A record has unknown, merged or unpacked fields, and must be encoded again to be outlined."""
 
 
-class Parts(NamedTuple):
-    """Part i is `data[starts[i]:ends[i]]`. It is field `numbers[i]` of message `owners[i]`."""
+class Fields(NamedTuple):
+    """Protobuf fields: `data[starts[i]:ends[i]]` is field `numbers[i]` of message `owners[i]`."""
 
     owners: Array
     numbers: Array
     starts: Array
     ends: Array
 
-    def where(self, chosen: Array) -> "Parts":
-        return Parts(*(column[chosen] for column in self))
+    def where(self, chosen: Array) -> "Fields":
+        return Fields(*(column[chosen] for column in self))
+
+    def joined(self, other: "Fields") -> "Fields":
+        return Fields(*map(np.concatenate, zip(self, other, strict=True)))
 
 
 class Outline(NamedTuple):
-    """An entry for each key of each record. The parts' owners are entries, their numbers kinds."""
+    """An entry for each key of each record. Its `Fields` have entries as owners."""
 
     records: Array
     keys: Array
-    steps: Parts
-    """The list that each step of a feature list holds. Its kind is 0 if it has none."""
-    strings: Parts
-    """Each value of a bytes feature."""
-    runs: Parts
-    """The packed values of a feature that holds numbers."""
     kinds: Array
     """For each entry, `1 << kind` for each kind that it holds."""
+    singles: Fields
+    """What becomes one piece each: a bytes value, or the list in one step of a feature list."""
+    packed: Fields
+    """The packed values of each feature that holds numbers, with their `Kind` in `numbers`."""
 
 
 def outline(data: Array, starts: Array, ends: Array) -> Outline:
-    """Take well-formed payloads apart, or raise `Unusual`."""
+    """Outline well-formed payloads, or raise `RareEncoding`."""
 
-    def inside(parts: Parts, highest: int) -> Parts:
-        fields = codec.active().split_fields(data, parts.starts, parts.ends)
+    def split(messages: Fields, highest: int) -> Fields:
+        fields = codec.active().split_fields(data, messages.starts, messages.ends)
         if fields is None or (fields[:, 1] > highest).any():
-            raise Unusual
-        return Parts(*fields.T)
+            raise RareEncoding
+        return Fields(*fields.T)
 
-    sections = inside(Parts(starts, starts, starts, ends), 2)  # Features, and feature lists.
-    entries = inside(sections, 1)
-    halves = inside(entries, 2)
+    sections = split(Fields(starts, starts, starts, ends), 2)  # Features, and feature lists.
+    entries = split(sections, 1)
+    halves = split(entries, 2)
     names = _one_each(halves.where(halves.numbers == 1), len(entries.owners))
     values = _one_each(halves.where(halves.numbers == 2), len(entries.owners))
     records, is_list = sections.owners[entries.owners], sections.numbers[entries.owners] == 2
-    keys = _key_ids(data, names, is_list)
+    view = data.data
+    spans = zip(names.starts.tolist(), names.ends.tolist(), is_list.tolist(), strict=True)
+    keys = [key_id(bytes(view[start:end]), listed) for start, end, listed in spans]
     # Where a record has a key twice, the last one counts.
-    last = dict(zip(zip(records.tolist(), keys.tolist(), strict=True), names.owners, strict=True))
+    last = dict(zip(zip(records.tolist(), keys, strict=True), range(len(keys)), strict=True))
     kept = np.sort(np.fromiter(last.values(), np.int64))
     values, is_list = values.where(kept)._replace(owners=np.arange(len(kept))), is_list[kept]
 
-    def lists_of(features: Parts) -> Parts:
-        lists = _one_each(inside(features, max(Kind)), len(features.owners))
+    kinds = np.zeros(len(kept), np.uint8)
+
+    def lists_in(features: Fields) -> Fields:
+        lists = _one_each(split(features, max(Kind)), len(features.owners))
+        for kind in Kind:
+            kinds[features.owners[lists.numbers == kind]] |= 1 << kind
         return lists._replace(owners=features.owners)
 
     feature_lists = values.where(is_list)
-    steps = inside(feature_lists, 1)
-    steps = lists_of(steps._replace(owners=feature_lists.owners[steps.owners]))
-    inside(steps, 1)  # Readers count on numbers being packed.
+    steps = split(feature_lists, 1)
+    steps = lists_in(steps._replace(owners=feature_lists.owners[steps.owners]))
+    split(steps, 1)  # Raises for unpacked numbers, which the reader does not decode.
 
-    lists = lists_of(values.where(~is_list))
-    items = inside(lists, 1)
+    lists = lists_in(values.where(~is_list))
+    items = split(lists, 1)
     items = items._replace(owners=lists.owners[items.owners], numbers=lists.numbers[items.owners])
-    runs = items.where(items.numbers != Kind.BYTES)
-    if (runs.owners[1:] == runs.owners[:-1]).any():
-        raise Unusual
-
-    kinds = np.zeros(len(kept), np.uint8)
-    for kind in Kind:
-        for parts in (steps, lists):
-            kinds[parts.owners[parts.numbers == kind]] |= 1 << kind
-    strings = items.where(items.numbers == Kind.BYTES)
-    return Outline(records[kept], keys[kept], steps, strings, runs, kinds)
+    is_bytes = items.numbers == Kind.BYTES
+    strings, packed = items.where(is_bytes), items.where(~is_bytes)
+    if (packed.owners[1:] == packed.owners[:-1]).any():
+        raise RareEncoding
+    key_ids = np.array(keys, np.uint64)[kept]
+    return Outline(records[kept], key_ids, kinds, steps.joined(strings), packed)
 
 
-def _one_each(fields: Parts, count: int) -> Parts:
+def _one_each(fields: Fields, count: int) -> Fields:
     """Return the only field of each of `count` messages, or an empty one with the number 0."""
     if (fields.owners[1:] == fields.owners[:-1]).any():
-        raise Unusual
+        raise RareEncoding
     table = np.zeros((3, count), np.int64)
     table[:, fields.owners] = fields[1:]
-    return Parts(np.arange(count), *table)
-
-
-def _key_ids(data: Array, names: Parts, is_list: Array) -> Array:
-    view = data.data
-    spans = zip(names.starts.tolist(), names.ends.tolist(), is_list.tolist(), strict=True)
-    keys = [(bytes(view[start:end]), listed) for start, end, listed in spans]
-    ids = {key: key_id(*key) for key in set(keys)}
-    return np.array([ids[key] for key in keys], np.uint64)
-
-
-def as_usual(payload: bytes) -> bytes:
-    """Return a well-formed payload as protobuf itself would write it."""
-    message = messages.SequenceExample.FromString(payload)
-    message.DiscardUnknownFields()
-    return bytes(message.SerializeToString())
+    return Fields(np.arange(count), *table)

@@ -1,21 +1,26 @@
-"""Reading any values of any episodes through the step index, in a few native calls."""
+"""Reads chosen values of chosen episodes through the step index, in a few native calls."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from .... import codec
-from ....codec import memory
+from ....codec import memory, reference
 from ....codec.interface import (
+    FOOTER,
+    HEADER,
     NO_DATA,
     Allocate,
     Array,
+    Check,
     Column,
     FileTable,
+    InMemory,
     Key,
     Kind,
     ParseError,
+    Query,
     common_count,
 )
 from ....errors import CorruptRecordError, printable
@@ -29,26 +34,27 @@ from ..offsets import index_gone, read_indexes
 from .find import StepIndexer
 from .format import ENTRY, PIECE, StepIndex, key_id
 
-_T = TypeVar("_T")
-
 _POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
+_NAMELESS_INTEGERS = Query([Key("", Kind.INT64)])
 
 
 class Request(NamedTuple):
-    """Some runs of one key's values or, for a feature list, of its steps."""
+    """Asks for runs of one key: `counts[i]` values, or steps of a list, from `firsts[i]` on."""
 
     key: Key
     rows: Array
-    """The record that each run is of."""
+    """The record that each run belongs to."""
     entries: Array
     """That record's entry for the key."""
     firsts: Array
     counts: Array
     allocate: Allocate | None
-    """None leaves bytes values where they were read, among others, instead of end to end."""
+    """With None, bytes values are not copied end to end, but stay in the read buffer."""
 
 
 class _Indexes(NamedTuple):
+    """The index files, and for each the offsets of its sections and the size of its shard."""
+
     table: FileTable
     episodes_at: Array
     heap_at: Array
@@ -71,7 +77,10 @@ class _Damaged(Exception):
 
 
 class StepReader:
-    """Keeps nothing of the indexes in memory, so workers and ranks share the page cache's copy."""
+    """Reads values by the step indexes of a reader's shards.
+
+    It keeps nothing of the indexes in memory, so workers and ranks share the page cache's copy.
+    """
 
     def __init__(self, reader: Reader, allow_damage: bool) -> None:
         self._reader, self._allow_damage = reader, allow_damage
@@ -97,7 +106,7 @@ class StepReader:
         files = records.files
         positions = self._indexes.episodes_at[files] + PIECE.itemsize * records.numbers
         places, inverse = np.unique(files << _POSITION_BITS | positions, return_inverse=True)
-        pieces, found = self._healing(lambda: self._fetch(places))
+        pieces, found = self._fetch(places)
         listed = gathered(*found).view(ENTRY)
         owners, _ = ramp((found.ends - found.starts) // ENTRY.itemsize)
         wanted = np.array([key_id(key.name.encode(), key.is_list) for key in keys], np.uint64)
@@ -113,24 +122,27 @@ class StepReader:
 
     def read(self, records: Records, requests: Sequence[Request]) -> list[Column]:
         """Return a column for each request, with a row for each run, or each step of a list."""
-        plans = [_Plan(request, records.files, self._indexes.heap_at) for request in requests]
-        places = np.concatenate([np.empty(0, np.int64), *(plan.places for plan in plans)])
-        bounds = np.cumsum([0, *(len(plan.places) for plan in plans)]).tolist()
+        lookups = [_Lookup(request, records.files, self._indexes.heap_at) for request in requests]
+        places = np.concatenate([np.empty(0, np.int64), *(lookup.places for lookup in lookups)])
+        bounds = np.cumsum([0, *(len(lookup.places) for lookup in lookups)]).tolist()
         try:
-            _, found = self._healing(lambda: self._fetch(places, np.unique(records.files)))
+            _, found = self._fetch(places, np.unique(records.files))
         except _Damaged as damaged:
             number = int(np.searchsorted(bounds, damaged.args[0], "right")) - 1
-            raise self._damage(records, plans[number], damaged.args[0] - bounds[number]) from None
+            raise self._damage(records, lookups[number], damaged.args[0] - bounds[number]) from None
         return [
-            plan.column(found.where(slice(start, end)))
-            for plan, start, end in zip(plans, bounds, bounds[1:], strict=False)
+            lookup.column(found.where(slice(start, end)))
+            for lookup, start, end in zip(lookups, bounds, bounds[1:], strict=False)
         ]
 
-    def _healing(self, read: Callable[[], _T]) -> _T:
-        return healing(read, refill=lambda is_last: self._open())
-
     def _fetch(self, places: Array, shards: Array | None = None) -> tuple[Array, _Pieces]:
-        """Read and check the pieces listed at these places, and that `shards` are unchanged."""
+        """Read and verify the pieces listed at these places. Rebuilds an index that is lost.
+
+        Pieces in a shard are read only if `shards` is given. Those must all be unchanged.
+        """
+        return healing(lambda: self._try_fetch(places, shards), refill=lambda is_last: self._open())
+
+    def _try_fetch(self, places: Array, shards: Array | None) -> tuple[Array, _Pieces]:
         indexes = self._indexes
         files, positions = places >> _POSITION_BITS, places & ((1 << _POSITION_BITS) - 1)
         order = places.argsort()  # So that each file is opened once, and neighbours are one read.
@@ -146,17 +158,27 @@ class StepReader:
 
         # The buffer has the pieces of the indexes first, and then those of the shards.
         layout = np.lexsort((offsets, files, in_shard))
-        here, there = np.split(layout, [len(layout) - np.count_nonzero(in_shard)])
+        heap_pieces, shard_pieces = np.split(layout, [len(layout) - np.count_nonzero(in_shard)])
         ends = np.empty_like(sizes)
         ends[layout] = np.cumsum(sizes[layout])
-        data, middle = memory.empty_bytes(int(sizes.sum())), int(sizes[here].sum())
-        read_indexes(indexes.table, files[here], offsets[here], sizes[here], data[:middle])
+        data, middle = memory.empty_bytes(int(sizes.sum())), int(sizes[heap_pieces].sum())
+        read_indexes(
+            indexes.table,
+            files[heap_pieces],
+            offsets[heap_pieces],
+            sizes[heap_pieces],
+            data[:middle],
+        )
         if shards is not None:
             # Reading nothing of a shard still shows whether it has changed.
-            unread = np.setdiff1d(shards, files[there])
-            ranges = np.zeros((3, len(there) + len(unread)), np.int64)
-            ranges[:, : len(there)] = files[there], offsets[there], sizes[there]
-            ranges[0, len(there) :] = unread
+            unread = np.setdiff1d(shards, files[shard_pieces])
+            ranges = np.zeros((3, len(shard_pieces) + len(unread)), np.int64)
+            ranges[:, : len(shard_pieces)] = (
+                files[shard_pieces],
+                offsets[shard_pieces],
+                sizes[shard_pieces],
+            )
+            ranges[0, len(shard_pieces) :] = unread
             self._reader.read_ranges(ranges[0], ranges[1], ranges[2], data[middle:])
 
         bad = np.flatnonzero(codec.active().checksums(data, ends - sizes, ends) != listed["crc"])
@@ -168,8 +190,8 @@ class StepReader:
         back = order.argsort()
         return listed[back], _Pieces(data, ends - sizes, ends).where(back)
 
-    def _damage(self, records: Records, plan: "_Plan", piece: int) -> CorruptRecordError:
-        key, (row, first) = plan.request.key, plan.origin(piece)
+    def _damage(self, records: Records, lookup: "_Lookup", piece: int) -> CorruptRecordError:
+        key, (row, first) = lookup.request.key, lookup.origin(piece)
         return CorruptRecordError(
             f"{records.place(row)}: {'step' if key.is_list else 'value'} {first:,} of feature "
             f'"{printable(key.name)}" fails its checksum. Restore the file, or pass '
@@ -178,7 +200,7 @@ class StepReader:
         )
 
 
-class _Plan:
+class _Lookup:
     """The pieces that a request needs, and how they become its column."""
 
     def __init__(self, request: Request, files: Array, heap_at: Array) -> None:
@@ -195,7 +217,7 @@ class _Plan:
         self.places, self._uses = np.unique(places, return_inverse=True)
 
     def origin(self, piece: int) -> tuple[int, int]:
-        """Return the record that a piece is of, and the number of its first value."""
+        """Return the record that a piece belongs to, and the number of its first value."""
         use = int((self._uses == piece).argmax())
         run = self._runs[use]
         return int(self.request.rows[run]), int(self._numbers[use] * self._per_piece[run])
@@ -231,20 +253,28 @@ def _strings(pieces: _Pieces, counts: Array, allocate: Allocate | None) -> Colum
 
 
 def _numbers(pieces: _Pieces, kind: Kind, allocate: Allocate) -> tuple[Array, Array]:
-    """Decode packed numbers. Piece i holds those from bound i to bound i + 1."""
+    """Decode packed numbers. Also return where each piece's numbers begin, and the last end."""
     bounds = np.concatenate([[0], np.cumsum(pieces.ends - pieces.starts)])
     if kind is Kind.FLOAT:
         return gathered(*pieces, allocate).view("<f4"), bounds // 4
     data = gathered(*pieces)
     last_bytes = np.flatnonzero(data < 128)
     values = allocate((len(last_bytes),), np.dtype(np.int64))
-    values[:] = data[last_bytes]
-    if len(values) < len(data):  # A varint's last byte is its highest, so work backwards.
-        sizes = np.diff(last_bytes, prepend=-1)
-        for back in range(1, int(sizes.max())):
-            longer = np.flatnonzero(sizes > back)
-            values[longer] = values[longer] << 7 | data[last_bytes[longer] - back] & 127
+    values[:] = data if len(values) == len(data) else _parse_varints(data)
     return values, last_bytes.searchsorted(bounds)
+
+
+def _parse_varints(packed: Array) -> Array:
+    """Have the engine decode packed integers, as the only feature of a record."""
+    head = b""
+    for number in (1, Kind.INT64, 2, 1, 1):  # The fields from Int64List out to Example.
+        size = len(head) + len(packed)
+        length = [size >> shift & 127 | 128 for shift in (0, 7, 14, 21)] + [size >> 28]
+        head = bytes([number << 3 | 2, *length]) + head
+    data = np.frombuffer(b"".join([bytes(HEADER), head, packed.data, bytes(FOOTER)]), np.uint8)
+    record = InMemory(data, np.array([0]), np.array([len(data)]))
+    parsed = codec.active().try_parse(record, Check.NOTHING, _NAMELESS_INTEGERS, memory.empty)
+    return (parsed or reference.parse(*record, _NAMELESS_INTEGERS, memory.empty)).columns[0].values
 
 
 def _from_lists(lists: _Pieces, kind: Kind, allocate: Allocate | None) -> Column:
