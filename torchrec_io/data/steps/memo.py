@@ -1,4 +1,4 @@
-"""Bytes for each episode that are costly to make, kept in a file that has no name."""
+"""A cache of what `prepare` made of each episode, in an anonymous temporary file."""
 
 import mmap
 import os
@@ -13,10 +13,11 @@ import numpy as np
 from ... import codec
 from ...codec import memory
 from ...codec.interface import READ_OK, Array, Check, FileTable
+from ...features.values import offsets_of
 
 
 class Memo:
-    """Threads and forked workers all add to it and read from it, without a lock.
+    """Holds some bytes for each episode. Threads and forked workers share it without a lock.
 
     The system removes the file however the process ends. Nothing is added once its disk is nine
     tenths full, nor outside Linux, where a file without a name cannot be opened again.
@@ -38,18 +39,32 @@ class Memo:
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, (len(self.places),)
 
-    def add(self, episodes: Array, contents: list[bytes]) -> None:
-        """Keep each episode's bytes, if there is room."""
+    def add(self, contents: dict[int, bytes]) -> None:
+        """Append each episode's bytes, unless the disk is nearly full."""
         if self._path is None:
             return
-        data, sizes = b"".join(contents), np.array(list(map(len, contents)), np.int64)
+        data = b"".join(contents.values())
         # Each writer opens the file anew, so that its position tells where its bytes went.
         with suppress(OSError), open(self._path, "ab", buffering=0) as file:
             disk = os.fstatvfs(file.fileno())
             if 10 * disk.f_bavail >= disk.f_blocks and file.write(data) == len(data):
-                self.places[episodes] = file.tell() - len(data) + np.cumsum(sizes) - sizes
+                starts = offsets_of(list(map(len, contents.values())))[:-1]
+                self.places[list(contents)] = file.tell() - len(data) + starts
 
-    def read(self, offsets: Array, sizes: Array) -> Array:
+    def read(self, episodes: Array, offsets: Array, sizes: Array, fresh: dict[int, bytes]) -> Array:
+        """Return ranges of episodes' bytes, end to end. `fresh` has any that `add` did not keep."""
+        places = self.places[episodes]
+        if (is_kept := places != 0).all():
+            return self._read(places + offsets, sizes)
+        out, from_file = np.empty(sizes.sum(), np.uint8), is_kept.repeat(sizes)
+        if is_kept.any():
+            out[from_file] = self._read((places + offsets)[is_kept], sizes[is_kept])
+        ranges = np.stack([episodes, offsets, offsets + sizes], axis=1)[~is_kept].tolist()
+        parts = [fresh[episode][start:end] for episode, start, end in ranges]
+        out[~from_file] = np.frombuffer(b"".join(parts), np.uint8)
+        return out
+
+    def _read(self, offsets: Array, sizes: Array) -> Array:
         assert self._path is not None
         table, out = FileTable([(self._path, -1, -1)]), memory.empty_bytes(int(sizes.sum()))
         files = np.zeros_like(offsets)

@@ -1,16 +1,17 @@
-"""What `prepare` makes of each episode, a few steps at a time.
+"""Runs the user's `prepare` once for each episode, and serves a few steps of the result at a time.
 
-A shuffled batch touches as many episodes as it has samples, and no small cache would hold the next
-batch's. So an episode is prepared when it is first needed, and a `Memo` keeps what changed:
+A shuffled batch touches as many episodes as it has samples, so no small cache would hold the next
+batch's. An episode is therefore prepared when first needed, and a `Memo` keeps what changed:
 
-    the size of the rest | each array in `_arrays`, for all steps | the rest, pickled
+    the size of the extras | each array in `_arrays`, for all steps | the extras, pickled
 
-A later sample reads just its steps of those arrays. Usually there is no rest.
+A later sample reads just its steps of those arrays. The extras are a dict of any other changed
+values, such as strings. Usually there are none.
 """
 
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,28 +21,24 @@ from ...features.fields import Path
 from ...features.spec import Spec
 from ...features.steps.episodes import Found, Runs
 from ...features.steps.items import LISTED, STACKED, copied
-from ...features.values import Values, form_of, offsets_of, row_of, rows_of
-from ...records.spans import gathered
+from ...features.values import Values, form_of, row_of, rows_of
 from .memo import Memo
 from .whole import Episode, Whole, flattened
 
 _SIZE = np.dtype("<i8")
 
-_Read: TypeAlias = Callable[[Array, Array, Array], Array]
-"""Given rows, offsets in the bytes of those rows' episodes, and sizes, returns them end to end."""
-
 
 class Leaf(NamedTuple):
-    """A feature of the samples."""
+    """A feature of the samples, which is stored or made by `prepare`."""
 
     path: Path
     is_per_step: bool
     spec: Spec
-    """What batches it: one step of it, if it is per step."""
+    """The spec that batches the feature: of one step, if it is per step."""
 
 
 class Prepared:
-    """The first episode shows what `prepare` returns. All others must have the same features."""
+    """The episodes as `prepare` returns them. All must have the features that the first has."""
 
     def __init__(
         self,
@@ -57,13 +54,12 @@ class Prepared:
         prepared = self._call(number, stored)
         self.leaves = {_name(path): self._leaf(path, v, in_group) for path, v in prepared.items()}
         self._check(number, prepared)
-        self._paths = {name: feature.field.path for name, feature in whole.features.items()}
         self._arrays: dict[str, Array] = {}
         """One step of each per-step array that `prepare` changes or adds."""
         for name, (path, is_per_step, _) in self.leaves.items():
             value = prepared[path]
             is_array = is_per_step and isinstance(value, np.ndarray)
-            if is_array and not _same(value, stored.get(self._paths.get(name, ()))):
+            if is_array and self._is_changed(name, value, stored):
                 self._arrays[name] = np.empty_like(value[0, ...], order="C")
 
     def _leaf(self, path: Path, value: Any, in_group: Callable[[str], bool]) -> Leaf:
@@ -73,6 +69,10 @@ class Prepared:
         if feature and has_length and is_array == feature.field.spec._stacks:
             return Leaf(path, is_per_step, feature.spec)
         return Leaf(path, is_per_step, STACKED if is_array else LISTED)
+
+    def _is_changed(self, name: str, value: Any, stored: Episode) -> bool:
+        feature = self._whole.features.get(name)
+        return feature is None or not _same(value, stored[feature.field.path])
 
     def _call(self, number: int, stored: Episode) -> Episode:
         result = self._whole.call(self._prepare, "prepare", number, stored)
@@ -100,32 +100,33 @@ class Prepared:
                 )
 
     def read(self, numbers: Array, skips: bool) -> Iterator[dict[int, Episode]]:
-        """Yield these episodes, prepared, and keep what that changed."""
+        """Yield these episodes prepared, a few at a time, and add them to the memo."""
         for stored in self._whole.read(numbers, skips):
             yield self._run(stored)[0]
 
-    def _run(self, stored: dict[int, Episode]) -> tuple[dict[int, Episode], list[bytes]]:
-        prepared, contents = {}, []
+    def _run(self, stored: dict[int, Episode]) -> tuple[dict[int, Episode], dict[int, bytes]]:
+        """Prepare episodes. Return them, and the bytes that were offered to the memo."""
+        prepared, contents = {}, {}
         for number, episode in stored.items():
             prepared[number] = self._call(number, episode)
             self._check(number, prepared[number])
-            contents.append(self._pack(episode, prepared[number], int(self._lengths[number])))
-        self._memo.add(np.array(list(stored), np.int64), contents)
+            contents[number] = self._pack(episode, prepared[number], int(self._lengths[number]))
+        self._memo.add(contents)
         return prepared, contents
 
     def _pack(self, stored: Episode, prepared: Episode, length: int) -> bytes:
-        arrays, rest = [], {}
+        arrays, extras = [], {}
         for name, leaf in self.leaves.items():
             value, step = prepared[leaf.path], self._arrays.get(name)
             if step is None:
-                if name not in self._paths or not _same(value, stored[self._paths[name]]):
-                    rest[name] = value
+                if self._is_changed(name, value, stored):
+                    extras[name] = value
             elif isinstance(value, np.ndarray) and form_of(value[0, ...]) == form_of(step):
                 arrays.append(value.tobytes())
-            else:
+            else:  # Its shape or dtype is not the first episode's, so zeros hold its place.
                 arrays.append(bytes(length * step.nbytes))
-                rest[name] = value
-        pickled = pickle.dumps(rest, pickle.HIGHEST_PROTOCOL) if rest else b""
+                extras[name] = value
+        pickled = pickle.dumps(extras, pickle.HIGHEST_PROTOCOL) if extras else b""
         return b"".join([np.array(len(pickled), _SIZE).tobytes(), *arrays, pickled])
 
     def needs_stored(self, name: str) -> bool:
@@ -136,82 +137,62 @@ class Prepared:
     def apply(
         self, episodes: Array, wanted: Mapping[str, Runs | None], stored: Mapping[str, Found]
     ) -> dict[str, Found]:
-        """Return what is wanted of these episodes, as `prepare` leaves it."""
-        read, lengths = self._open(episodes), self._lengths[episodes]
-        # One read takes the size of each episode's rest, and the wanted steps of each array.
-        owners, offsets = [np.arange(len(episodes))], [np.zeros_like(lengths)]
-        sizes = [np.full_like(lengths, _SIZE.itemsize)]
-        at = sizes[0]  # Where each episode's next array begins and, after the last, its rest.
+        """Return the wanted features of these episodes: `stored`, with what `prepare` changed."""
+        fresh: dict[int, bytes] = {}
+        if not (places := self._memo.places[episodes]).all():
+            for some in self._whole.read(np.unique(episodes[places == 0])):
+                fresh |= self._run(some)[1]
+
+        # One read takes the size of each episode's extras, and the wanted steps of each array.
+        lengths = self._lengths[episodes]
+        at = np.full_like(lengths, _SIZE.itemsize)  # Each episode's next array, or its extras.
+        ranges = [(episodes, np.zeros_like(at), at)]
         for name, step in self._arrays.items():
             if runs := wanted.get(name):
-                owners.append(runs.rows)
-                offsets.append(at[runs.rows] + runs.firsts * step.nbytes)
-                sizes.append(runs.counts * step.nbytes)
+                offsets = at[runs.rows] + runs.firsts * step.nbytes
+                ranges.append((episodes[runs.rows], offsets, runs.counts * step.nbytes))
             at = at + lengths * step.nbytes
-        data = read(np.concatenate(owners), np.concatenate(offsets), np.concatenate(sizes))
-        parts = iter(np.split(data, np.cumsum([each.sum() for each in sizes])))
-        rest_sizes = next(parts).view(_SIZE)
+        owners, offsets, sizes = np.concatenate(ranges, axis=1)
+        data = self._memo.read(owners, offsets, sizes, fresh)
+        parts = iter(np.split(data, np.cumsum([each.sum() for _, _, each in ranges])))
+        sizes = next(parts).view(_SIZE)
 
         values: dict[str, Values] = {name: found.values for name, found in stored.items()}
         for name, step in self._arrays.items():
             if runs := wanted.get(name):  # Copied, so that it is aligned.
                 shape = int(runs.counts.sum()), *step.shape
                 values[name] = next(parts).copy().view(step.dtype).reshape(shape)
-        if len(rows := np.flatnonzero(rest_sizes)):
-            _, firsts, inverse = np.unique(episodes[rows], return_index=True, return_inverse=True)
-            once = rows[firsts]  # One row for each episode.
-            data, bounds = read(once, at[once], rest_sizes[once]), offsets_of(rest_sizes[once])
-            rests = [pickle.loads(part.data) for part in np.split(data, bounds[1:-1])]
-            by_row = {row: rests[i] for row, i in zip(rows.tolist(), inverse, strict=True)}
-            for name in {name for rest in rests for name in rest}.intersection(wanted):
-                values[name] = _patched(values.get(name), name, wanted[name], by_row)
+        if sizes.any():
+            extras = self._extras(episodes, at, sizes, fresh)
+            for name in {name for each in extras for name in each}.intersection(wanted):
+                values[name] = _patched(values.get(name), name, wanted[name], extras)
         return {
             name: Found(values[name], stored[name].is_stored if name in stored else None)
             for name in wanted
         }
 
-    def _open(self, episodes: Array) -> _Read:
-        """Prepare those that need it, and return what reads their bytes."""
-        places = self._memo.places[episodes]
-        if not places.all():
-            missing = np.unique(episodes[places == 0])
-            contents = [part for some in self._whole.read(missing) for part in self._run(some)[1]]
-            places = self._memo.places[episodes]
-            if not places.all():
-                return self._beside_full_memo(places, missing.searchsorted(episodes), contents)
-        return lambda rows, offsets, sizes: self._memo.read(places[rows] + offsets, sizes)
-
-    def _beside_full_memo(self, places: Array, numbers: Array, contents: list[bytes]) -> _Read:
-        """Read each row from the memo or, if it has no place there, from `contents[its number]`."""
-        fresh = np.frombuffer(b"".join(contents), np.uint8)
-        fresh_starts = offsets_of(list(map(len, contents)))
-
-        def read(rows: Array, offsets: Array, sizes: Array) -> Array:
-            data, starts = fresh, fresh_starts[numbers[rows]] + offsets
-            if (is_kept := places[rows] != 0).any():
-                kept = self._memo.read((places[rows] + offsets)[is_kept], sizes[is_kept])
-                data = np.concatenate([fresh, kept])
-                starts[is_kept] = len(fresh) + offsets_of(sizes[is_kept])[:-1]
-            return gathered(data, starts, starts + sizes)
-
-        return read
+    def _extras(
+        self, episodes: Array, offsets: Array, sizes: Array, fresh: dict[int, bytes]
+    ) -> list[dict[str, Any]]:
+        """Return the extras of each row's episode. Rows of one episode share a dict."""
+        numbers, rows, inverse = np.unique(episodes, return_index=True, return_inverse=True)
+        data = self._memo.read(numbers, offsets[rows], sizes[rows], fresh)
+        parts = np.split(data, np.cumsum(sizes[rows])[:-1])
+        extras: list[Any] = [pickle.loads(part.data) if len(part) else {} for part in parts]
+        return [extras[i] for i in inverse]
 
 
 def _patched(
-    values: Values | None, name: str, runs: Runs | None, rests: dict[int, dict[str, Any]]
+    values: Values | None, name: str, runs: Runs | None, extras: list[dict[str, Any]]
 ) -> list[Any]:
-    """Return `values`, with those in the rest of each row's episode in their places."""
-    if runs is None:
-        own = [None] * len(rests) if values is None else list(rows_of(values))
-        for row, rest in rests.items():
-            own[row] = copied(rest[name]) if name in rest else own[row]
-        return own
-    rows, steps = runs.steps()
-    own = [None] * len(rows) if values is None else list(rows_of(values))
-    for i, (row, step) in enumerate(zip(rows.tolist(), steps.tolist(), strict=True)):
-        if name in rests.get(row, ()):
-            own[i] = copied(row_of(rests[row][name], step))
-    return own
+    """Return a feature's values, replacing those for which the row's extras have another."""
+    rows, steps = (np.arange(len(extras)), None) if runs is None else runs.steps()
+    patched = [None] * len(rows) if values is None else list(rows_of(values))
+    for i, row in enumerate(rows.tolist()):
+        if name in extras[row]:
+            value = extras[row][name]
+            patched[i] = copied(value if steps is None else row_of(value, int(steps[i])))
+    return patched
 
 
 def _name(path: Path) -> str:
@@ -223,6 +204,7 @@ def _has_length(value: Any) -> bool:
 
 
 def _same(one: Any, other: Any) -> bool:
+    """Whether two values have the same types and bits, so that NaN equals itself."""
     if type(one) is not type(other):
         return False
     if isinstance(one, np.ndarray):
