@@ -1,8 +1,8 @@
-"""What Raw, SerializedTensor, Image and Hash share: one bytes value that gives an array."""
+"""The base class of Raw, SerializedTensor, Image and Hash."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,23 @@ from ..codec.interface import Allocate, Array, Column, Kind, Undecodable
 from . import dtypes
 from .seeds import zero_seeds
 from .spec import Context, Spec, Stored, checked_pad, frozen, no_sibling
-from .values import Flat, Misfit, Values, collect, rows_of, stack
+from .values import Misfit, Values, collect, rows_of, stack
 
 MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Blob(Spec):
+    """A spec that decodes one bytes value, a blob, to an array."""
+
     default: Any = None
     pad: Any = None
     stack: bool = True
 
+    _kind = Kind.BYTES
+
     def __post_init__(self) -> None:
-        """Subclasses settle their own fields first."""
+        """Check the shared arguments. A subclass must have normalised its own by now."""
         super().__post_init__()
         self._set("default", frozen(self.default))
         self._set("pad", checked_pad(self.pad, self._dtype))
@@ -36,27 +40,8 @@ class Blob(Spec):
                 raise ValueError(f"Bad default for {self!r}: {str(error).rstrip('.')}.") from None
 
     @property
-    def _kind(self) -> Kind:
-        return Kind.BYTES
-
-    @property
     def _stacks(self) -> bool:
         return self.stack
-
-    @property
-    @abstractmethod
-    def _dtype(self) -> str | None:
-        """The dtype of a sample, if the spec fixes it as a number."""
-
-    @property
-    @abstractmethod
-    def _shape(self) -> tuple[int | None, ...] | None:
-        """The shape of a sample, as far as the spec fixes it."""
-
-    @property
-    def _channels_last(self) -> bool:
-        """Whether the first of a sample's three dimensions is the innermost in memory."""
-        return False
 
     @abstractmethod
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
@@ -72,11 +57,13 @@ class Blob(Spec):
         """Return the spec to suggest for each of the several values that a row holds."""
         return self
 
-    def _no_items(self) -> Array:
-        shape = [dim or 0 for dim in self._shape or ()]
-        return np.empty((0, *shape), dtypes.DTYPES[self._dtype or "float32"])
+    def _as_step(self, pad: Any) -> "Blob | None":
+        """Return `_step` for a sequence of these blobs that has this `pad`."""
+        takes_pad = pad is not None and self.pad is None and self._shape != ()
+        return replace(self, pad=pad) if takes_pad else self
 
     def _decode_alone(self, blob: Array) -> Any:
+        """Decode a blob that belongs to no record."""
         context = Context(np.empty, no_sibling, zero_seeds(1))
         return rows_of(self._decode_blobs(blob, np.array([[0, len(blob)]]), context))[0]
 
@@ -146,29 +133,6 @@ class Blob(Spec):
             return self._laid_out(stack(values, self.pad, self._allocator(allocate)), allocate)
         return self._laid_out(rows_of(values), allocate)
 
-    def _allocator(self, allocate: Allocate) -> Allocate:
-        """Return what allocates arrays of samples with the strides that this spec promises."""
-
-        def channels_last(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-            *outer, channels, height, width = shape
-            return np.moveaxis(allocate((*outer, height, width, channels), dtype), -1, -3)
-
-        return channels_last if self._channels_last else allocate
-
-    def _laid_out(self, values: Any, allocate: Allocate) -> Values:
-        """Return samples with the strides that this spec promises, copying any that lack them."""
-        if not self._channels_last:
-            return values  # type: ignore[no-any-return]
-        if isinstance(values, Flat):
-            return Flat(np.asarray(self._laid_out(values.values, allocate)), values.offsets)
-        if isinstance(values, list):
-            return [self._laid_out(value, allocate) for value in values]
-        if getattr(values, "ndim", 0) < 3 or np.moveaxis(values, -3, -1).flags.c_contiguous:
-            return values  # type: ignore[no-any-return]
-        out = self._allocator(allocate)(values.shape, values.dtype)
-        out[...] = values
-        return out
-
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
         return [self._encode_blob(value, siblings)]
 
@@ -193,14 +157,14 @@ def each_blob(
 
 
 def as_arrays(data: Array, dtype: str, shape: tuple[int, ...]) -> Array:
-    """View bytes, which are aligned and ours to change, as an array."""
+    """View bytes as an array. They must be aligned, and may be modified in place."""
     if dtype == "bool":
         np.minimum(data, 1, out=data)  # Any byte but zero is true, yet torch assumes 0 or 1.
     return data.view(dtypes.DTYPES[dtype]).reshape(shape)
 
 
 def from_buffer(content: Any, dtype: str, shape: Sequence[int]) -> Array:
-    """Like `as_arrays`, for bytes that are not ours to change."""
+    """Like `as_arrays`, for bytes that must not be modified."""
     if dtype == "bool":
         return np.frombuffer(content, np.uint8).astype(bool).reshape(shape)
     return np.frombuffer(content, dtypes.DTYPES[dtype]).reshape(shape)

@@ -1,13 +1,13 @@
-"""A feature with the same number of values in every record."""
+"""The `Fixed` spec, for a feature with the same number of values in every record."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ..codec.interface import Allocate, Array, Column, Kind
+from ..codec.interface import Array, Column, Kind
 from . import dtypes, lists
 from .spec import Context, Spec, Stored, as_shape, frozen, is_positive
-from .values import Misfit, Values, nested, rows_of, stack
+from .values import Misfit, Values, nested
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +31,8 @@ class Fixed(Spec):
     _: KW_ONLY
     default: Any = None
 
+    _is_dense = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("dtype", dtypes.name_of(self.dtype))
@@ -51,10 +53,6 @@ class Fixed(Spec):
     @property
     def _stacks(self) -> bool:
         return self.dtype in dtypes.DTYPES
-
-    @property
-    def _is_dense(self) -> bool:
-        return True
 
     def _default(self) -> Any:
         """Return the default as the flat values of one row."""
@@ -101,9 +99,6 @@ class Fixed(Spec):
             f"holds {found}, but {self!r} needs {size:,}. Correct the shape, or use VarLen if the "
             "number varies.",
         )
-
-    def _batch(self, values: Values, allocate: Allocate) -> Values:
-        return stack(values, None, allocate) if self._stacks else rows_of(values)
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
         stored, shape = lists.write(value, self.dtype)

@@ -1,4 +1,4 @@
-"""Strings as the rows of an embedding table."""
+"""The `Hash` spec, which maps strings to the rows of an embedding table."""
 
 import operator
 from dataclasses import dataclass, field
@@ -38,6 +38,9 @@ class Hash(Blob):
     pad: Any = field(default=None, init=False)
     stack: bool = field(default=True, init=False)
 
+    _dtype = "int64"
+    _shape = ()
+
     def __post_init__(self) -> None:
         if isinstance(self.buckets, bool) or not hasattr(self.buckets, "__index__"):
             raise TypeError(f"buckets must be an integer, not {self.buckets!r}.")
@@ -47,14 +50,6 @@ class Hash(Blob):
         if isinstance(self.default, str):
             self._set("default", self.default.encode())
         super().__post_init__()
-
-    @property
-    def _dtype(self) -> str:
-        return "int64"
-
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        return ()
 
     @property
     def _buckets(self) -> int:

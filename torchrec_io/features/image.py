@@ -1,4 +1,4 @@
-"""An encoded image."""
+"""The `Image` spec, which decodes JPEG, PNG and other image files."""
 
 import io
 from dataclasses import KW_ONLY, dataclass
@@ -15,7 +15,7 @@ from . import dtypes
 from .blob import Blob, misfit
 from .crop import Crop
 from .spec import Context, as_shape, is_positive
-from .values import Misfit, Values
+from .values import Flat, Misfit, Values
 
 _CHANNELS = {"RGB": 3, "RGBA": 4, "L": 1, "LA": 2, "P": 1, None: None}
 _CHANNELS |= {"I;16": 1, "LA;16": 2, "RGB;16": 3, "RGBA;16": 4}
@@ -54,6 +54,8 @@ class Image(Blob):
     channels_last: bool = False
     draft: bool = False
 
+    _is_image = _is_encoded = True
+
     def __post_init__(self) -> None:
         if self.mode not in _CHANNELS:
             modes = ", ".join(map(str, _CHANNELS))
@@ -82,17 +84,25 @@ class Image(Blob):
     def _shape(self) -> tuple[int | None, ...]:
         return _CHANNELS[self.mode], *(self.size or (None, None))
 
-    @property
-    def _channels_last(self) -> bool:
-        return self.channels_last
+    def _allocator(self, allocate: Allocate) -> Allocate:
+        def channels_last(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+            *outer, channels, height, width = shape
+            return np.moveaxis(allocate((*outer, height, width, channels), dtype), -1, -3)
 
-    @property
-    def _is_image(self) -> bool:
-        return True
+        return channels_last if self.channels_last else allocate
 
-    @property
-    def _is_encoded(self) -> bool:
-        return True
+    def _laid_out(self, values: Values, allocate: Allocate) -> Values:
+        if not self.channels_last:
+            return values
+        if isinstance(values, Flat):
+            return Flat(np.asarray(self._laid_out(values.values, allocate)), values.offsets)
+        if isinstance(values, list):
+            return [self._laid_out(value, allocate) for value in values]
+        if getattr(values, "ndim", 0) < 3 or np.moveaxis(values, -3, -1).flags.c_contiguous:
+            return values
+        out = self._allocator(allocate)(values.shape, values.dtype)
+        out[...] = values
+        return out
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         def seeds() -> Array:
@@ -112,7 +122,7 @@ class Image(Blob):
             channels_last=self.channels_last,
             draft=self.draft and not ids,
         )
-        # Images that are padded later are not yet the result.
+        # Images that will be padded are copied again, so they need not be in the batch's memory.
         allocate: Allocate = context.allocate if self.pad is None or self.size else memory.empty
         try:
             return images.decode(data, spans, style, boxes if self.crop else None, allocate)

@@ -1,4 +1,4 @@
-"""Where a sample is from."""
+"""The `Origin` spec, which gives the file and record that a sample comes from."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from ..codec.interface import NO_DATA, Allocate, Column, Kind
 from ..records.records import Records
 from .spec import Context, Spec
-from .values import Values, stack
+from .values import Values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,23 +24,15 @@ class Origin(Spec):
         ('data/train-00001-of-00002', 2)
     """
 
+    _kind = Kind.INT64
+    _stacks = True
+
     def __post_init__(self) -> None:
         if self.key is not None:
             raise TypeError("Origin reads nothing from the record, so it takes no key.")
 
-    @property
-    def _kind(self) -> Kind:
-        return Kind.INT64
-
-    @property
-    def _stacks(self) -> bool:
-        return True
-
     def _decode(self, column: Column, context: Context) -> Values:
         return column.values.reshape(-1, 2)
-
-    def _batch(self, values: Values, allocate: Allocate) -> Values:
-        return stack(values, None, allocate)
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
         raise ValueError("an Origin is not stored")

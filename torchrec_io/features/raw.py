@@ -1,4 +1,4 @@
-"""An array saved with `tobytes()`."""
+"""The `Raw` spec, for an array saved with `tobytes()`."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -49,10 +49,6 @@ class Raw(Blob):
                 raise ValueError(f"Bad shape {shape}: {rule}.")
             self._set("shape", shape)
         super().__post_init__()
-
-    @property
-    def _dtype(self) -> str:
-        return str(self.dtype)
 
     @property
     def _shape(self) -> tuple[int | None, ...] | None:

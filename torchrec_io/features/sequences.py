@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..codec.interface import Allocate, Array, Column, Kind
+from ..codec.interface import Allocate, Array, Column, Kind, common_count
 from . import dtypes, lists
 from .blob import Blob
 from .fixed import Fixed
@@ -26,21 +26,8 @@ from .values import (
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _Sequence(Spec):
-    """Any number of items in each record."""
-
-    pad: Any = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        item = self._item
-        if self.key is None:
-            self._set("key", item.key)
-        if self.pad is not None and not self._stacks:
-            raise ValueError(f"{self!r} gives lists, which cannot be padded.")
-        dtype = item._dtype if isinstance(item, Blob) else getattr(item, "dtype", None)
-        self._set("pad", checked_pad(self.pad, dtype))
+class Container(Spec):
+    """A spec that arranges what another spec, its `_item`, reads."""
 
     @property
     @abstractmethod
@@ -63,14 +50,6 @@ class _Sequence(Spec):
         return self._item._siblings
 
     @property
-    def _stacks(self) -> bool:
-        return self._item._stacks and not isinstance(self._item, _Sequence)
-
-    @property
-    def _is_dense(self) -> bool:
-        return self.pad is not None
-
-    @property
     def _is_image(self) -> bool:
         return self._item._is_image
 
@@ -78,9 +57,39 @@ class _Sequence(Spec):
     def _is_encoded(self) -> bool:
         return self._item._is_encoded
 
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Sequence(Container):
+    """Any number of items in each record."""
+
+    pad: Any = None
+
+    _is_sequence = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.key is None:
+            self._set("key", self._item.key)
+        if self.pad is not None and not self._stacks:
+            raise ValueError(f"{self!r} gives lists, which cannot be padded.")
+        self._set("pad", checked_pad(self.pad, self._item._dtype))
+
+    @property
+    def _stacks(self) -> bool:
+        return self._item._stacks and not self._item._is_sequence
+
+    @property
+    def _is_dense(self) -> bool:
+        return self.pad is not None
+
+    @property
+    def _step(self) -> Spec | None:
+        item = self._item
+        return item._as_step(self.pad) if isinstance(item, Blob) else item
+
     @property
     def _item_pad(self) -> Any:
-        """What evens out items of different shapes."""
+        """The value that pads items of different shapes to one shape."""
         own = getattr(self._item, "pad", None)
         return self.pad if own is None else own
 
@@ -96,7 +105,6 @@ class _Sequence(Spec):
                 return split(rows_of(values), counts)
             if isinstance(values, np.ndarray):
                 return Flat(values, offsets)
-            assert isinstance(self._item, Blob)
             samples = []
             for first, group in zip(offsets.tolist(), split(rows_of(values), counts), strict=False):
                 try:
@@ -110,29 +118,21 @@ class _Sequence(Spec):
             raise misfit.in_sequence(row, f"{noun} {misfit.row - offsets[row]}") from None
 
     def _join(self, items: list[Any]) -> Any:
-        """Make one record's items, which are arrays of any shapes, its sample."""
-        assert isinstance(self._item, Blob)
+        """Stack one record's items, which are arrays of any shapes, into its sample."""
         return stack(items, self._item_pad, self._item._allocator(np.empty))
 
     def _batch(self, values: Values, allocate: Allocate) -> Values:
-        if isinstance(self._item, Blob) and self._item._channels_last:
-            return self._batch_channels_last(self._item, values, allocate)
-        if not self._stacks:
-            return rows_of(values)
-        flat = concatenate(values, self._item_pad, allocate)
-        return flat if self.pad is None else stack(flat, self.pad, allocate)
-
-    def _batch_channels_last(self, item: Blob, values: Values, allocate: Allocate) -> Values:
+        item = self._item
         if not self._stacks:
             return item._laid_out(rows_of(values), allocate)
         strided = item._allocator(allocate)
-        flat = concatenate(values, self._item_pad, strided)
-        if self.pad is None:
-            return item._laid_out(flat, allocate)
-        # A Flat with rows of different lengths is padded as bytes, which would lose the strides.
-        is_even = len(set(np.diff(flat.offsets).tolist())) == 1
-        padded = stack(flat if is_even else rows_of(flat), self.pad, strided)
-        return item._laid_out(padded, allocate)
+        values = concatenate(values, self._item_pad, strided)
+        if self.pad is not None:
+            # A Flat with rows of different lengths is padded as bytes, which would lose strides.
+            if strided is not allocate and common_count(np.diff(values.offsets)) is None:
+                values = rows_of(values)
+            values = stack(values, self.pad, strided)
+        return item._laid_out(values, allocate)
 
     def _encode_items(self, value: Any, siblings: dict[str, list[int]]) -> list[Stored]:
         if isinstance(value, bytes | str) or not np.iterable(value):
@@ -178,6 +178,10 @@ class VarLen(_Sequence):
     def _item(self) -> Spec:
         return vars(self).get("_fixed", self.dtype)  # type: ignore[no-any-return]
 
+    @property
+    def _step_width(self) -> int:
+        return math.prod(self.shape)
+
     def _decode(self, column: Column, context: Context) -> Values:
         counts = column.counts
         if column.is_hashed:
@@ -186,14 +190,7 @@ class VarLen(_Sequence):
             items = replace(column, counts=np.ones(len(column.values), np.int64), width=1)
             return self._decode_items(items, counts, context, "value")
         if (size := math.prod(self.shape)) > 1:
-            counts, rest = np.divmod(counts, size)
-            if rest.any():
-                row = int(np.flatnonzero(rest)[0])
-                raise Misfit(
-                    row,
-                    f"holds {column.counts[row]:,} values, but {self!r} needs a multiple of "
-                    f"{size:,}. Correct the shape.",
-                )
+            counts = count_items(self, counts, size)
         if self.dtype not in dtypes.DTYPES:
             return split(nested(lists.read_strings(column, self.dtype), self.shape), counts)
         values = lists.read_numbers(column, self.dtype)
@@ -229,6 +226,8 @@ class FeatureList(_Sequence):
 
     spec: Spec
 
+    _is_list = True
+
     def __post_init__(self) -> None:
         if not isinstance(self.spec, Fixed | VarLen | Blob):
             raise TypeError(
@@ -242,13 +241,22 @@ class FeatureList(_Sequence):
     def _item(self) -> Spec:
         return self.spec
 
-    @property
-    def _is_list(self) -> bool:
-        return True
-
     def _decode(self, column: Column, context: Context) -> Values:
         assert column.steps is not None
         return self._decode_items(column, column.steps, context, "step")
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[Stored]:
         return self._encode_items(value, siblings)
+
+
+def count_items(spec: Spec, counts: Array, size: int) -> Array:
+    """Divide each row's count of values by the size of an item, or raise `Misfit`."""
+    items, rest = np.divmod(counts, size)
+    if rest.any():
+        row = int(np.flatnonzero(rest)[0])
+        raise Misfit(
+            row,
+            f"holds {counts[row]:,} values, but {spec!r} needs a multiple of {size:,}. "
+            "Correct the shape.",
+        )
+    return items  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""What all feature specs share."""
+"""The base class of feature specs, and checks of the arguments that they share."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from ..codec.interface import Allocate, Array, Column, Kind
 from . import dtypes
 from .seeds import Seeds
-from .values import Values
+from .values import Values, rows_of, stack
 
 Features: TypeAlias = Mapping[str, "Spec | Features"]
 Stored: TypeAlias = Array | list[bytes]
@@ -25,14 +25,15 @@ class Context(NamedTuple):
 
     allocate: Allocate
     sibling: Callable[[str], Column]
+    """Returns the column of one of the spec's `_siblings`."""
     seeds: Seeds
-    """Each record's random key."""
+    """Each record's random seed."""
     owners: Array | None = None
     """The record that each row belongs to, where rows are not records."""
 
 
 def first_filled(candidates: list[Column]) -> Column:
-    """Choose among the keys that a sibling's name may stand for."""
+    """Return the first column that has values, of the keys that a sibling's name may mean."""
     return next((column for column in candidates if len(column.values)), candidates[0])
 
 
@@ -45,7 +46,8 @@ def no_sibling(name: str) -> Column:
 class Spec(ABC):
     """How one feature is stored, and what it becomes.
 
-    The methods are for this package: their underscores keep them out of a spec's public face.
+    Underscored members are for the rest of this package, and are not public API. A subclass may
+    override a property with a constant, without an annotation, which would make it a field.
     """
 
     key: str | None = None
@@ -60,22 +62,22 @@ class Spec(ABC):
 
     @property
     def _is_list(self) -> bool:
-        """Whether it reads a SequenceExample's feature list."""
+        """Whether the spec reads a SequenceExample's feature list."""
         return False
 
     @property
     def _prefix(self) -> bytes:
-        """What each bytes value is expected to begin with. Its column may come without that."""
+        """The bytes that each value is expected to begin with, which the parser may strip."""
         return b""
 
     @property
     def _buckets(self) -> int:
-        """Unless 0, its column may come already hashed into this many."""
+        """The number of buckets into which the parser may hash the values, or 0."""
         return 0
 
     @property
     def _siblings(self) -> tuple[str, ...]:
-        """The integer features that decoding needs."""
+        """The names of other integer features that decoding needs, such as a stored shape."""
         return ()
 
     @property
@@ -90,27 +92,66 @@ class Spec(ABC):
 
     @property
     def _is_image(self) -> bool:
-        """Whether it holds encoded images, at any depth."""
+        """Whether the feature holds encoded images, at any depth."""
         return False
 
     @property
     def _is_encoded(self) -> bool:
-        """Whether its bytes hold a format, such as JPEG, that decoding can find damaged."""
+        """Whether the stored bytes hold a format, such as JPEG, that decoding can find damaged."""
         return False
+
+    @property
+    def _dtype(self) -> str | None:
+        """The dtype of a sample, if the spec fixes it as a number."""
+        dtype = getattr(self, "dtype", None)
+        return dtype if isinstance(dtype, str) and dtype in dtypes.DTYPES else None
+
+    @property
+    def _shape(self) -> tuple[int | None, ...] | None:
+        """The shape of a sample, or of one item of a `VarLen`, as far as the spec fixes it."""
+        return getattr(self, "shape", None)
+
+    @property
+    def _is_sequence(self) -> bool:
+        """Whether a sample is any number of items, which `Steps` can take as steps."""
+        return False
+
+    @property
+    def _step(self) -> "Spec | None":
+        """The spec of one step of a sequence, or None if it can only be decoded whole."""
+        return None
+
+    @property
+    def _step_width(self) -> int:
+        """How many stored values, or steps of a feature list, make one step of a sequence."""
+        return 1
 
     @abstractmethod
     def _decode(self, column: Column, context: Context) -> Values:
         """Return a sample for each row, or raise `Misfit`."""
 
-    @abstractmethod
     def _batch(self, values: Values, allocate: Allocate) -> Values:
         """Put samples into the form that this spec promises for a batch, or raise `Misfit`."""
+        return stack(values, None, allocate) if self._stacks else rows_of(values)
+
+    def _allocator(self, allocate: Allocate) -> Allocate:
+        """Wrap `allocate`, so that arrays of samples get the strides that this spec promises."""
+        return allocate
+
+    def _laid_out(self, values: Values, allocate: Allocate) -> Values:
+        """Return samples with the strides that this spec promises, copying any that lack them."""
+        return values
+
+    def _no_items(self) -> Array:
+        """Return an array of zero samples."""
+        shape = [dim or 0 for dim in self._shape or ()]
+        return np.empty((0, *shape), dtypes.DTYPES[self._dtype or "float32"])
 
     @abstractmethod
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
         """Return a sample as `Stored` values, or a list of them for steps, or raise ValueError.
 
-        Adds to `siblings` what it will need to find there when it is read.
+        Adds to `siblings` the dimensions that must be stored beside the value to read it back.
         """
 
     def _set(self, name: str, value: object) -> None:
@@ -175,6 +216,7 @@ def as_shape(shape: Any, allowed: Callable[[Any], bool], rule: str) -> tuple[Any
 
 
 def checked_pad(pad: Any, dtype: str | None) -> Any:
+    """Return `pad` as a Python number, or raise ValueError unless it fits `dtype`."""
     if pad is None:
         return None
     if isinstance(pad := frozen(pad), tuple | bytes | str):

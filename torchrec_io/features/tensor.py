@@ -1,16 +1,16 @@
-"""A TensorProto, as `tf.io.serialize_tensor` writes it."""
+"""The `SerializedTensor` spec, for a TensorProto as `tf.io.serialize_tensor` writes it."""
 
 import functools
 import math
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from .. import codec
 from ..codec.interface import Array, Column, Undecodable, common_count
 from ..codec.messages import TensorProto
+from ..records.spans import gathered
 from . import dtypes, lists, wire
 from .blob import MAX_RANK, Blob, as_arrays, each_blob, from_buffer
 from .spec import Context, as_shape
@@ -38,17 +38,6 @@ _TYPES = {
 _NUMBERS = {name: number for number, (name, _) in _TYPES.items()}
 _CONTENT, _STRING_VAL = 4, 8  # The numbers of two of TensorProto's fields.
 _NOT_A_TENSOR = "is no serialized tensor. For an array saved with tobytes(), use Raw."
-
-
-class _Layout(NamedTuple):
-    """A tensor as TensorFlow writes it: a dtype, a shape, and then its numbers as they lie."""
-
-    header: bytes
-    """All that comes before the numbers."""
-    size: int
-    """Of the whole, header included."""
-    dtype: str
-    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,6 +68,8 @@ class SerializedTensor(Blob):
     _: KW_ONLY
     max_fill_bytes: int = 1 << 26
 
+    _is_encoded = True
+
     def __post_init__(self) -> None:
         if self.dtype is not None:
             self._set("dtype", dtypes.name_of(self.dtype))
@@ -89,39 +80,20 @@ class SerializedTensor(Blob):
         super().__post_init__()
 
     @property
-    def _dtype(self) -> str | None:
-        return self.dtype if self.dtype in dtypes.DTYPES else None
-
-    @property
-    def _shape(self) -> tuple[int | None, ...] | None:
-        return self.shape  # type: ignore[no-any-return]
-
-    @property
     def _stacks(self) -> bool:
         return self.stack and self.dtype not in ("bytes", "str")
 
     @property
-    def _is_encoded(self) -> bool:
-        return True
-
-    @property
     def _prefix(self) -> bytes:
         # With the header left out, a batch's numbers are parsed straight into their tensor.
-        if (
-            self._dtype is None
-            or self.shape is None
-            or not all(self.shape)
-            or self.default is not None
-        ):
-            return b""
-        size = math.prod(self.shape) * dtypes.DTYPES[self.dtype].itemsize
-        return _header(self.dtype, self.shape) + wire.heading(_CONTENT, size)
+        is_fixed = self._dtype is not None and self.shape is not None and all(self.shape)
+        return _dense_header(self.dtype, self.shape) if is_fixed and self.default is None else b""
 
     def _decode(self, column: Column, context: Context) -> Values:
         if not column.is_stripped:
             return super()._decode(column, context)
         spans = column.values
-        size = math.prod(self.shape) * dtypes.DTYPES[self.dtype].itemsize
+        size = _nbytes(self.dtype, self.shape)
         if column.width == 1 and common_count(spans[:, 1] - spans[:, 0]) == size:
             return as_arrays(column.data, self.dtype, (len(spans), *self.shape))
         whole = [self._prefix + value for value in lists.read_strings(column, "bytes")]
@@ -133,15 +105,13 @@ class SerializedTensor(Blob):
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         starts, ends = spans.T.copy()
         # Nearly always, all have the same few bytes in front of their numbers.
-        layout = _plain_layout(data[starts[0] : ends[0]]) if common_count(ends - starts) else None
-        if layout and self._accepts(layout.dtype, layout.shape):
-            size = len(layout.header)
-            headers = np.empty((len(spans), size), np.uint8)
-            codec.active().gather(data, starts, starts + size, headers)
-            if headers.tobytes() == headers[0].tobytes() * len(spans):
-                out = context.allocate((len(data) - headers.size,), headers.dtype)
-                codec.active().gather(data, starts + size, ends, out)
-                return as_arrays(out, layout.dtype, (len(spans), *layout.shape))
+        form = _dense_form(data[starts[0] : ends[0]]) if common_count(ends - starts) else None
+        if form and self._accepts(*form):
+            (dtype, shape), header = form, _dense_header(*form)
+            headers = gathered(data, starts, starts + len(header), np.empty)
+            if headers.tobytes() == header * len(spans):
+                numbers = gathered(data, starts + len(header), ends, context.allocate)
+                return as_arrays(numbers, dtype, (len(spans), *shape))
         sharers = 1 if context.owners is None else int(np.bincount(context.owners).max())
         decode = functools.partial(self._decode_one, sharers=sharers)
         return each_blob(decode, data, spans, context.allocate)
@@ -154,7 +124,7 @@ class SerializedTensor(Blob):
         return self.dtype in (None, dtype) or (self.dtype, dtype) == ("str", "bytes")
 
     def _decode_one(self, blob: Array, sharers: int = 1) -> Any:
-        """`sharers` is how many tensors of one record share `max_fill_bytes`."""
+        """Decode any TensorProto. `sharers` tensors of one record share `max_fill_bytes`."""
         proto, dtype, shape = parse(blob)
         if not self._accepts(dtype, shape):
             raise ValueError(
@@ -162,7 +132,7 @@ class SerializedTensor(Blob):
             )
         count, content = math.prod(shape), proto.tensor_content
         if content and dtype != "bytes":
-            if len(content) != (size := count * dtypes.DTYPES[dtype].itemsize):
+            if len(content) != (size := _nbytes(dtype, shape)):
                 raise Undecodable(
                     f"holds a damaged tensor: {len(content):,} bytes, where {dtype} of shape "
                     f"{shape} needs {size:,}."
@@ -210,6 +180,16 @@ class SerializedTensor(Blob):
         return _header(dtype, shape) + body
 
 
+def _nbytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * dtypes.DTYPES[dtype].itemsize
+
+
+@functools.lru_cache(maxsize=256)
+def _dense_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """Return all that TensorFlow writes before the numbers in a tensor's `tensor_content`."""
+    return _header(dtype, shape) + wire.heading(_CONTENT, _nbytes(dtype, shape))
+
+
 def _header(dtype: str, shape: tuple[int, ...]) -> bytes:
     dims = b"".join(wire.field(2, b"\x08" + wire.varint(n) if n else b"") for n in shape)
     return bytes([8, _NUMBERS[dtype]]) + wire.field(2, dims)
@@ -252,27 +232,16 @@ def _numbers(field: Any, dtype: str) -> Array:
     return values
 
 
-def _plain_layout(blob: Array) -> _Layout | None:
-    """Return a tensor's layout, if it is a dtype, a shape and content, and nothing else."""
-    head = blob[:144].tobytes()
-    # It begins with the dtype's tag and number, and the shape's tag and its length in one byte.
-    if len(head) < 4 or head[0] != 0x08 or head[2] != 0x12 or head[3] > 127:
-        return None
-    layout = _layout_after(head[: 4 + head[3]])
-    if layout is None or not head.startswith(layout.header) or len(blob) != layout.size:
-        return None
-    return layout
-
-
-@functools.lru_cache(maxsize=256)
-def _layout_after(fields: bytes) -> _Layout | None:
-    """Return the layout that a tensor should have if it begins with this dtype and shape."""
+def _dense_form(blob: Array) -> tuple[str, tuple[int, ...]] | None:
+    """Return a tensor's dtype and shape, if its size is that of a `_dense_header` and numbers."""
+    # The fourth byte is the length of the shape, after the dtype's tag and number and its own tag.
+    head = blob[:132].tobytes()
     try:
-        _, dtype, shape = parse(fields)
-    except ValueError:
+        _, dtype, shape = _parse_cached(head[: 4 + head[3]])
+    except (ValueError, IndexError):
         return None
-    if dtype == "bytes":
-        return None
-    size = math.prod(shape) * dtypes.DTYPES[dtype].itemsize
-    header = fields + wire.heading(_CONTENT, size)
-    return _Layout(header, len(header) + size, dtype, shape) if size else None
+    size = 0 if dtype == "bytes" else _nbytes(dtype, shape)
+    return (dtype, shape) if size and len(blob) == len(_dense_header(dtype, shape)) + size else None
+
+
+_parse_cached = functools.lru_cache(maxsize=256)(parse)

@@ -1,4 +1,4 @@
-"""From the arguments of `Steps` to its records, its features and its samples."""
+"""Works out the records, features and samples of a `Steps` from its arguments."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -8,11 +8,9 @@ from torch.utils.data import Subset
 
 from ...codec.interface import Array
 from ...errors import printable
-from ...features import dtypes
 from ...features.fields import flatten
 from ...features.spec import Spec
 from ...features.steps.episodes import Feature
-from ...features.steps.items import is_image, is_sequence
 from ...features.values import Values, offsets_of
 from ...plan.steps import Numbering, whole_windows
 from ..dataset import TFRecordDataset
@@ -23,7 +21,7 @@ from .windows import StepWindows
 
 
 def records_of(episodes: Any) -> tuple[TFRecordDataset, Array | None]:
-    """Return the dataset under any Subsets, and which of its records they leave."""
+    """Unwrap any Subsets. Return the dataset, and the records that they select (None: all)."""
     if type(episodes) is Subset:
         dataset, numbers = records_of(episodes.dataset)
         chosen = _in_range(episodes.indices, len(dataset if numbers is None else numbers))
@@ -58,7 +56,7 @@ def features_of(
             raise ValueError(f'Two features have the path "{printable(name)}". Rename one.')
         # A goal frame is a second spec on a per-step key, and may have any name.
         belongs = in_group(group, name) or (name in windowed and in_group(group, field.key))
-        features[name] = Feature(field, belongs and is_sequence(field.spec))
+        features[name] = Feature(field, belongs and field.spec._is_sequence)
     if not any(feature.is_per_step for feature in features.values()):
         where = "" if group is None else f' under "{group}/"'
         advice = (
@@ -72,10 +70,10 @@ def features_of(
 
 
 def with_images(prepared: Mapping[str, Leaf], features: Mapping[str, Feature]) -> dict[str, Leaf]:
-    """Put the images back among what `prepare` returns, with stored features in their order."""
+    """Add the images, which `prepare` never sees, to its features. Keeps the stored order."""
     leaves = {}
     for name, feature in features.items():
-        if is_image(feature.field.spec):
+        if feature.field.spec._is_image:
             if any(f"{n}/".startswith(f"{name}/") or name.startswith(f"{n}/") for n in prepared):
                 raise ValueError(
                     f'prepare returns a value where the images "{name}" go. Rename it.'
@@ -126,8 +124,4 @@ def _kept(answer: Any, whole: Whole, number: int) -> Array:
 
 def no_values(spec: Spec) -> Values:
     """Return the column of a dataset without samples."""
-    if not spec._stacks:
-        return []
-    shape = getattr(spec, "_shape", getattr(spec, "shape", None)) or ()
-    dtype = getattr(spec, "_dtype", getattr(spec, "dtype", None)) or "float32"
-    return np.empty((0, *(dim or 0 for dim in shape)), dtypes.DTYPES[dtype])
+    return spec._no_items() if spec._stacks else []

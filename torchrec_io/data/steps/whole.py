@@ -13,7 +13,7 @@ from ...errors import TFRecordError
 from ...features.fields import Path, nest
 from ...features.seeds import zero_seeds
 from ...features.steps.episodes import Episodes, Runs
-from ...features.steps.items import copied, is_image
+from ...features.steps.items import copied
 from ...features.values import offsets_of, rows_of, stack
 from .. import bad_samples
 from ..transfer.tensors import to_array, to_torch
@@ -25,9 +25,11 @@ _BYTES_AT_ONCE = 1 << 23
 
 
 class Whole:
+    """Reads whole episodes without their images, and calls the user's functions on them."""
+
     def __init__(self, episodes: Episodes) -> None:
         self.episodes = episodes
-        self.features = {n: f for n, f in episodes.features.items() if not is_image(f.field.spec)}
+        self.features = {n: f for n, f in episodes.features.items() if not f.field.spec._is_image}
         self._groups = {feature.field.path[:-1] for feature in episodes.features.values()}
         self._steps_at_once = 0  # Until the first episode has shown how large a step is.
 
@@ -102,7 +104,7 @@ class Whole:
 
 
 def flattened(tree: Mapping[str, Any], prefix: Path = ()) -> Episode:
-    """Turn what a user's function returned into arrays, strings and lists."""
+    """Flatten the nested dicts that a user's function returned, and turn tensors into arrays."""
     episode: Episode = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
@@ -124,7 +126,7 @@ def _plain(value: Any) -> Any:
 
 
 def _stacked(steps: list[Any], spec: Any) -> Any:
-    """Join an episode's steps if its spec does, whatever shapes other episodes have."""
+    """Stack one episode's steps if its spec can, whatever shapes other episodes have."""
     pad = getattr(spec, "_item_pad", None)
     if spec._stacks and (pad is not None or len({step.shape for step in steps}) == 1):
         return stack(steps, pad, np.empty)

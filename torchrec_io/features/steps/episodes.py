@@ -1,4 +1,4 @@
-"""Decoding some steps of some episodes, by the episodes' own specs."""
+"""Decodes chosen steps of chosen episodes, by the episodes' own specs."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,24 +19,25 @@ from ..blob import Blob
 from ..fields import Field
 from ..hash import Hash
 from ..seeds import Seeds
+from ..sequences import count_items
 from ..spec import Context, Spec, first_filled
 from ..values import Misfit, Values, row_of
-from .items import LISTED, is_image, item_of, width_of
+from .items import LISTED
 
 _EPISODES_AT_ONCE = 4096
 
 
 class Feature:
-    """A field of the episodes."""
+    """A field of the episodes, with what is needed to read it a step at a time."""
 
     def __init__(self, field: Field, is_per_step: bool) -> None:
         self.field, self.is_per_step = field, is_per_step
         spec = field.spec
         self.key = Key(field.key, spec._kind, spec._is_list)
-        self.item = item_of(spec) if is_per_step else None
+        self.item = spec._step if is_per_step else None
         """The spec of one step, if steps can be decoded alone."""
         self.spec: Spec = (self.item or LISTED) if is_per_step else spec
-        """What a sample's value is batched by."""
+        """The spec that batches a sample's value."""
         self.has_default = getattr(self.item, "default", None) is not None
         self.siblings = {
             name: [Key(key, Kind.INT64) for key in keys] for name, keys in field.siblings.items()
@@ -44,7 +45,7 @@ class Feature:
         # A sequence of sequences has as many steps as the outermost has lengths.
         outer = getattr(spec, "lengths", ())[:1]
         self.counted_by = self.siblings[outer[0]] if outer else [self.key]
-        self.width = 1 if outer else width_of(spec)
+        self.width = 1 if outer else spec._step_width
         self.sibling_keys = [key for keys in self.siblings.values() for key in keys]
         self.is_origin = isinstance(spec, origin.Origin)
         self.stored_keys = self.sibling_keys if self.is_origin else [self.key, *self.sibling_keys]
@@ -64,6 +65,8 @@ class Runs(NamedTuple):
 
 
 class Found(NamedTuple):
+    """The decoded values of one feature."""
+
     values: Values
     """One for each step that was asked for; or, if the feature is not per step, each episode."""
     is_stored: Array | None = None
@@ -113,13 +116,10 @@ class Episodes:
         counts = np.empty((len(per_step), len(records)), np.int64)
         for feature, own in zip(per_step, counts, strict=True):
             stored = entries["count"][:, [self._columns[key] for key in feature.counted_by]].max(1)
-            own[:], rest = np.divmod(stored, feature.width)
-            if rest[row := int(rest.argmax())]:
-                problem = (
-                    f"holds {stored[row]:,} values, but {feature.field.spec!r} needs a multiple "
-                    f"of {feature.width:,}. Correct the shape."
-                )
-                raise explain.misfit_error(records, feature.field, Misfit(row, problem))
+            try:
+                own[:] = count_items(feature.field.spec, stored, feature.width)
+            except Misfit as misfit:
+                raise explain.misfit_error(records, feature.field, misfit) from None
         lengths: Array = counts.max(axis=0)
         may_lack = np.array([[feature.has_default] for feature in per_step])
         if (wrong := (counts != lengths) & ~(may_lack & (counts == 0))).any():
@@ -146,7 +146,7 @@ class Episodes:
         seeds: Seeds,
         allocator: Callable[[str], Allocate] = lambda name: memory.empty,
     ) -> dict[str, Found]:
-        """Decode these runs of each per-step feature, and all of any other. Reads only that."""
+        """Read and decode the wanted features: these runs of steps or, for None, all values."""
         if not wanted:
             return {}
         entries, _ = self._entries(records)
@@ -190,12 +190,12 @@ class Episodes:
 
 
 def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:
-    """Return what allocates for a feature's stored values.
+    """Return the allocator for a feature's values before they are decoded.
 
     They go into the result's memory if it may be a view of them. Images need none, since they are
     decoded from where they were read.
     """
-    if is_image(spec):
+    if spec._is_image:
         return None
     return allocate if spec._stacks else memory.empty
 
@@ -208,7 +208,7 @@ def _decode_steps(
     is_there = (request.counts > 0).repeat(runs.counts)
     counts[is_there] = column.counts if feature.key.is_list else feature.width
     column = replace(column, counts=counts, width=common_count(counts), steps=None)
-    owners = rows if item._siblings or is_image(item) else None  # For shapes, and for crops.
+    owners = rows if item._siblings or item._is_image else None  # For shapes, and for crops.
     is_stored = counts > 0 if feature.has_default else None
     try:
         values = item._decode(column, context._replace(owners=owners))
@@ -229,6 +229,7 @@ def _decode_whole(feature: Feature, column: Column, runs: Runs | None, context: 
 
 
 def _lacking(episode: Records, feature: Feature) -> str:
+    """Return the message for a missing feature, without its advice to pass a default."""
     missing = Misfit(0, "", missing=True)
     return str(explain.misfit_error(episode, feature.field, missing)).partition(" Pass default=")[0]
 

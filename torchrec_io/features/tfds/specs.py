@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...codec.interface import Allocate, Array, Column, Kind
+from ...codec.interface import Allocate, Array, Column
 from .. import dtypes
 from ..blob import Blob, from_buffer
 from ..image import Image
-from ..sequences import VarLen
+from ..sequences import Container, VarLen
 from ..spec import Context, Spec
 from ..values import Flat, Misfit, Values, collect, offsets_of, rows_of
 
@@ -42,14 +42,12 @@ class DeepImage(Image):
 
     mode: str | None = None
 
-    @property
-    def _dtype(self) -> str:
-        return "uint16"
+    _dtype = "uint16"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StepImages(VarLen):
-    """A Dataset's images of unstated shape: stacked, or lists if they turn out to differ."""
+    """A TFDS Dataset's images of unstated shape: stacked, or lists if they turn out to differ."""
 
     def _join(self, items: list[Any]) -> Any:
         return super()._join(items) if len({item.shape for item in items}) == 1 else items
@@ -71,21 +69,15 @@ class EncodedTensor(Blob):
     shape_key: str | None = None
     max_inflated_bytes: int = MAX_INFLATED_BYTES
 
-    @property
-    def _dtype(self) -> str:
-        return self.dtype
-
-    @property
-    def _shape(self) -> tuple[int | None, ...]:
-        return self.shape
-
-    @property
-    def _is_encoded(self) -> bool:
-        return True
+    _is_encoded = True
 
     @property
     def _siblings(self) -> tuple[str, ...]:
         return (self.shape_key,) if self.shape_key else ()
+
+    def _as_step(self, pad: Any) -> Blob | None:
+        # A tensor's shape is found by its position among all of the record's tensors.
+        return None if self.shape_key else super()._as_step(pad)
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         owners = np.arange(len(spans)) if context.owners is None else context.owners
@@ -96,17 +88,17 @@ class EncodedTensor(Blob):
             shapes = Flat(column.values, offsets_of(column.counts))
 
         def arrays() -> Any:
-            rank, room = len(self.shape), 0
+            rank, budget = len(self.shape), 0
             for row, (start, end) in enumerate(spans.tolist()):
                 shape = [-1 if dim is None else dim for dim in self.shape]
                 if shapes is not None:
                     shape = shapes[owners[row]][places[row] * rank :][:rank].tolist()
-                room = self.max_inflated_bytes if places[row] == 0 else room
+                budget = self.max_inflated_bytes if places[row] == 0 else budget
                 try:
                     content = (
-                        _inflate(data[start:end], room) if self.compressed else data[start:end]
+                        _inflate(data[start:end], budget) if self.compressed else data[start:end]
                     )
-                    room -= len(content)
+                    budget -= len(content)
                     if shapes is not None:
                         self._check_shape(tuple(shape))
                     yield from_buffer(content, self.dtype, shape)
@@ -138,24 +130,20 @@ def _inflate(blob: Array, limit: int) -> bytearray:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Wrapper(Spec):
+class _Wrapper(Container):
     spec: Spec
 
     @property
-    def _kind(self) -> Kind:
-        return self.spec._kind
+    def _item(self) -> Spec:
+        return self.spec
 
     @property
     def _is_dense(self) -> bool:
         return self._stacks and self.spec._is_dense
 
     @property
-    def _is_image(self) -> bool:
-        return self.spec._is_image
-
-    @property
-    def _is_encoded(self) -> bool:
-        return self.spec._is_encoded
+    def _step_width(self) -> int:
+        return self.spec._step_width
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
         raise ValueError(_READ_ONLY)
@@ -163,7 +151,7 @@ class _Wrapper(Spec):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Viewed(_Wrapper):
-    """What `spec` reads, with its bits as `dtype` and, if given, in `shape`, which has a None."""
+    """Reinterprets what `spec` reads as `dtype`, and reshapes it to any `shape`, with one None."""
 
     dtype: str
     shape: tuple[int | None, ...] | None = None
@@ -171,6 +159,15 @@ class Viewed(_Wrapper):
     @property
     def _stacks(self) -> bool:
         return self.shape is None
+
+    @property
+    def _is_sequence(self) -> bool:
+        return self.shape is None and self.spec._is_sequence
+
+    @property
+    def _step(self) -> Spec | None:
+        step = self.spec._step
+        return None if step is None else Viewed(step, self.dtype)
 
     def _decode(self, column: Column, context: Context) -> Values:
         values, dtype = self.spec._decode(column, context), dtypes.DTYPES[self.dtype]
@@ -196,13 +193,16 @@ class Nested(_Wrapper):
 
     lengths: tuple[str, ...]
 
+    _is_sequence = True
+    _stacks = False
+
     @property
     def _siblings(self) -> tuple[str, ...]:
         return self.spec._siblings + self.lengths
 
     @property
-    def _stacks(self) -> bool:
-        return False
+    def _step(self) -> Spec | None:
+        return None if self.lengths else self.spec._step
 
     def _decode(self, column: Column, context: Context) -> Values:
         values = self.spec._decode(column, context)
@@ -219,6 +219,3 @@ class Nested(_Wrapper):
                     items[end - size : end] for end, size in zip(ends, sizes, strict=True)
                 ]
         return samples
-
-    def _batch(self, values: Values, allocate: Allocate) -> Values:
-        return rows_of(values)

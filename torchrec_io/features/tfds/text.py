@@ -1,7 +1,7 @@
-"""A TFDS Text, which nothing obliges to be UTF-8.
+"""Specs for TFDS's Text feature, whose bytes need not be UTF-8.
 
-It is always a `str`. A byte that is not UTF-8 becomes a lone surrogate, as in Python's file names,
-so `text.encode(errors="surrogateescape")` gives back exactly what is stored.
+A value is always a `str`. A byte that is not UTF-8 becomes a lone surrogate, as in Python's file
+names, so `text.encode(errors="surrogateescape")` gives back exactly what is stored.
 """
 
 from dataclasses import dataclass
@@ -31,6 +31,10 @@ class Text(Fixed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Texts(VarLen):
+    @property
+    def _step(self) -> Spec:
+        return as_text(self._item)
+
     def _decode(self, column: Column, context: Context) -> Values:
         try:
             return super()._decode(column, context)
