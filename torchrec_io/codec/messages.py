@@ -1,4 +1,4 @@
-"""TensorFlow's messages, as far as we read them.
+"""Protobuf classes for Example, SequenceExample and TensorProto, with the fields we use.
 
 They live in a private descriptor pool, so that they clash with neither TensorFlow nor TensorBoard,
 and are built at import, so that no generated code ties them to a protobuf release. Maps are spelled
@@ -67,5 +67,6 @@ def _build() -> dict[str, Any]:
 
 _CLASSES = _build()
 Example = _CLASSES["Example"]
+Int64List = _CLASSES["Int64List"]
 SequenceExample = _CLASSES["SequenceExample"]
 TensorProto = _CLASSES["TensorProto"]

@@ -1,11 +1,12 @@
-"""Writing protobuf's wire format. Building messages instead would touch each float in Python."""
+"""Writes protobuf's wire format. Building messages would touch each float in Python."""
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 import numpy as np
 
-from ..codec.interface import Array, Kind
+from ..codec.interface import Kind
+from ..codec.messages import Int64List
 from .spec import Stored
 
 
@@ -29,27 +30,15 @@ def heading(number: int, size: int) -> bytes:
     return varint(number << 3 | 2) + varint(size)
 
 
-def _varints(values: Array) -> bytes:
-    unsigned = values.view(np.uint64)
-    if len(values) < 32:
-        return b"".join(map(varint, unsigned.tolist()))
-    width = len(varint(int(unsigned.max())))
-    groups = unsigned[:, None] >> np.arange(0, 7 * width, 7, dtype=np.uint64)  # [n, width]
-    used = groups != 0
-    used[:, 0] = True
-    out = groups.astype(np.uint8) & 127
-    out[:, :-1] |= used[:, 1:].view(np.uint8) << 7
-    return bytes(out[used].tobytes())
-
-
 def feature(values: Stored | None) -> bytes:
+    """Encode a Feature message. None gives one without a kind."""
     if values is None:
         return b""
     if isinstance(values, list):
         return field(Kind.BYTES, b"".join(field(1, value) for value in values))
-    floats = values.dtype == np.float32
-    packed = values.astype("<f4").tobytes() if floats else _varints(values)
-    return field(Kind.FLOAT if floats else Kind.INT64, field(1, packed) if packed else b"")
+    if values.dtype == np.float32:
+        return field(Kind.FLOAT, field(1, values.astype("<f4").tobytes()) if len(values) else b"")
+    return field(Kind.INT64, Int64List(value=values.tolist()).SerializeToString())
 
 
 def example(features: Mapping[str, Stored | None], lists: Mapping[str, list[Stored]]) -> bytes:
