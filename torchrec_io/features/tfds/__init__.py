@@ -29,7 +29,7 @@ def open_as(
     select: Sequence[str] | None,
     options: dict[str, Any],
 ) -> _D:
-    """Do the work of `from_tfds` for either dataset."""
+    """Open a TFDS split with `make`, a dataset or stream class. This implements `from_tfds`."""
     folder = Folder(locate(directory, options.get("storage_options")))
     selection = folder.select(split)
     limit = options.pop("max_inflated_bytes", MAX_INFLATED_BYTES)
@@ -59,6 +59,7 @@ def open_as(
 def read_class_names(
     folder: Folder, found: schema.Schema, names: Container[str]
 ) -> dict[str, list[str]]:
+    """Return the class names of each of these features that has a labels file."""
     class_names = {}
     for name, file in found.label_files.items():
         if name in names and (labels := folder.lines(file)):

@@ -1,4 +1,4 @@
-"""From `features.json`, in either dialect, to specs."""
+"""Turns a TFDS `features.json`, in the old or the current dialect, into specs."""
 
 import json
 import math
@@ -50,33 +50,39 @@ Shape = tuple[int | None, ...]
 
 
 class Stated(NamedTuple):
+    """What `features.json` says about one feature."""
+
     type: str
     """TFDS's class name."""
     dtype: str
     shape: Shape
-    """As a sample has it, so an image's is channels first."""
+    """The shape of a sample, so channels first for an image."""
     classes: int | None
 
 
 @dataclass
 class Schema:
+    """The features of a TFDS data set."""
+
     fields: list[Field] = field(default_factory=list)
     label_files: dict[str, str] = field(default_factory=dict)
     """The file that may hold each ClassLabel's names."""
     notes: dict[str, str] = field(default_factory=dict)
-    """A warning for each field that comes as stored."""
+    """A warning for each field that has no proper spec, and so gives its stored values."""
     stated: dict[str, Stated] = field(default_factory=dict)
     """What `features.json` says of each field. Without that file, nothing."""
 
 
 class _Unsupported(Exception):
-    pass
+    """No spec reads this feature. The message says why."""
 
 
 class _Place(NamedTuple):
+    """Where a feature lies in the tree of features."""
+
     path: Path
     lengths: Shape
-    """The length of each sequence that it lies in."""
+    """The length of each enclosing sequence."""
     in_dataset: bool = False
     """Whether one of those is a Dataset, whose steps need not have one shape."""
 
@@ -156,17 +162,23 @@ class _Reader:
         if not place.path:
             raise ValueError(f"it begins with a {name}, not a FeaturesDict")
         try:
-            spec = self._spec(name, content, place)
+            dtype, shape = _dtype_and_shape(name, content)
+            spec = self._spec(name, content, dtype, shape, place)
         except _Unsupported as reason:
             self._as_stored(place, str(reason))
             return
         self.schema.fields.append(Field(place.path, place.key, spec))
-        self.schema.stated[place.key] = _stated(name, content, place)
+        classes = None
+        if name == "ClassLabel":
+            count = content.get("numClasses") or content.get("num_classes")
+            classes = count and int(count)
+        self.schema.stated[place.key] = Stated(name, dtype, (*place.lengths, *shape), classes)
         if name in ("ClassLabel", "LabeledImage"):
             stem = "-".join(part.replace("/", ".") for part in place.path)
             self.schema.label_files[place.key] = f"{stem}.labels.txt"
 
     def _as_stored(self, place: _Place, reason: str) -> None:
+        """Read an unsupported feature as flat lists, one for each key under it in the records."""
         summaries = self.census().summaries
         keys = [key for key, _ in summaries if f"{key}/".startswith(f"{place.key}/")]
         for key in [place.key] if place.key in keys or not keys else keys:
@@ -176,27 +188,16 @@ class _Reader:
             self.schema.fields.append(Field(path, key, spec))
             self.schema.notes[key] = printable(f'Feature "{key}" comes as stored: {reason}.')
 
-    def _spec(self, name: str, content: Any, place: _Place) -> Spec:
+    def _spec(self, name: str, content: Any, dtype: str, shape: Shape, place: _Place) -> Spec:
         if name in ("Image", "LabeledImage"):
-            image, shape = _image(content), _shape(content.get("shape"))
-            if place.in_dataset and len(place.lengths) == 1 and None in (shape or (None,)):
+            image = _image(dtype, shape[0])
+            if place.in_dataset and len(place.lengths) == 1 and None in shape:
                 return StepImages(image)
             return _items(image, place, place.key)
-        if name == "ClassLabel":
-            return _listed("int64", (), place)
-        if name == "BBoxFeature":
-            return _listed("float32", (4,), place)
-        if name == "Text":
-            if content.get("use_encoder"):
-                return _listed("int64", (None,), place)
-            # features.json does not record that a Text is optional.
-            return _listed("str", (), place, default="")
-        if name == "Audio" and content.get("lazyDecode", content.get("lazy_decode")):
-            raise _Unsupported("it is an encoded audio file")
         if name not in ("Tensor", "Scalar", "Audio"):
-            raise _Unsupported(f"{name} is no feature type that torchrec_io knows")
+            # features.json does not record that a Text is optional.
+            return _listed(dtype, shape, place, default="" if dtype == "str" else None)
 
-        dtype, shape = _dtype(content["dtype"]), _shape(content.get("shape"))
         encoding = (content.get("encoding") or "none").lower()
         default = _missing_value(dtype) if content.get("optional") else None
         if encoding == "none":
@@ -237,21 +238,28 @@ def _open(node: Any) -> tuple[str, Any, bool]:
     raise ValueError(f"the feature {name} has no content")
 
 
-def _stated(name: str, content: Any, place: _Place) -> Stated:
-    shape: Shape = ()
-    classes = None
+def _dtype_and_shape(name: str, content: Any) -> tuple[str, Shape]:
+    """Return the dtype and shape of one item of a feature, with an image's channels first."""
     if name in ("Image", "LabeledImage"):
-        *sides, channels = _shape(content.get("shape")) or (None, None, 3)
-        dtype, shape = content.get("dtype") or "uint8", (channels, *sides)
-    elif name == "ClassLabel":
-        dtype, classes = "int64", content.get("numClasses") or content.get("num_classes")
-    elif name == "BBoxFeature":
-        dtype, shape = "float32", (4,)
-    elif name == "Text":
-        dtype, shape = ("int64", (None,)) if content.get("use_encoder") else ("str", ())
-    else:
-        dtype, shape = _dtype(content["dtype"]), _shape(content.get("shape"))
-    return Stated(name, dtype, (*place.lengths, *shape), classes and int(classes))
+        shape = _shape(content.get("shape")) or (None, None, 3)
+        if len(shape) != 3:
+            raise _Unsupported(f"it is an image of shape {shape}")
+        return content.get("dtype") or "uint8", (shape[2], *shape[:2])
+    if name == "ClassLabel":
+        return "int64", ()
+    if name == "BBoxFeature":
+        return "float32", (4,)
+    if name == "Text":
+        return ("int64", (None,)) if content.get("use_encoder") else ("str", ())
+    if name == "Audio" and content.get("lazyDecode", content.get("lazy_decode")):
+        raise _Unsupported("it is an encoded audio file")
+    if name not in ("Tensor", "Scalar", "Audio"):
+        raise _Unsupported(f"{name} is no feature type that torchrec_io knows")
+    if (dtype := content["dtype"]) in ("string", "object", "str"):
+        dtype = "bytes"
+    elif dtype not in dtypes.DTYPES:
+        raise _Unsupported(f"its dtype is {dtype}")
+    return dtype, _shape(content.get("shape"))
 
 
 def _shape(shape: Any) -> Shape:
@@ -259,16 +267,8 @@ def _shape(shape: Any) -> Shape:
     return tuple(None if dim is None or int(dim) < 0 else int(dim) for dim in dims)
 
 
-def _dtype(name: str) -> str:
-    if name in ("string", "object", "str"):
-        return "bytes"
-    if name not in dtypes.DTYPES:
-        raise _Unsupported(f"its dtype is {name}")
-    return name
-
-
 def _missing_value(dtype: str) -> Any:
-    """What TFDS gives for an optional tensor that is absent."""
+    """Return what TFDS gives for an optional tensor that is absent."""
     if dtype in ("bytes", "bool"):
         return b"" if dtype == "bytes" else False
     if dtype == "bfloat16":
@@ -276,11 +276,7 @@ def _missing_value(dtype: str) -> Any:
     return float(np.finfo(dtype).min) if "float" in dtype else int(np.iinfo(dtype).min)
 
 
-def _image(content: Any) -> Blob:
-    dtype, shape = content.get("dtype") or "uint8", _shape(content.get("shape"))
-    channels = shape[-1] if shape else 3
-    if len(shape) not in (0, 3):
-        raise _Unsupported(f"it is an image of shape {shape}")
+def _image(dtype: str, channels: int | None) -> Blob:
     if dtype == "float32":
         return FloatImage()
     if not channels and dtype in _MODES:
