@@ -1,6 +1,6 @@
 """FarmHash's Fingerprint64, whose values are fixed for ever. TensorFlow hashes strings with it.
 
-The arithmetic is modulo 2**64. Sums and products may grow, and are cut before bits move down.
+The arithmetic is modulo 2**64. Sums and products are masked only before a shift or rotation.
 """
 
 import struct
@@ -29,7 +29,7 @@ def _mix(a: int, b: int, factor: int) -> int:
 
 
 def _of_short(data: bytes) -> int:
-    """Up to 64 bytes are read from both ends, overlapping where they meet."""
+    """Hash up to 64 bytes, by words from both ends that may overlap in the middle."""
 
     def word(at: int, form: str = "<Q") -> int:
         return int(struct.unpack_from(form, data, at)[0])
@@ -82,7 +82,7 @@ def _absorb(state: _State, block: bytes, factor: int, weight: int) -> _State:
 
 
 def _of_long(data: bytes) -> int:
-    """More is read in blocks of 64, of which the last overlaps the one before."""
+    """Hash more than 64 bytes, in blocks of 64. The last block may overlap the one before."""
     y = 81 * _K1 + 113
     state = _State(81 * _K2 + int.from_bytes(data[:8], "little"), y, _fold(y * _K2 + 113) * _K2)
     for at in range(0, len(data) - 64, 64):

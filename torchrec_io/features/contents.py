@@ -1,4 +1,4 @@
-"""Recognising what a feature's bytes values are."""
+"""Detects whether a feature's bytes values are images, serialized tensors or text."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,8 +15,8 @@ from .blob import Blob
 from .lists import read_strings
 from .values import owner
 
-_NAMED = 10  # So many of a feature's bad images are remembered.
-_PATIENCE = 100  # The search for images ends once other values outnumber them by this many.
+_MAX_LISTED = 10  # How many of a feature's bad images are listed.
+_MAX_DEFICIT = 100  # The search for images ends once other values outnumber them by this.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
@@ -35,7 +35,7 @@ class BadImage(NamedTuple):
 
 
 def image_header(value: bytes) -> ImageHeader | None:
-    """Return None unless the value begins as an image that `Image` reads."""
+    """Return an image's format, mode and size, or None if it is not one that `Image` reads."""
     try:
         with opened(value) as found:
             header = ImageHeader(str(found.format), found.mode, (found.height, found.width))
@@ -52,7 +52,7 @@ def tensor_header(value: bytes) -> tuple[str, tuple[int, ...]] | None:
 
 
 def fault(spec: image.Image | tensor.SerializedTensor, value: bytes) -> str | None:
-    """Decode a value. Return what is wrong with it, if anything."""
+    """Try to decode a value, and return the error message if that fails."""
     try:
         spec._decode_one(np.frombuffer(value, np.uint8))
     except ValueError as error:
@@ -62,6 +62,8 @@ def fault(spec: image.Image | tensor.SerializedTensor, value: bytes) -> str | No
 
 @dataclass
 class Range:
+    """The least and the greatest number seen so far."""
+
     low: int | None = None
     high: int | None = None
 
@@ -107,19 +109,19 @@ class Images:
     first_bad: list[BadImage] = field(default_factory=list)
 
     def add(self, value: bytes) -> bool:
-        """Return whether the value seems sound."""
+        """Count a value, and return whether it seems to be an undamaged image."""
         if (header := image_header(value)) is None:
             self.lead -= 1
             return False
         self.lead += 1
         self.kinds.add((header.format, header.mode))
         self.shapes.add(header.size)
-        # Decoding all would be slow, but an image that is cut short gives itself away.
+        # Decoding all would be slow, so only those without their format's ending are decoded.
         return value.endswith(_ENDINGS.get(header.format, b"")) or not fault(image.Image(), value)
 
     def note_bad(self, value: bytes, records: Records, row: int) -> None:
         self.bad += 1
-        if len(self.first_bad) < _NAMED:
+        if len(self.first_bad) < _MAX_LISTED:
             file = records.names[records.files[row]]
             number, offset = int(records.numbers[row]), int(records.offsets[row])
             problem = fault(image.Image(), value) or "holds an image whose header is damaged."
@@ -138,7 +140,7 @@ class Images:
 
 @dataclass
 class Contents:
-    """What a feature's bytes values have been so far."""
+    """A running summary of one feature's bytes values."""
 
     sizes: Range = field(default_factory=Range)
     is_text: bool = True
@@ -149,12 +151,12 @@ class Contents:
 
     @property
     def images(self) -> Images | None:
-        """None, unless most were images."""
+        """The summary of the images, or None unless most values were images."""
         return self._images if self._images.lead > 0 else None
 
     @property
     def _may_be_images(self) -> bool:
-        return self._images.lead > -_PATIENCE
+        return self._images.lead > -_MAX_DEFICIT
 
     def add(self, column: Column, records: Records) -> None:
         self.sizes.add(column.values[:, 1] - column.values[:, 0])
@@ -179,7 +181,7 @@ class Contents:
                     self.tensors = None
 
     def blob(self) -> Blob | None:
-        """Return the spec of one value, if they are arrays."""
+        """Return the spec of one value, if the values are images or tensors."""
         if self.images:
             return self.images.spec()
         if self.tensors:
@@ -193,7 +195,9 @@ def describe_bad(name: explain.Name, images: Images) -> Iterator[str]:
     """Yield a line for each of the first bad images, and one that says what to do."""
     for file, record, offset, problem in images.first_bad:
         yield f"{place(file, record, offset)}: {explain.about(name, problem)}"
-    some = f"These are the first {_NAMED} of {images.bad:,}. " if images.bad > _NAMED else ""
+    some = (
+        f"These are the first {_MAX_LISTED} of {images.bad:,}. " if images.bad > _MAX_LISTED else ""
+    )
     yield (
         f'{some}on_error="skip" on a stream, or "replace" on a dataset, reads past bad images. '
         "`torchrec-io verify --decode` finds them all."

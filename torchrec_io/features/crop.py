@@ -1,4 +1,4 @@
-"""Which part of an image to keep."""
+"""`Crop`, which chooses the part of an image to keep."""
 
 import functools
 import math
@@ -88,7 +88,7 @@ class RandomCrop(Crop):
         boxes[:2] = np.floor(corner * (whole - boxes[2:4] + 1))
         boxes[4] = coin < 0.5 if self.flip else 0
 
-        # If no attempt fits, it is the largest centred box of an allowed ratio.
+        # If no attempt fits, take the largest centred box of an allowed ratio.
         if len(failed := np.flatnonzero(~fits.any(0))):
             widths, heights = widths[failed], heights[failed]
             nearest = np.clip(widths / heights, narrowest, widest)

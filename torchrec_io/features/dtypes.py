@@ -7,7 +7,7 @@ import numpy as np
 from ..codec.interface import Array
 
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
-"""NumPy has no bfloat16, so its bits travel under a type that nothing can mistake for numbers."""
+"""NumPy has no bfloat16, so its bits are kept in a structured dtype, which refuses arithmetic."""
 
 _NAMES = (
     "uint8 int8 uint16 int16 float16 uint32 int32 float32 uint64 int64 float64 complex64 "
@@ -37,10 +37,6 @@ def name_of(dtype: object) -> str:
     return str(found.name)
 
 
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fV"  # "V" is the kind of BFLOAT16.
-
-
 def as_array(value: Any) -> Array:
     """Convert a tensor, an array or nested numbers, without importing torch."""
     if hasattr(value, "detach"):
@@ -61,7 +57,7 @@ def as_array(value: Any) -> Array:
 
 
 def _with_exact_integers(value: Any, array: Array) -> Array:
-    """NumPy rounds integers to floats if they share no type, or lie among floats."""
+    """Undo or refuse NumPy's rounding of large integers, which become floats in a mixed list."""
     if not (np.abs(array) >= 2**53).any():
         return array
     items = [i.item() if hasattr(i, "item") else i for i in np.array(value, object).flat]
@@ -75,7 +71,7 @@ def _with_exact_integers(value: Any, array: Array) -> Array:
 
 
 def numbers(array: Array) -> Array:
-    """Return an array that NumPy can compute with."""
+    """Widen bfloat16 to float32, which NumPy can compute with. Other arrays are unchanged."""
     if array.dtype != BFLOAT16:
         return array
     return np.asarray(array.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
@@ -108,7 +104,7 @@ def convert(array: Array, dtype: np.dtype[Any]) -> tuple[Array, int | None]:
 
 
 def exactly(value: Any, dtype: np.dtype[Any]) -> Array:
-    """Convert a value that the user gave, or raise ValueError."""
+    """Convert a user's value to an array of `dtype`, or raise ValueError if it does not fit."""
     array = as_array(value)
     result, bad = convert(array, dtype)
     if bad is not None:

@@ -1,4 +1,4 @@
-"""From a sample to an Example."""
+"""Encodes a sample as an Example or a SequenceExample."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,11 +18,14 @@ from .spec import Features, Spec, Stored
 
 
 class Refusal(Exception):
-    """A sample cannot be written. The arguments are what in it, and why."""
+    """A sample cannot be written. The arguments are the part that is at fault, and the reason."""
 
 
 class Encoder:
-    """Encodes by specs or, without them, by each value's type."""
+    """Encodes samples by specs or, without them, by each value's type.
+
+    The engine encodes a flat dict of independent features in one call. All else is done in Python.
+    """
 
     def __init__(self, features: Features | None) -> None:
         self._try_encode = codec.active().try_encode
@@ -48,16 +51,16 @@ class Encoder:
             try:
                 keys, values = self._keys, self._pick(sample)
             except KeyError:
-                return self._encode_unusual(sample)
+                return self._encode_declined(sample)
         else:
-            return self._encode_unusual(sample)
+            return self._encode_declined(sample)
         try:
             payload = self._try_encode(keys, values, self._rules, self._feature)
         except (ValueError, OverflowError):
             payload = None
-        return payload or self._encode_unusual(sample)
+        return payload or self._encode_declined(sample)
 
-    def _encode_unusual(self, sample: Mapping[str, Any]) -> bytes:
+    def _encode_declined(self, sample: Mapping[str, Any]) -> bytes:
         """Encode what the engine declined: again once it is flat, or else feature by feature."""
         leaves: dict[str, Any] = {}
         for name, value in _leaves(sample):
@@ -66,7 +69,7 @@ class Encoder:
         for name in self._origins:
             leaves.pop(name, None)
         is_unchanged = type(sample) is dict and leaves.keys() == sample.keys()
-        return self._carefully(leaves) if is_unchanged else self.encode(leaves)
+        return self._encode_in_python(leaves) if is_unchanged else self.encode(leaves)
 
     def _feature(self, position: int, value: Any) -> bytes:
         """Encode one value for the engine. A ValueError makes it decline the sample."""
@@ -77,7 +80,7 @@ class Encoder:
             return wire.feature(_by_type(value))
         return wire.feature(self._specs[position]._encode(value, {}))
 
-    def _carefully(self, sample: dict[str, Any]) -> bytes:
+    def _encode_in_python(self, sample: dict[str, Any]) -> bytes:
         name = ""
         try:
             if self._fields is None:
@@ -139,7 +142,8 @@ def _by_type(value: Any) -> Stored | None:
     if lists.is_text(value):
         return lists.write(value, "bytes")[0]
     array = dtypes.as_array(value)
-    return lists.write(array, "float32" if dtypes.is_float(array.dtype) else "int64")[0]
+    is_float = array.dtype.kind == "f" or array.dtype == dtypes.BFLOAT16
+    return lists.write(array, "float32" if is_float else "int64")[0]
 
 
 def _put(features: dict[str, Any], key: str, stored: Any) -> None:

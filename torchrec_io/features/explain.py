@@ -1,11 +1,11 @@
-"""Wording the errors about a record's features."""
+"""The error messages about a record's features."""
 
 import difflib
 from typing import Any, TypeAlias
 
 from ..codec import reference
 from ..codec.images.formats import format_of
-from ..codec.interface import Key, Kind, ParseError
+from ..codec.interface import Kind, ParseError
 from ..errors import FeatureError, UndecodableError, printable
 from ..records.records import Records
 from .fields import Field
@@ -18,7 +18,7 @@ Name: TypeAlias = tuple[str, bool] | None
 _AS_BYTES = "Read its payloads with features=bytes, and parse them in a transform."
 
 
-def entries(payload: bytes) -> dict[tuple[bytes, bool], Any]:
+def _entries(payload: bytes) -> dict[tuple[bytes, bool], Any]:
     """Return all that can be read of a payload, as a SequenceExample or else as an Example."""
     return reference.entries(payload, True) or reference.entries(payload, False) or {}
 
@@ -75,7 +75,7 @@ def parse_error(records: Records, error: ParseError) -> FeatureError:
     if error.found is Kind.BYTES:
         way_out += ", or with Raw, SerializedTensor or Image"
     return FeatureError(
-        f"{records.place(error.record)}: {_describe(error.key)} holds "
+        f"{records.place(error.record)}: {named(error.key.name, error.key.is_list)} holds "
         f"{_with_article(error.found)}, but its spec reads {_with_article(error.key.kind)}. "
         f"{way_out}."
     )
@@ -86,11 +86,12 @@ def _with_article(kind: Kind) -> str:
 
 
 def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError:
-    key = Key(field.key, field.spec._kind, field.spec._is_list)
+    """Turn a spec's `Misfit` into an error that names the record and the feature."""
+    subject = named(field.key, field.spec._is_list)
     if misfit.missing:
-        problem = _missing(records.payload(misfit.row), key)
+        problem = _missing(records.payload(misfit.row), field.key, subject)
     elif field.path:
-        problem = f"{_describe(key)} {misfit.problem}"
+        problem = f"{subject} {misfit.problem}"
     elif names := _names(records.payload(misfit.row)):
         return FeatureError(
             f"{records.place(misfit.row)}: the record is no bare value, but an Example with: "
@@ -105,35 +106,31 @@ def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError
 
 
 def named(name: str, is_list: bool) -> str:
-    """Return how a message speaks of a feature."""
+    """Return a feature's name as messages give it, such as 'feature "label"'."""
     return f'{"feature list" if is_list else "feature"} "{printable(name)}"'
 
 
-def _describe(key: Key) -> str:
-    return named(key.name, key.is_list)
-
-
-def _missing(payload: bytes, key: Key) -> str:
+def _missing(payload: bytes, key: str, subject: str) -> str:
     optional = "Pass default= if the feature is optional."
     if is_foreign(payload):
         way_out = _how_to_read(payload)
-        return f"no {_describe(key)}: the record seems to be no Example at all. {way_out}"
-    found = entries(payload)
-    if (key.name.encode(), False) in found:
-        return f"{_describe(key)} has no value. {optional}"
-    if (key.name.encode(), True) in found:
-        return f"no {_describe(key)}, but a feature list of that name. Read it with FeatureList."
+        return f"no {subject}: the record seems to be no Example at all. {way_out}"
+    found = _entries(payload)
+    if (key.encode(), False) in found:
+        return f"{subject} has no value. {optional}"
+    if (key.encode(), True) in found:
+        return f"no {subject}, but a feature list of that name. Read it with FeatureList."
     names = _names(payload)
-    close = difflib.get_close_matches(key.name, names, 1)
+    close = difflib.get_close_matches(key, names, 1)
     guess = f' Did you mean "{close[0]}"?' if close else ""
-    return f"no {_describe(key)}.{guess} The record has: {_listed(names)}. {optional}"
+    return f"no {subject}.{guess} The record has: {_listed(names)}. {optional}"
 
 
 def _names(payload: bytes) -> list[str]:
     """Return the names of a record's features. One that is no Example has none."""
     if is_foreign(payload):
         return []
-    return sorted(printable(name.decode(errors="replace")) for name, _ in entries(payload))
+    return sorted(printable(name.decode(errors="replace")) for name, _ in _entries(payload))
 
 
 def _listed(names: list[str]) -> str:

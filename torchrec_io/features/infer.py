@@ -1,4 +1,4 @@
-"""Working out specs from the records themselves."""
+"""Infers specs from the records themselves."""
 
 import warnings
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from .sequences import FeatureList, VarLen
 from .spec import Spec
 from .stored import Kinds, as_stored, merge, name_in_sample, survey
 
-_FEW_KEYS = 64  # So many may be looked for in every record, whether or not they occur.
+_FEW_KEYS = 64  # Up to this many keys are looked for in every record, even if they are rare.
 _MAX_COUNTS = 1 << 23  # Parsing makes a count for each key and record.
 
 
@@ -89,11 +89,11 @@ class Summary:
 
     kind: Kind | None = None
     present: int = 0
-    """The number of records in which it has a value or a step."""
+    """The number of records in which the key has a value or a step."""
     asked: int = 0
-    """The number of records in which it was looked for. The others lack it."""
+    """The number of records in which the key was looked for. The others lack it."""
     counts: Range = field(default_factory=Range)
-    """Values a record or, for a feature list, a step."""
+    """The number of values in a record or, for a feature list, in a step."""
     steps: Range = field(default_factory=Range)
     contents: Contents = field(default_factory=Contents)
 
@@ -125,8 +125,8 @@ class Summary:
 class Census:
     """Summarises every key of the records that it is shown.
 
-    Records are asked only for the keys that they or their neighbours have, so the time that they
-    take does not grow with the keys that others had.
+    Each block of records is parsed only for the keys that it or its neighbours have, so the time
+    for a record does not grow with the number of keys in the whole data set.
     """
 
     def __init__(self) -> None:
@@ -135,7 +135,7 @@ class Census:
         self._kinds: Kinds = {}
         self._has_kinds = False
         self._decoder: SpecDecoder | None = None
-        """Kept while it is likely to serve the next records too."""
+        """The last block's decoder, if it is likely to fit the next block too."""
 
     @property
     def summaries(self) -> dict[tuple[str, bool], Summary]:
@@ -164,14 +164,14 @@ class Census:
             summary.add(column, records)
         self.records += len(records)
         in_use = sum(len(column.values) > 0 for column in parsed.columns)
-        # A key of no kind so far is read as bytes, and may yet become that.
+        # A key with no kind so far is parsed as bytes. Only a new survey notices if it is bytes.
         serves = (
             all(each.kind for each in summaries) and 0 < len(summaries) <= 2 * in_use + _FEW_KEYS
         )
         self._decoder = decoder if serves else None
 
     def _learn(self, records: Records) -> Kinds:
-        """Note the records' keys, and return those to ask for."""
+        """Note the records' keys, and return those to parse."""
         kinds = survey(records, self._has_kinds)
         if any(len(seen | self._kinds.get(key, seen)) > 1 for key, seen in kinds.items()):
             raise self._conflict(records)

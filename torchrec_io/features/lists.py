@@ -1,4 +1,4 @@
-"""Reading and writing a feature's own list of numbers or byte strings."""
+"""Converts between dtypes and the three kinds of list that a Feature message can hold."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def read_strings(column: Column, dtype: str) -> list[Any]:
 
 
 def is_text(value: Any) -> bool:
-    """Whether a value is a string, or a nest of them."""
+    """Whether a value is a string, or nested lists of strings."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
     if isinstance(value, np.ndarray):
@@ -52,7 +52,7 @@ def is_text(value: Any) -> bool:
 
 
 def flat_strings(value: Any) -> tuple[list[bytes], tuple[int, ...]]:
-    """Return the strings in a regular nest of lists, and its shape."""
+    """Flatten rectangular nested lists of strings. Return them as bytes, and the shape."""
     if isinstance(value, str):
         return [value.encode()], ()
     if isinstance(value, bytes | bytearray | memoryview):
@@ -77,7 +77,7 @@ def write_strings(value: Any, must_be_text: bool) -> tuple[list[bytes], tuple[in
 
 
 def write(value: Any, dtype: str) -> tuple[Stored, tuple[int, ...]]:
-    """Return a value as a list will hold it, and the shape it had."""
+    """Flatten a value to what a Feature stores. Also return its original shape."""
     kind = kind_of(dtype)
     if kind is Kind.BYTES:
         return write_strings(value, dtype == "str")

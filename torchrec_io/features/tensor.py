@@ -104,7 +104,7 @@ class SerializedTensor(Blob):
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         starts, ends = spans.T.copy()
-        # Nearly always, all have the same few bytes in front of their numbers.
+        # Nearly always, all tensors have the same header, and their numbers can be copied at once.
         form = _dense_form(data[starts[0] : ends[0]]) if common_count(ends - starts) else None
         if form and self._accepts(*form):
             (dtype, shape), header = form, _dense_header(*form)
@@ -143,7 +143,7 @@ class SerializedTensor(Blob):
         values = list(values) if dtype == "bytes" else _numbers(values, dtype)
         if len(values) > count or content:
             raise Undecodable(f"holds a damaged tensor, whose values do not fit the shape {shape}.")
-        # Even with no values, a string tensor's nest of lists takes memory.
+        # Even with no values, a string tensor's nested lists take memory.
         size = 64 * math.prod(filter(None, shape)) if dtype == "bytes" else count * values.itemsize
         if (len(values) < count or not count) and size * sharers > self.max_fill_bytes:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Writing samples by the specs that read them."""
+"""`TFRecordWriter`, which writes samples by the same specs that read them."""
 
 from collections.abc import Mapping
 from pathlib import Path

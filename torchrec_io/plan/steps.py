@@ -13,11 +13,11 @@ class Window(NamedTuple):
     """The steps that one feature needs for B samples, with W offsets each."""
 
     owners: Array
-    """`[N]`: the sample that each is for."""
+    """`[N]`: the sample that each step is for."""
     steps: Array
-    """`[N]`: its number in that sample's episode."""
+    """`[N]`: each step's number in its episode."""
     slots: Array | None
-    """`[B * W]`: which of them fills each place. None if that is all of them, in order."""
+    """`[B * W]`: which of the N steps fills each place. None if no step repeats."""
     inside: Array
     """`[B, W]`: whether the offset stays in the episode. If not, the nearest step stands in."""
 
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 
 
 def window(steps: Array, lengths: Array, offsets: Array) -> Window:
-    """Cut windows, with `offsets` `[W]` or `[B, W]`. A step that one repeats is listed once."""
+    """Return the steps at `offsets`, `[W]` or `[B, W]`, listing each once for each sample."""
     wanted = steps[:, None] + offsets  # [B, W]
     nearest = np.minimum(np.maximum(wanted, 0), lengths[:, None] - 1)
     inside = nearest == wanted
@@ -38,14 +38,16 @@ def window(steps: Array, lengths: Array, offsets: Array) -> Window:
     flat, in_order = nearest.reshape(-1), np.sort(nearest, axis=1)
     if not (in_order[:, 1:] == in_order[:, :-1]).any():
         return Window(owners, flat, None, inside)
-    _, homes, which = np.unique(
+    _, first_places, which = np.unique(
         owners * lengths.max() + flat, return_index=True, return_inverse=True
     )
     # A step is listed at its first place, so that few have to be moved once they are decoded.
     # Those whose place is past the end of the list take the places that repeats leave free.
-    positions = homes.copy()
-    positions[homes >= len(homes)] = np.setdiff1d(np.arange(len(homes)), homes)
-    listed = homes[positions.argsort()]
+    positions = first_places.copy()
+    positions[first_places >= len(first_places)] = np.setdiff1d(
+        np.arange(len(first_places)), first_places
+    )
+    listed = first_places[positions.argsort()]
     return Window(owners[listed], flat[listed], positions[which], inside)
 
 
@@ -57,9 +59,9 @@ def whole_windows(lengths: Array, offsets: Iterable[Sequence[int] | Array]) -> t
 
 
 class Numbering:
-    """Numbers the samples. Episode e offers `counts[e]` steps from `firsts[e]` on.
+    """Maps sample indices to steps. Episode e has `counts[e]` candidates, from `firsts[e]` on.
 
-    A mask over all that are offered may keep only some. It takes two bits a step.
+    A `mask` over all candidates keeps only some, and is stored in two bits for each.
     """
 
     def __init__(self, firsts: Array, counts: Array, mask: Array | None = None) -> None:

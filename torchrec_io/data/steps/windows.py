@@ -1,4 +1,4 @@
-"""The windows that a user asks for: checking them, and calling those that are functions."""
+"""Checks the `windows=` and `edge=` of `Steps`, and calls the windows that are functions."""
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -19,7 +19,7 @@ _FARTHEST = 2**40
 
 
 def unknown(subject: str, name: object, names: Collection[str]) -> ValueError:
-    """Word the error for a name that is not among `names`."""
+    """Return the error for a name that is not among `names`, with a suggestion."""
     close = [other for other in names if other.endswith(f"/{name}")]
     close = close or difflib.get_close_matches(str(name), names, 1)
     guess = f' Did you mean "{close[0]}"?' if close else ""
@@ -58,12 +58,15 @@ class StepWindows:
         self.edges = dict.fromkeys(windows, "repeat") | dict(edges)
 
     def learn_sizes(self, length: int) -> None:
-        """Try each function once, so that all workers hold it to the same number of offsets."""
+        """Call each function once, so that all workers require the same number of offsets of it."""
         found = self.offsets(np.array([0]), np.array([length]), zero_seeds(1))
         self._sizes = {name: offsets.shape[-1] for name, offsets in found.items()}
 
     def offsets(self, steps: Array, lengths: Array, seeds: Seeds) -> dict[str, Array]:
-        """Return `[W]` or, from a function, `[B, W]` offsets. A shared one is called once."""
+        """Return each window's offsets: `[W]`, or `[B, W]` from a function.
+
+        A function that several features share is called once, so they get the same random draw.
+        """
         found = dict(self.fixed)
         for name, function in self._functions.items():
             first = next(other for other, same in self._functions.items() if same == function)
