@@ -14,7 +14,7 @@ import pytest
 from tests.images import chunk, encoded, noise, pillow, png
 from tests.support import python
 from torchrec_io.codec import images
-from torchrec_io.codec.images.plan import FILTERS, Style
+from torchrec_io.codec.images.table import FILTERS, Style
 
 END = b"\xff\xd9"
 SIZES = [(1, 1), (2, 3), (7, 1), (17, 33), (48, 19), (75, 130)]

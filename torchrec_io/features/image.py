@@ -9,7 +9,7 @@ import PIL.Image
 
 from ..codec import images, memory
 from ..codec.images.formats import opened
-from ..codec.images.plan import FILTERS, Style
+from ..codec.images.table import FILTERS, Style
 from ..codec.interface import Allocate, Array
 from . import dtypes
 from .blob import Blob, misfit

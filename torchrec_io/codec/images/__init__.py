@@ -20,7 +20,7 @@ from ..interface import Allocate, Array
 from . import colours, reference
 from .formats import damaged, format_of, opened
 from .jpeg import INCOMPLETE
-from .plan import DAMAGED, DONE, FOR_LIBJPEG, JOB, Style
+from .table import DAMAGED, DONE, FOR_LIBJPEG, JOB, Style
 
 # Imported now, since an import in a pool thread could be under way at a fork.
 try:

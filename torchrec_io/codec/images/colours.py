@@ -8,7 +8,7 @@ import PIL.Image
 from ..interface import Array
 from . import jpeg
 from .formats import opened
-from .plan import Style
+from .table import Style
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 """The 8-bit mode for each number of channels."""

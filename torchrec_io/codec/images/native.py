@@ -5,7 +5,7 @@ import PIL.Image
 
 from ..interface import Array
 from . import _native, reference
-from .plan import FILTERS, FOR_PILLOW, Style
+from .table import FILTERS, FOR_PILLOW, Style
 
 _MAX_SIDE = 65535
 

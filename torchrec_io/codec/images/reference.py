@@ -4,7 +4,7 @@ import numpy as np
 import PIL.Image
 
 from ..interface import Array
-from .plan import Style
+from .table import Style
 
 # In these modes Pillow treats alpha as any other channel.
 _MODES = {1: "L", 2: "La", 3: "RGB", 4: "RGBa"}
