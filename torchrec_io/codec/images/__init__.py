@@ -1,9 +1,9 @@
-"""Encoded images to pixels, a batch at a time.
+"""Decodes images to pixels, a batch at a time.
 
 1. Read every header, and fill in a table with one job for each image.
 2. Place the boxes, and allocate the output.
 3. One native call does the jobs of ordinary JPEGs.
-4. Pillow decodes the rest one by one, and words every error.
+4. Pillow decodes the rest one by one, and raises every error.
 """
 
 import itertools
@@ -11,7 +11,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
 import numpy as np
 import PIL.ImageFile
@@ -30,17 +29,6 @@ except ImportError as error:
 else:
     _MISSING = None
 _fallbacks = itertools.count()  # Of two threads, only one gets 0.
-
-
-class Engine(Protocol):
-    def read_headers(self, data: Array, jobs: Array, style: Style) -> None:
-        """Mark the jobs that `decode` takes, and fill in their sizes and channels."""
-
-    def decode(self, data: Array, jobs: Array, style: Style, out: Array) -> None:
-        """Do those jobs, and set their states."""
-
-    def resize(self, pixels: Array, job: np.void, style: Style, out: Array) -> None:
-        """Do a job whose image is decoded already, to `[H, W, C]`."""
 
 
 class ImageError(Exception):
@@ -63,10 +51,12 @@ def decode(
     `crop` is given the images' widths and heights, and returns their boxes.
     """
     choice = os.environ.get("TORCHREC_IO_ENGINE")
-    engine: Engine = reference if _MISSING or choice == "python" else native
+    is_native = not _MISSING and choice != "python"
     jobs = np.zeros(len(spans), JOB)
     jobs["start"], jobs["end"] = spans.T
-    is_jpeg = _read_headers(engine, data, jobs, style)
+    if is_native:
+        native.read_headers(data, jobs, style)
+    is_jpeg = _read_other_headers(data, jobs)
     if _MISSING and choice != "python" and is_jpeg.any() and next(_fallbacks) == 0:
         _warn()
     _place_boxes(jobs, style, crop, is_jpeg)
@@ -81,10 +71,11 @@ def decode(
         sizes, is_alike = shapes.prod(0), bool((shapes == shapes[:, :1]).all())
         total, jobs["offset"] = int(sizes.sum()), sizes.cumsum() - sizes
     out = allocate((total,), np.dtype(np.uint16 if style.is_deep else np.uint8))
-    engine.decode(data, jobs, style, out)
+    if is_native:
+        native.decode(data, jobs, style, out)
     for row in (jobs["state"] != DONE).nonzero()[0].tolist():
-        with _blaming(row):
-            _with_pillow(engine, data, jobs[row], style, out)
+        with _errors_of(row):
+            _with_pillow(data, jobs[row], style, out, is_native)
 
     if is_alike:
         return style.shaped(out, jobs[0], len(jobs))
@@ -103,20 +94,19 @@ def _warn() -> None:
 
 
 @contextmanager
-def _blaming(row: int) -> Iterator[None]:
+def _errors_of(row: int) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ImageError(row, error) from None
 
 
-def _read_headers(engine: Engine, data: Array, jobs: Array, style: Style) -> Array:
-    """Fill in each image's size and channels, and return which are JPEGs."""
-    engine.read_headers(data, jobs, style)
+def _read_other_headers(data: Array, jobs: Array) -> Array:
+    """Read with Pillow the headers that libjpeg has not. Return which images are JPEGs."""
     is_jpeg: Array = jobs["state"] == FOR_LIBJPEG
     for row in (~is_jpeg).nonzero()[0].tolist():
         job = jobs[row]
-        with _blaming(row), opened(data[job["start"] : job["end"]].tobytes()) as image:
+        with _errors_of(row), opened(data[job["start"] : job["end"]].tobytes()) as image:
             job["width"], job["height"] = image.size
             job["channels"] = colours.stored_channels(image)
             is_jpeg[row] = image.format == "JPEG"
@@ -134,18 +124,18 @@ def _place_boxes(
         jobs["channels"] = style.channels
     jobs["shrink"] = 1
     if style.draft:
-        room = np.minimum(
+        reduction = np.minimum(
             jobs["box_width"] // jobs["out_width"], jobs["box_height"] // jobs["out_height"]
         )
         for shrink in (2, 4, 8):
-            jobs["shrink"][is_jpeg & (room >= shrink)] = shrink
+            jobs["shrink"][is_jpeg & (reduction >= shrink)] = shrink
     # The order changes the rounding. This is Pillow 13's rule, kept whichever version is installed.
     rows_lost = jobs["box_height"] // jobs["shrink"] - jobs["out_height"]
     columns_lost = jobs["box_width"] // jobs["shrink"] - jobs["out_width"]
     jobs["down_first"] = rows_lost > np.maximum(2 * columns_lost, 0)
 
 
-def _with_pillow(engine: Engine, data: Array, job: np.void, style: Style, out: Array) -> None:
+def _with_pillow(data: Array, job: np.void, style: Style, out: Array, is_native: bool) -> None:
     if job["state"] == DAMAGED and not PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
         raise damaged("JPEG", INCOMPLETE)
     shrink = int(job["shrink"])
@@ -157,10 +147,11 @@ def _with_pillow(engine: Engine, data: Array, job: np.void, style: Style, out: A
     if not style.size:
         target[...] = pixels.transpose(2, 0, 1)
         return
+    resize = native.resize if is_native else reference.resize
     blends = style.resample != "nearest" and (job["box_height"], job["box_width"]) != style.size
     if blends and job["channels"] in (2, 4) and not style.is_deep:
         # As in Pillow, so that the colours of clear pixels do not bleed into others.
-        engine.resize(colours.premultiplied(pixels), job, style, out)
+        resize(colours.premultiplied(pixels), job, style, out)
         target[...] = colours.premultiplied(target.transpose(1, 2, 0), undo=True).transpose(2, 0, 1)
     else:
-        engine.resize(pixels, job, style, out)
+        resize(pixels, job, style, out)

@@ -1,4 +1,4 @@
-"""From the channels that an image stores to those that a mode asks for, as TensorFlow does it."""
+"""Decodes an image with Pillow, and converts its channels to a mode as TensorFlow does."""
 
 from typing import Any
 
@@ -76,7 +76,7 @@ def _layout(image: Any) -> str | None:
 
 
 def _is_bmp32(image: Any) -> bool:
-    """Whether it has a fourth byte, which Pillow ignores and TensorFlow takes for alpha."""
+    """Whether BMP pixels have a fourth byte: Pillow ignores it, TensorFlow takes it for alpha."""
     return bool(image.format == "BMP" and image.tile[0].args[0] == "BGRX")
 
 
@@ -97,7 +97,7 @@ def _converted(image: PIL.Image.Image, mode: str, is_resized: bool) -> PIL.Image
         inks = np.asarray(image).astype(np.uint16)
         # Pillow takes every file to be inverted, as only Adobe's are.
         light = 255 - inks if "adobe" in image.info else inks
-        # TensorFlow defines whole images, and rounds down. Pillow defines resized ones.
+        # Whole images match TensorFlow, which rounds down. Resized ones match Pillow.
         pixels = (light[..., :3] * light[..., 3:] + (127 if is_resized else 0)) // 255
         image = PIL.Image.fromarray(pixels.astype(np.uint8))
     return image if image.mode == mode else image.convert(mode)

@@ -19,7 +19,8 @@ _SEQUENTIAL, _PROGRESSIVE, _START_OF_SCAN, _END = {0xC0, 0xC1}, 0xC2, 0xDA, 0xD9
 _RESTARTS = range(0xD0, 0xD8)
 _METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # APP0 and APP14 stay: they name the colour space.
 _MAX_SCANS = 100  # A scan of a few bytes costs a pass over the image. Encoders write about ten.
-_READ_AHEAD = b"\xff\0" * 8  # libjpeg wants to see 8 bytes more than it needs. These are no code.
+# libjpeg reads 8 bytes ahead. These are all one bits, which are never a Huffman code.
+_READ_AHEAD = b"\xff\0" * 8
 _FILLER = bytes(range(1, 255, 8))
 
 
@@ -83,7 +84,7 @@ def _joined(segments: list[_Segment]) -> bytes:
 
 
 def _padded(segments: list[_Segment]) -> bytes:
-    """Offer more data wherever some ends. That changes the pixels only if it was short."""
+    """Add filler after each run of coded data. That changes the pixels only if one was short."""
     parts, restarts = [b"\xff\xd8"], None  # How many the current scan has had.
     for marker, content in segments:
         if restarts is not None:

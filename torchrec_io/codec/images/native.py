@@ -11,10 +11,11 @@ _MAX_SIDE = 65535
 
 
 def read_headers(data: Array, jobs: Array, style: Style) -> None:
+    """Mark the jobs that `decode` can do, and fill in their sizes and channels."""
     if style.is_deep or max(style.size or [0]) > _MAX_SIDE:
         return
     _native.read_headers(data, jobs)
-    # Pillow words the warning or the error for these.
+    # Pillow gives the warning or the error for images that are too large.
     if (limit := PIL.Image.MAX_IMAGE_PIXELS) is not None:
         jobs["state"][jobs["width"] * jobs["height"] > limit] = FOR_PILLOW
     if style.ids:

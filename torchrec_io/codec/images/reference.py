@@ -1,4 +1,4 @@
-"""The reference image engine: leaves everything to Pillow, which defines what is right."""
+"""The reference resize, by Pillow. The C extension must match it bit for bit."""
 
 import numpy as np
 import PIL.Image
@@ -10,15 +10,8 @@ from .table import Style
 _MODES = {1: "L", 2: "La", 3: "RGB", 4: "RGBa"}
 
 
-def read_headers(data: Array, jobs: Array, style: Style) -> None:
-    """Take no job, so that Pillow gets them all."""
-
-
-def decode(data: Array, jobs: Array, style: Style, out: Array) -> None:
-    """Do nothing, since no job was taken."""
-
-
 def resize(pixels: Array, job: np.void, style: Style, out: Array) -> None:
+    """Crop, resize and flip decoded `[H, W, C]` pixels into a job's part of `out`."""
     shrink = int(job["shrink"])
     left, top = int(job["left"]), int(job["top"])
     right, bottom = left + int(job["box_width"]), top + int(job["box_height"])

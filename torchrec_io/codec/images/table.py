@@ -1,4 +1,4 @@
-"""What to make of each image in a batch. The C reads the same table: see csrc/images.h."""
+"""The table of decoding jobs, with a row for each image. csrc/images.h mirrors it."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ JOB = np.dtype(
         )
     ]
 )
-"""One image's row."""
+"""The dtype of one row."""
 
 # The states of a job.
 FOR_PILLOW, FOR_LIBJPEG, DONE, DAMAGED = range(4)
@@ -31,7 +31,7 @@ FOR_PILLOW, FOR_LIBJPEG, DONE, DAMAGED = range(4)
 
 @dataclass(frozen=True)
 class Style:
-    """What all the images of a batch share."""
+    """The decoding options that all images of a batch share."""
 
     channels: int | None
     """None for as many as are stored."""
