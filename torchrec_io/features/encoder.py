@@ -17,7 +17,7 @@ from .sequences import VarLen
 from .spec import Features, Spec, Stored
 
 
-class Refusal(Exception):
+class EncodeError(Exception):
     """A sample cannot be written. The arguments are the part that is at fault, and the reason."""
 
 
@@ -65,7 +65,7 @@ class Encoder:
         leaves: dict[str, Any] = {}
         for name, value in _leaves(sample):
             if leaves.setdefault(name, value) is not value:
-                raise Refusal(f'feature "{name}"', "the sample has it both nested and flat")
+                raise EncodeError(f'feature "{name}"', "the sample has it both nested and flat")
         for name in self._origins:
             leaves.pop(name, None)
         is_unchanged = type(sample) is dict and leaves.keys() == sample.keys()
@@ -112,7 +112,7 @@ class Encoder:
                     raise ValueError("the sample lacks it, and its spec has no default")
             return wire.example(features, steps)
         except (ValueError, OverflowError) as error:
-            raise Refusal(f'feature "{name}"', error) from None
+            raise EncodeError(f'feature "{name}"', error) from None
 
 
 def _rule(spec: Spec) -> Rule:

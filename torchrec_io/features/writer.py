@@ -9,7 +9,7 @@ from ..errors import FeatureError
 from ..records.writer import ShardWriter
 from ..storage.files import StrPath
 from .blob import Blob
-from .encoder import Encoder, Refusal
+from .encoder import EncodeError, Encoder
 from .origin import Origin
 from .spec import Features
 
@@ -70,13 +70,15 @@ class TFRecordWriter:
             elif type(sample) is dict or isinstance(sample, Mapping):
                 payload = self._encoder.encode(sample)
                 if len(payload) > _MAX_MESSAGE_BYTES:
-                    raise Refusal("the sample", "no Example can hold 2 GiB. Split it into several")
+                    raise EncodeError(
+                        "the sample", "no Example can hold 2 GiB. Split it into several"
+                    )
             elif isinstance(sample, bytes | bytearray | memoryview):
                 payload = bytes(sample)
             else:
                 raise TypeError(f"write() takes a dict or bytes, not {type(sample).__name__}.")
-        except Refusal as refusal:
-            what, reason = refusal.args
+        except EncodeError as error:
+            what, reason = error.args
             raise FeatureError(
                 f"{self._name}, record {self._shards.count}: cannot write {what}: "
                 f"{str(reason).rstrip('.')}."
@@ -111,4 +113,4 @@ def _encode_bare(spec: Blob, value: Any) -> bytes:
     try:
         return spec._encode(value, {})[0]
     except (ValueError, OverflowError) as error:
-        raise Refusal("the value", error) from None
+        raise EncodeError("the value", error) from None

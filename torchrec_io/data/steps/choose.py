@@ -46,6 +46,7 @@ def in_group(group: str | None, name: str) -> bool:
 def features_of(
     dataset: TFRecordDataset, group: str | None, windowed: Collection[str]
 ) -> dict[str, Feature]:
+    """Return the dataset's features by their full paths, each marked as per step or not."""
     if not isinstance(dataset.features, Mapping):
         raise TypeError("Steps needs episodes whose features= is a dict of specs.")
     if not (group is None or isinstance(group, str)):
@@ -111,6 +112,7 @@ def samples(
 
 
 def _kept(answer: Any, whole: Whole, number: int) -> Array:
+    """Check what `keep` returned for an episode, and return it as one bool for each step."""
     kept = np.asarray(answer.detach().cpu() if hasattr(answer, "detach") else answer)
     length = int(whole.episodes.lengths[number])
     if kept.dtype != bool or kept.shape not in ((), (length,)):

@@ -49,6 +49,7 @@ class Whole:
         return None
 
     def _skipping(self, numbers: Array) -> dict[int, Episode]:
+        """Read episodes, bisecting to find the bad ones, which are left out with a warning."""
         outcome = bad_samples.attempt(lambda: self._read(numbers))
         if not isinstance(outcome, TFRecordError):
             return outcome

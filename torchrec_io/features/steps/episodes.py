@@ -74,7 +74,7 @@ class Found(NamedTuple):
 
 
 class Episodes:
-    """Some of a reader's records, numbered from 0, with their counts of steps in `lengths`."""
+    """A selection of a reader's records, as episodes. `lengths` has their counts of steps."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Episodes:
         return lengths
 
     def _warn_of_wrong_names(self) -> None:
-        """Given that no episode has a step, warn if the first has none of the per-step keys."""
+        """Warn if the first episode has no per-step key. Called when no episode has a step."""
         first = self.records(np.zeros(1, np.int64))
         entries, is_damaged = self._entries(first)
         has_a_key = any(entries["key"][0, self._columns[each.key]] for each in self._per_step)

@@ -13,13 +13,13 @@ from ..raw import Raw
 from ..spec import Spec
 from ..values import Misfit, Values, nested, rows_of, stack
 
-# For values that no spec has decoded. Only the way in which these two batch matters.
+# Stand-in specs for values that no spec has decoded: one stacks them, and one makes a list.
 STACKED, LISTED = Fixed("int64"), Raw("uint8", stack=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EmptyGroup(Fixed):
-    """Stands for a dict without features, which a list of fields could not describe."""
+    """A stand-in spec for an empty dict in a sample, which has no fields to describe it."""
 
     def _batch(self, values: Values, allocate: Allocate) -> Any:
         return {}

@@ -18,6 +18,8 @@ from ..values import Misfit, Values
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Text(Fixed):
+    """A `Fixed(str)` that accepts any bytes."""
+
     def _decode(self, column: Column, context: Context) -> Values:
         try:
             return super()._decode(column, context)
@@ -31,6 +33,8 @@ class Text(Fixed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Texts(VarLen):
+    """A `VarLen(str)` that accepts any bytes."""
+
     @property
     def _step(self) -> Spec:
         return as_text(self._item)

@@ -132,6 +132,7 @@ def _add(heap: _Heap, data: Array, found: Outline, count: int, offset: int | Non
 
 
 def _pieces(data: Array, starts: Array, ends: Array, offset: int) -> Array:
+    """Return a `PIECE` for each span of `data`, which begins at `offset` in its file."""
     pieces = np.zeros(len(starts), PIECE)
     pieces["offset"], pieces["size"] = offset + starts, ends - starts
     pieces["crc"] = codec.active().checksums(data, starts, ends)

@@ -73,7 +73,7 @@ class _Pieces(NamedTuple):
 
 
 class _Damaged(Exception):
-    """The piece `args[0]` of those asked for lies in a shard, and fails its checksum."""
+    """A piece in a shard fails its checksum. `args[0]` is its position among those fetched."""
 
 
 class StepReader:
@@ -201,7 +201,7 @@ class StepReader:
 
 
 class _Lookup:
-    """The pieces that a request needs, and how they become its column."""
+    """Works out which pieces a request needs, and makes its column from them."""
 
     def __init__(self, request: Request, files: Array, heap_at: Array) -> None:
         self.request = request
