@@ -14,7 +14,7 @@ from operator import itemgetter
 from typing import Any
 
 from ..errors import CorruptRecordError, TFRecordError
-from ..records.index.checks import refuse_if_cut
+from ..records.index.checks import raise_if_truncated
 from ..records.records import without_advice
 from ..records.scanner import Scanner
 from ..storage.files import Source
@@ -93,7 +93,7 @@ def _verify(
                     for problem in problems:
                         note(f"{record.place}: {problem}", record.number, record.offset)
             report(records.nbytes)
-        refuse_if_cut(shard)
+        raise_if_truncated(shard)
         if expected not in (None, number):
             has = f"{shard.name} has {counted(number, 'record')}"
             note(f"{has}, but dataset_info.json says {expected:,}.", number, offset)

@@ -12,7 +12,7 @@ from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions, StrPath
-from ..storage.locate import keep_in_cache
+from ..storage.locate import apply_cache_option
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.samples import Samples, Transform
 from .indexed import Indexed
@@ -68,7 +68,7 @@ class TFRecordDataset(Indexed):
             )
         self._replaces = on_error == "replace"
         selection = Selection.of(files, storage_options)
-        keep_in_cache(selection.shards, cache)
+        apply_cache_option(selection.shards, cache)
         self.transform = transform
         self.class_names: dict[str, list[str]] = {}
         self._maker = SampleMaker(features, selection.shards)

@@ -100,6 +100,3 @@ def one_by_one(dataset: Any, indices: Sequence[Any], seeds: Seeds) -> Samples:
         return with_spec(found, dataset._schema) if isinstance(dataset, Indexed) else found
 
     return Lazy(sample, len(indices))
-
-
-_in_range = in_range

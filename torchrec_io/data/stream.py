@@ -13,7 +13,7 @@ from ..records.index.find import Indexer, IndexOption
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions, StrPath
-from ..storage.locate import keep_in_cache
+from ..storage.locate import apply_cache_option
 from .batch.maker import FeaturesOption, SampleMaker
 from .batch.samples import Transform
 from .iterable import Stream
@@ -103,7 +103,7 @@ class TFRecordStream(Stream):
         self.class_names: dict[str, list[str]] = {}
         self._ranks, self._balance = Ranks(rank, world_size), balance
         selection = Selection.of(files, storage_options)
-        keep_in_cache(selection.shards, cache)
+        apply_cache_option(selection.shards, cache)
         self._maker = SampleMaker(features, selection.shards)
         options = StreamOptions(
             batch_size=self.batch_size,

@@ -18,7 +18,7 @@ Name: TypeAlias = tuple[str, bool] | None
 _AS_BYTES = "Read its payloads with features=bytes, and parse them in a transform."
 
 
-def _entries(payload: bytes) -> dict[tuple[bytes, bool], Any]:
+def entries(payload: bytes) -> dict[tuple[bytes, bool], Any]:
     """Return all that can be read of a payload, as a SequenceExample or else as an Example."""
     return reference.entries(payload, True) or reference.entries(payload, False) or {}
 
@@ -115,7 +115,7 @@ def _missing(payload: bytes, key: str, subject: str) -> str:
     if is_foreign(payload):
         way_out = _how_to_read(payload)
         return f"no {subject}: the record seems to be no Example at all. {way_out}"
-    found = _entries(payload)
+    found = entries(payload)
     if (key.encode(), False) in found:
         return f"{subject} has no value. {optional}"
     if (key.encode(), True) in found:
@@ -130,7 +130,7 @@ def _names(payload: bytes) -> list[str]:
     """Return the names of a record's features. One that is no Example has none."""
     if is_foreign(payload):
         return []
-    return sorted(printable(name.decode(errors="replace")) for name, _ in _entries(payload))
+    return sorted(printable(name.decode(errors="replace")) for name, _ in entries(payload))
 
 
 def _listed(names: list[str]) -> str:

@@ -150,7 +150,7 @@ class _Filler:
         room = _OPEN_AHEAD_BYTES
         for piece in range(self._opened, len(self._route.pieces))[: width - len(cursors)]:
             source = self._shards.selection.shards[self._pieces[piece].shard]
-            if (room := room - min(source.size, source.piece)) < 0:
+            if (room := room - min(source.size, source.read_size)) < 0:
                 break
             if piece not in self._coming:
                 self._coming[piece] = Cursor(self._shards, self._pieces[piece])

@@ -64,7 +64,7 @@ def _pieces(
     options: StreamOptions, selection: Selection, counts: list[int] | None, share: Share, this: Pass
 ) -> tuple[list[Piece], list[Piece]]:
     """Return a worker's pieces, and those that `drop_last` has taken from it."""
-    spans: list[Any] = selection.bounded(counts) if counts else selection.spans
+    spans: list[Any] = selection.closed_spans(counts) if counts else selection.spans
     seed = order.hash64("shards", options.seed, this.epoch) if options.shuffle else 0
     if options.shuffle:
         spans = [spans[i] for i in order.shuffled(len(spans), seed)]

@@ -12,7 +12,7 @@ from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.discovery.patterns import Selection
 from ..storage.threads import Executor, Prefetch
-from .index.checks import refuse_if_cut
+from .index.checks import raise_if_truncated
 from .index.format import Index
 from .records import Records, warn_of
 from .scanner import Scanner
@@ -146,7 +146,7 @@ class Cursor:
         source = self._shards.selection.shards[shard]
         if self._shards.count(shard) is None:
             try:
-                refuse_if_cut(source)
+                raise_if_truncated(source)
             except CorruptRecordError as error:
                 self._warn_or_raise(error)
         elif self.position is None and start and (known := self._offsets(start, 1)) is not None:
@@ -194,11 +194,11 @@ class Cursor:
         if count is None or stop is None:
             return
         if scanner.number < stop:
-            self._warn_or_raise(self._miscount(scanner, scanner.number, count))
+            self._warn_or_raise(self._count_error(scanner, scanner.number, count))
         elif stop < count:
             known = self._offsets(stop, 1)
             if known is not None and scanner.number == stop and scanner.offset != known[0]:
-                self._warn_or_raise(self._miscount(scanner, "another number of", count))
+                self._warn_or_raise(self._count_error(scanner, "another number of", count))
         else:
             try:
                 has_more = len(scanner.skip(1)) > 0
@@ -206,11 +206,11 @@ class Cursor:
                 self._pass_over(scanner, error)
                 return
             if has_more:
-                raise self._miscount(scanner, f"more than {count}", count)
+                raise self._count_error(scanner, f"more than {count}", count)
 
-    def _miscount(self, scanner: Scanner, found: int | str, count: int) -> CorruptRecordError:
+    def _count_error(self, scanner: Scanner, found: int | str, count: int) -> CorruptRecordError:
         if self._shards.selection.counts is not None:
-            return self._shards.selection.miscount(self._piece.shard, found)
+            return self._shards.selection.count_error(self._piece.shard, found)
         return CorruptRecordError(
             f"{place(scanner.source.name, scanner.number, scanner.offset)}: the file has {found} "
             f"records, but its index says {count}. Restore the file, or run build_index again."

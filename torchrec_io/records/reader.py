@@ -29,8 +29,8 @@ class Reader:
         self.counts = healing(lambda: self._open("required"), lambda is_last: None)
         for shard, declared in enumerate(selection.counts or ()):
             if declared != self.counts[shard]:
-                raise selection.miscount(shard, self.counts[shard])
-        self.spans = selection.bounded(self.counts)
+                raise selection.count_error(shard, self.counts[shard])
+        self.spans = selection.closed_spans(self.counts)
         files, starts, stops = np.array(self.spans, np.int64).reshape(-1, 3).T
         lengths = stops - starts
         self._length = int(lengths.sum())
@@ -43,7 +43,7 @@ class Reader:
     def _open(self, copying: Copying) -> list[int]:
         shards, remote = self.shards, any(shard.location.is_remote for shard in self.shards)
         found = list(zip(shards, self.indexer.ensure(), strict=True))
-        indexes = each_file(lambda pair: self.indexer.localise(*pair), found, remote)
+        indexes = each_file(lambda pair: self.indexer.ensure_local(*pair), found, remote)
         sizes = [index.header.content_size for index in indexes]
         inflated = {n: sizes[n] for n, shard in enumerate(shards) if compression.detect(shard.head)}
         self.sources = ShardFiles(shards, inflated, copying)

@@ -71,7 +71,7 @@ class Scanner:
         """
         self._fill_for(count, max_bytes)
         while not len(ends := self._scan(count)):
-            if (size := self._next_size(self.source.piece)) is None:
+            if (size := self._next_size(self.source.read_size)) is None:
                 return None
             self._require(size)
         if ends[-1] > max_bytes:
@@ -156,8 +156,8 @@ class Scanner:
         """Pass 1 to `count` records, or none at the end, and return the offsets of their ends."""
         while not len(ends := self._scan(count)):
             # After a large record, the next is likely to be large too: read only its header.
-            large = self.source.piece // 4
-            size = self._next_size(HEADER if self._typical >= large else self.source.piece)
+            large = self.source.read_size // 4
+            size = self._next_size(HEADER if self._typical >= large else self.source.read_size)
             if size is None:
                 return ends
             self._typical = size
@@ -233,7 +233,7 @@ class Scanner:
         held = len(self._buffer)
         if held >= size or self._ended:
             return
-        size = max(size, read_ahead or self.source.piece)
+        size = max(size, read_ahead or self.source.read_size)
         if self._inflated is None:
             size = min(size, self.source.size - self.offset)
             self._ended = self.offset + size == self.source.size

@@ -148,7 +148,7 @@ class ShardFiles:
         assert isinstance(file, LocalFile)
         if number in self.compressed:
             return CacheGone(f"The inflated copy {file.name} is unreadable.")
-        return file.failure(status)
+        return file.error_for(status)
 
     def _fetch(self, records: Records) -> None:
         groups = _grouped(records)
@@ -163,7 +163,7 @@ class ShardFiles:
                     raise self._failure(number, status)
             elif not len(span):
                 tasks += [] if file.mirror else [file.check_unchanged]
-            elif not (file.mirror and file.mirror.recall(span, offset)):
+            elif not (file.mirror and file.mirror.read_cached(span, offset)):
                 tasks.append(partial(file.read_into, span, offset))
         for number, ranges in uncopied.items():
             tasks.append(partial(inflated.read_without_copy, self._shards[number], ranges))
@@ -224,7 +224,7 @@ def _copies(
     if missing and copying != "never":
         tenant = quota.Tenant(next(cache.entries(shard.identity)) for shard in shards)
         if copying == "required":
-            inflated.check_room(shards[missing[0]], sum(sizes[n] for n in missing), tenant)
+            inflated.check_disk_space(shards[missing[0]], sum(sizes[n] for n in missing), tenant)
         else:
             tenant.was_evicted()
 

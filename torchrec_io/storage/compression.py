@@ -67,8 +67,8 @@ class _Inflater:
         self.fed = 0
 
     def _inputs(self, bytewise: range) -> Iterator[bytes]:
-        for offset in range(0, self.source.size, self.source.piece):
-            piece = self.source.read(offset, self.source.piece)
+        for offset in range(0, self.source.size, self.source.read_size):
+            piece = self.source.read(offset, self.source.read_size)
             at = 0
             while at < len(piece):
                 part = piece[at : at + (1 if self.fed in bytewise else _INPUT)]

@@ -58,7 +58,7 @@ class Source(ABC):
     It holds no descriptor, so it can be pickled and forked.
     """
 
-    piece: int
+    read_size: int
     """The efficient size for one sequential read."""
     mirror: Mirror | None = None
     """The local cache of a remote file's bytes."""
@@ -172,7 +172,7 @@ class LocalPath(Location):
 
 
 class LocalFile(Source):
-    piece = 1 << 18
+    read_size = 1 << 18
     location: LocalPath
     _table: FileTable | None = None
 
@@ -192,14 +192,14 @@ class LocalFile(Source):
 
     def read_into(self, out: Array, offset: int) -> None:
         if (status := self.try_read_into(out, offset)) != READ_OK:
-            raise self.failure(status)
+            raise self.error_for(status)
 
     def try_read_into(self, out: Array, offset: int) -> int:
         """Like `read_into`, but return the engine's status, which is 0 for success."""
         files, offsets, sizes = np.array([[0], [offset], [len(out)]], np.int64)
         return codec.active().read(self.table, files, offsets, sizes, Check.NOTHING, out)[0]
 
-    def failure(self, status: int) -> Exception:
+    def error_for(self, status: int) -> Exception:
         """Return the exception for a status that an engine's `read` gave for this file."""
         if status == READ_CHANGED:
             return self.changed()

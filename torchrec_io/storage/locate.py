@@ -17,7 +17,7 @@ def locate(path: StrPath, storage_options: StorageOptions = None) -> Location:
     return LocalPath(text)
 
 
-def keep_in_cache(shards: list[Source], cache: bool) -> None:
+def apply_cache_option(shards: list[Source], cache: bool) -> None:
     """Validate a dataset's `cache=` option and, if it is set, give remote shards mirrors."""
     if cache not in (True, False, None):
         raise ValueError(

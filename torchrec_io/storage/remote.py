@@ -126,7 +126,7 @@ class RemotePath(Location):
 class RemoteFile(Source):
     """A remote file, read by range requests that are checked against the opened version."""
 
-    piece = 1 << 23
+    read_size = 1 << 23
     location: RemotePath
 
     def __init__(self, location: RemotePath, info: Info) -> None:
@@ -160,7 +160,7 @@ class RemoteFile(Source):
 
     def read_into(self, out: Array, offset: int) -> None:
         # Cached bytes are of the version that was opened, whatever has happened since.
-        if not len(out) or (self.mirror and self.mirror.recall(out, offset)):
+        if not len(out) or (self.mirror and self.mirror.read_cached(out, offset)):
             return
         if not self._responses_have_tags:  # Otherwise the response's tag will show a change.
             self.check_unchanged()

@@ -1,4 +1,4 @@
-"""The image extension. `jobs` is an array of `plan.JOB`, and `filter` an index of `FILTERS`."""
+"""The image extension. `jobs` is an array of `table.JOB`, and `filter` an index of `FILTERS`."""
 
 from ..interface import Array
 

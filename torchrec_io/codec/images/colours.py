@@ -97,7 +97,7 @@ def _converted(image: PIL.Image.Image, mode: str, is_resized: bool) -> PIL.Image
         inks = np.asarray(image).astype(np.uint16)
         # Pillow takes every file to be inverted, as only Adobe's are.
         light = 255 - inks if "adobe" in image.info else inks
-        # Whole images match TensorFlow, which rounds down. Resized ones match Pillow.
+        # WholeEpisodes images match TensorFlow, which rounds down. Resized ones match Pillow.
         pixels = (light[..., :3] * light[..., 3:] + (127 if is_resized else 0)) // 255
         image = PIL.Image.fromarray(pixels.astype(np.uint8))
     return image if image.mode == mode else image.convert(mode)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from ... import codec
 from ...codec.interface import Allocate
 from ...features.bare import BareDecoder, PayloadDecoder
+from ...features.blob import Blob
 from ...features.decoder import Decoder, SpecDecoder
 from ...features.seeds import Seeds
 from ...features.spec import Features, Spec
@@ -64,8 +65,8 @@ class SampleMaker:
 
 
 def _decoded_bytes(spec: Spec) -> int:
-    shape = getattr(spec, "_shape", None)
-    return _UNKNOWN_BYTES if shape is None or None in shape else math.prod(shape)
+    shape: Any = spec._shape if isinstance(spec, Blob) else None
+    return _UNKNOWN_BYTES if shape is None or None in shape else int(math.prod(shape))
 
 
 class _FeaturesCopy(dict[str, Any]):

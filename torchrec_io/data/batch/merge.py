@@ -61,8 +61,7 @@ def _is_one_item(arrays: list[Array], spec: Spec) -> bool:
     """Whether a transform has picked one item of a sequence, which must not be joined up."""
     if not isinstance(spec, VarLen | FeatureList):
         return False
-    item: Any = spec._item
-    shape = item._shape if isinstance(item, Blob) else getattr(item, "shape", None)
+    shape = spec._item._shape
     return shape is not None and all(
         array.ndim == len(shape) and all(map(lambda n, size: n in (None, size), shape, array.shape))
         for array in arrays

@@ -66,7 +66,7 @@ class StreamFeed(Feed):
                 "This stream's length is not known without reading it. Run build_index on its "
                 "files first."
             )
-        return self.share.steps(sum(b - a for _, a, b in self.selection.bounded(counts)))
+        return self.share.steps(sum(b - a for _, a, b in self.selection.closed_spans(counts)))
 
     def counts(self, workers: int) -> list[int] | None:
         """Return the shards' counts if records are to be split by them, and None to split files."""

@@ -14,9 +14,9 @@ from ...features.steps.episodes import Feature
 from ...features.values import Values, offsets_of
 from ...plan.steps import Numbering, whole_windows
 from ..dataset import TFRecordDataset
-from ..indexed import Indexed, _in_range
-from .prepared import Leaf
-from .whole import Episode, Whole
+from ..indexed import Indexed, in_range
+from .prepared import SampleFeature
+from .whole import Episode, WholeEpisodes
 from .windows import StepWindows
 
 
@@ -24,7 +24,7 @@ def records_of(episodes: Any) -> tuple[TFRecordDataset, Array | None]:
     """Unwrap any Subsets. Return the dataset, and the records that they select (None: all)."""
     if type(episodes) is Subset:
         dataset, numbers = records_of(episodes.dataset)
-        chosen = _in_range(episodes.indices, len(dataset if numbers is None else numbers))
+        chosen = in_range(episodes.indices, len(dataset if numbers is None else numbers))
         return dataset, chosen if numbers is None else numbers[chosen]
     if not isinstance(episodes, TFRecordDataset):
         raise TypeError(
@@ -70,7 +70,9 @@ def features_of(
     return features
 
 
-def with_images(prepared: Mapping[str, Leaf], features: Mapping[str, Feature]) -> dict[str, Leaf]:
+def with_images(
+    prepared: Mapping[str, SampleFeature], features: Mapping[str, Feature]
+) -> dict[str, SampleFeature]:
     """Add the images, which `prepare` never sees, to its features. Keeps the stored order."""
     leaves = {}
     for name, feature in features.items():
@@ -79,14 +81,14 @@ def with_images(prepared: Mapping[str, Leaf], features: Mapping[str, Feature]) -
                 raise ValueError(
                     f'prepare returns a value where the images "{name}" go. Rename it.'
                 )
-            leaves[name] = Leaf(feature.field.path, feature.is_per_step, feature.spec)
+            leaves[name] = SampleFeature(feature.field.path, feature.is_per_step, feature.spec)
         elif name in prepared:
             leaves[name] = prepared[name]
     return leaves | dict(prepared)
 
 
 def samples(
-    whole: Whole,
+    whole: WholeEpisodes,
     windows: StepWindows,
     keep: Callable[[Any], Any] | None,
     read: Callable[[Array], Iterable[dict[int, Episode]]],
@@ -111,7 +113,7 @@ def samples(
     return Numbering(firsts, counts, mask)
 
 
-def _kept(answer: Any, whole: Whole, number: int) -> Array:
+def _kept(answer: Any, whole: WholeEpisodes, number: int) -> Array:
     """Check what `keep` returned for an episode, and return it as one bool for each step."""
     kept = np.asarray(answer.detach().cpu() if hasattr(answer, "detach") else answer)
     length = int(whole.episodes.lengths[number])
@@ -124,6 +126,6 @@ def _kept(answer: Any, whole: Whole, number: int) -> Array:
     return np.broadcast_to(kept, length)
 
 
-def no_values(spec: Spec) -> Values:
+def empty_column(spec: Spec) -> Values:
     """Return the column of a dataset without samples."""
     return spec._no_items() if spec._stacks else []

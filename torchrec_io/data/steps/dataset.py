@@ -12,8 +12,8 @@ from ...features import explain
 from ...features.columns import Columns
 from ...features.fields import Field, Schema
 from ...features.seeds import Seeds, zero_seeds
-from ...features.steps.episodes import Episodes, Found, Runs
-from ...features.steps.items import STACKED, EmptyGroup, Room, as_windows, is_image, window_spec
+from ...features.steps.episodes import Episodes, FeatureValues, Runs
+from ...features.steps.items import STACKED, EmptyGroup, WindowBuffer, as_windows, window_spec
 from ...features.values import Misfit, Values, row_of, rows_of
 from ...plan import steps as plan
 from ...records.records import Records
@@ -23,9 +23,9 @@ from ..indexed import Indexed
 from ..transfer.tensors import to_torch
 from ..wrappers import identity
 from . import choose
-from .prepared import Leaf, Prepared
-from .whole import Whole
-from .windows import Offsets, StepWindows, unknown
+from .prepared import Prepared, SampleFeature
+from .whole import WholeEpisodes
+from .windows import Offsets, StepWindows, unknown_name_error
 
 _STEPS_AT_ONCE = 1 << 15
 
@@ -77,14 +77,16 @@ class Steps(Indexed):
         self._windows = StepWindows(windows, edge)
         dataset, numbers = choose.records_of(episodes)
         features = choose.features_of(dataset, group, self._windows.names)
-        self._leaves = {n: Leaf(f.field.path, f.is_per_step, f.spec) for n, f in features.items()}
+        self._leaves = {
+            n: SampleFeature(f.field.path, f.is_per_step, f.spec) for n, f in features.items()
+        }
         if prepare is None:  # Said before the index is built, which may take long.
             self._check_names()
         self._replaces = dataset._replaces
         self._source = identity(episodes)
         self._episodes = Episodes(dataset._reader, numbers, features, self._replaces)
 
-        whole, lengths = Whole(self._episodes), self._episodes.lengths
+        whole, lengths = WholeEpisodes(self._episodes), self._episodes.lengths
         self._prepared: Prepared | None = None
         if prepare is not None and (first := whole.first(self._replaces)):
             self._prepared = Prepared(whole, prepare, partial(choose.in_group, group), first)
@@ -107,7 +109,7 @@ class Steps(Indexed):
         per_step = [name for name, leaf in self._leaves.items() if leaf.is_per_step]
         for name in self._windows.names:
             if name not in self._leaves:
-                raise unknown("windows= names no per-step feature:", name, per_step)
+                raise unknown_name_error("windows= names no per-step feature:", name, per_step)
             if name not in per_step:
                 raise ValueError(
                     f'"{name}" is not per step, so it has no window. Only VarLen and FeatureList '
@@ -146,19 +148,19 @@ class Steps(Indexed):
         """
         features = self._episodes.features
         small = [
-            n for n in self._leaves if n not in features or not is_image(features[n].field.spec)
+            n for n in self._leaves if n not in features or not features[n].field.spec._is_image
         ]
         if name in self._leaves and name not in small:
             raise ValueError(f'"{name}" holds images. A column is for small features.')
         if name not in small:
-            raise unknown("There is no column", name, small)
+            raise unknown_name_error("There is no column", name, small)
         parts = [
             self._column(name, np.arange(start, min(start + _STEPS_AT_ONCE, len(self))))
             for start in range(0, len(self), _STEPS_AT_ONCE)
         ]
         spec = self._leaves[name].spec
         if not parts:
-            return to_torch(choose.no_values(spec))
+            return to_torch(choose.empty_column(spec))
         arrays = [part for part in parts if isinstance(part, np.ndarray)]
         if len(arrays) == len(parts) and len({(a.shape[1:], a.dtype) for a in arrays}) == 1:
             return to_torch(spec._batch(np.concatenate(arrays), np.empty))
@@ -196,7 +198,9 @@ class Steps(Indexed):
         }
         for name, window in windows.items():
             wanted[name] = Runs(window.owners, window.steps, np.ones_like(window.steps))
-        rooms = {name: Room(allocate, len(w.steps), w.inside.size) for name, w in windows.items()}
+        rooms = {
+            name: WindowBuffer(allocate, len(w.steps), w.inside.size) for name, w in windows.items()
+        }
         found = self._read(episodes, records, wanted, seeds, lambda name: rooms.get(name, allocate))
         columns: list[Values] = []
         for (name, leaf), field in zip(self._leaves.items(), self._described.fields, strict=False):
@@ -222,7 +226,7 @@ class Steps(Indexed):
         wanted: Mapping[str, Runs | None],
         seeds: Seeds,
         allocator: Callable[[str], Allocate],
-    ) -> dict[str, Found]:
+    ) -> dict[str, FeatureValues]:
         if self._prepared is None:
             return self._episodes.decode(records, wanted, seeds, allocator)
         stored = {name: runs for name, runs in wanted.items() if self._prepared.needs_stored(name)}

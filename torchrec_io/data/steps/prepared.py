@@ -19,16 +19,16 @@ from ...codec.interface import Array
 from ...errors import printable
 from ...features.fields import Path
 from ...features.spec import Spec
-from ...features.steps.episodes import Found, Runs
+from ...features.steps.episodes import FeatureValues, Runs
 from ...features.steps.items import LISTED, STACKED, copied
 from ...features.values import Values, form_of, row_of, rows_of
 from .memo import Memo
-from .whole import Episode, Whole, flattened
+from .whole import Episode, WholeEpisodes, flattened
 
 _SIZE = np.dtype("<i8")
 
 
-class Leaf(NamedTuple):
+class SampleFeature(NamedTuple):
     """A feature of the samples, which is stored or made by `prepare`."""
 
     path: Path
@@ -42,7 +42,7 @@ class Prepared:
 
     def __init__(
         self,
-        whole: Whole,
+        whole: WholeEpisodes,
         prepare: Callable[[Any], Any],
         in_group: Callable[[str], bool],
         first: tuple[int, Episode],
@@ -62,13 +62,13 @@ class Prepared:
             if is_array and self._is_changed(name, value, stored):
                 self._arrays[name] = np.empty_like(value[0, ...], order="C")
 
-    def _leaf(self, path: Path, value: Any, in_group: Callable[[str], bool]) -> Leaf:
+    def _leaf(self, path: Path, value: Any, in_group: Callable[[str], bool]) -> SampleFeature:
         is_array, feature = isinstance(value, np.ndarray), self._whole.features.get(_name(path))
         has_length = _has_length(value)
         is_per_step = feature.is_per_step if feature else has_length and in_group(_name(path))
         if feature and has_length and is_array == feature.field.spec._stacks:
-            return Leaf(path, is_per_step, feature.spec)
-        return Leaf(path, is_per_step, STACKED if is_array else LISTED)
+            return SampleFeature(path, is_per_step, feature.spec)
+        return SampleFeature(path, is_per_step, STACKED if is_array else LISTED)
 
     def _is_changed(self, name: str, value: Any, stored: Episode) -> bool:
         feature = self._whole.features.get(name)
@@ -135,8 +135,11 @@ class Prepared:
         return feature is not None and (name not in self._arrays or feature.has_default)
 
     def apply(
-        self, episodes: Array, wanted: Mapping[str, Runs | None], stored: Mapping[str, Found]
-    ) -> dict[str, Found]:
+        self,
+        episodes: Array,
+        wanted: Mapping[str, Runs | None],
+        stored: Mapping[str, FeatureValues],
+    ) -> dict[str, FeatureValues]:
         """Return the wanted features of these episodes: `stored`, with what `prepare` changed."""
         fresh: dict[int, bytes] = {}
         if not (places := self._memo.places[episodes]).all():
@@ -167,7 +170,7 @@ class Prepared:
             for name in {name for each in extras for name in each}.intersection(wanted):
                 values[name] = _patched(values.get(name), name, wanted[name], extras)
         return {
-            name: Found(values[name], stored[name].is_stored if name in stored else None)
+            name: FeatureValues(values[name], stored[name].is_stored if name in stored else None)
             for name in wanted
         }
 

@@ -24,7 +24,7 @@ Episode: TypeAlias = dict[Path, Any]
 _BYTES_AT_ONCE = 1 << 23
 
 
-class Whole:
+class WholeEpisodes:
     """Reads whole episodes without their images, and calls the user's functions on them."""
 
     def __init__(self, episodes: Episodes) -> None:

@@ -18,7 +18,7 @@ _EDGES = ("repeat", "zero", "drop")
 _FARTHEST = 2**40
 
 
-def unknown(subject: str, name: object, names: Collection[str]) -> ValueError:
+def unknown_name_error(subject: str, name: object, names: Collection[str]) -> ValueError:
     """Return the error for a name that is not among `names`, with a suggestion."""
     close = [other for other in names if other.endswith(f"/{name}")]
     close = close or difflib.get_close_matches(str(name), names, 1)
@@ -54,7 +54,9 @@ class StepWindows:
         edges = edge if isinstance(edge, Mapping) else dict.fromkeys(windows, edge)
         for name in edges:
             if name not in windows:
-                raise unknown("edge= names a feature that has no window:", name, self.names)
+                raise unknown_name_error(
+                    "edge= names a feature that has no window:", name, self.names
+                )
         self.edges = dict.fromkeys(windows, "repeat") | dict(edges)
 
     def learn_sizes(self, length: int) -> None:

@@ -64,7 +64,7 @@ class Runs(NamedTuple):
         return self.rows[runs], self.firsts[runs] + within
 
 
-class Found(NamedTuple):
+class FeatureValues(NamedTuple):
     """The decoded values of one feature."""
 
     values: Values
@@ -145,7 +145,7 @@ class Episodes:
         wanted: Mapping[str, Runs | None],
         seeds: Seeds,
         allocator: Callable[[str], Allocate] = lambda name: memory.empty,
-    ) -> dict[str, Found]:
+    ) -> dict[str, FeatureValues]:
         """Read and decode the wanted features: these runs of steps or, for None, all values."""
         if not wanted:
             return {}
@@ -202,7 +202,7 @@ def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:
 
 def _decode_steps(
     feature: Feature, column: Column, request: Request, runs: Runs, context: Context
-) -> Found:
+) -> FeatureValues:
     item, (rows, steps) = feature.spec, runs.steps()
     counts = np.zeros(len(rows), np.int64)
     is_there = (request.counts > 0).repeat(runs.counts)
@@ -216,16 +216,18 @@ def _decode_steps(
         raise misfit.in_sequence(int(rows[misfit.row]), f"step {steps[misfit.row]}") from None
     if is_stored is not None and isinstance(item, Blob) and not isinstance(item, Hash):
         is_stored[counts > 0] = column.values[:, 1] > column.values[:, 0]
-    return Found(values, is_stored)
+    return FeatureValues(values, is_stored)
 
 
-def _decode_whole(feature: Feature, column: Column, runs: Runs | None, context: Context) -> Found:
+def _decode_whole(
+    feature: Feature, column: Column, runs: Runs | None, context: Context
+) -> FeatureValues:
     values = feature.field.spec._decode(column, context)
     if runs is None:
-        return Found(values)
+        return FeatureValues(values)
     rows, steps = runs.steps()
     places = zip(rows.tolist(), steps.tolist(), strict=True)
-    return Found([row_of(row_of(values, row), step) for row, step in places])
+    return FeatureValues([row_of(row_of(values, row), step) for row, step in places])
 
 
 def _lacking(episode: Records, feature: Feature) -> str:

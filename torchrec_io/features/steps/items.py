@@ -25,16 +25,12 @@ class EmptyGroup(Fixed):
         return {}
 
 
-def is_image(spec: Spec) -> bool:
-    return spec._is_image
-
-
 def window_spec(item: Spec) -> Spec:
     """Return the spec that batches windows, given the spec of one step."""
     return item if item._stacks and not item._is_sequence else LISTED
 
 
-class Room:
+class WindowBuffer:
     """An allocator for `count` distinct steps, which over-allocates to hold `places` steps.
 
     A window at an episode's edge repeats steps. They are decoded once, and then copied in place.
@@ -54,7 +50,7 @@ class Room:
 
 
 def as_windows(
-    values: Values, item: Spec, slots: Array | None, blank: Array, buffer: Room
+    values: Values, item: Spec, slots: Array | None, blank: Array, buffer: WindowBuffer
 ) -> Values:
     """Arrange steps as `[B, W]`, the shape of `blank`, which marks the places that get zeros.
 
@@ -83,7 +79,7 @@ def as_windows(
     return groups
 
 
-def _repeated(values: Array, item: Spec, slots: Array, buffer: Room) -> Array:
+def _repeated(values: Array, item: Spec, slots: Array, buffer: WindowBuffer) -> Array:
     """Return `values[slots]`: in place, if the steps were decoded into the start of `buffer`."""
     shape = len(slots), *values.shape[1:]
     if (block := buffer.block) is not None and block.nbytes == len(slots) * values[0].nbytes:

@@ -22,7 +22,7 @@ def is_current(index: Index, shard: Source) -> bool:
     return index.header.file_version == shard.version and _has_same_fingerprint(index, shard)
 
 
-def ends_suffice(index: Index, shard: Source) -> bool:
+def fingerprint_suffices(index: Index, shard: Source) -> bool:
     """Whether a matching size and fingerprint validate an index, without reading any record.
 
     They do for the very file that was indexed. They also do for a compressed file, which ends with
@@ -31,11 +31,11 @@ def ends_suffice(index: Index, shard: Source) -> bool:
     return index.header.file_version == shard.version or compression.detect(shard.head) is not None
 
 
-def describes(index: Index, shard: Source) -> bool:
+def is_valid_for(index: Index, shard: Source) -> bool:
     """Whether an index is valid for a shard, which may be a copy of the one that was indexed."""
     if not _has_same_fingerprint(index, shard):
         return False
-    if ends_suffice(index, shard):
+    if fingerprint_suffices(index, shard):
         return True
     return headers_match(shard, lambda i: index.offsets(i, 2), index.header.records)
 
@@ -63,7 +63,7 @@ def first_crc(shard: Source, first_end: Array) -> int:
     return int.from_bytes(shard.read(int(first_end[0]) - FOOTER, FOOTER), "little")
 
 
-def refuse_if_cut(shard: Source, index: Index | None = None) -> None:
+def raise_if_truncated(shard: Source, index: Index | None = None) -> None:
     """Raise if an index shows that a shard was truncated between two records."""
     # Such a file is well-formed, so nothing else can tell that records are lost.
     if (index := index or open_index(by_name(shard, Index.suffix))) is None:

@@ -18,7 +18,7 @@ from ...storage.progress import Report, with_progress
 from ...storage.threads import each_file
 from . import format as index_format
 from .build import encode, scan
-from .checks import describes, headers_match, is_current, refuse_if_cut
+from .checks import headers_match, is_current, is_valid_for, raise_if_truncated
 from .format import Index
 from .locations import FOLDER, by_name, digest, in_folder, open_cached, open_index
 from .text import TEXT_SUFFIX, from_text
@@ -102,9 +102,9 @@ class Indexer:
             return self._open_given(shard, self._given_files[number])
         for location in self._candidates(shard):
             if index := open_index(location, self.kind):
-                if self._describes(index, shard) and self._is_usable(index):
+                if self._is_valid_for(index, shard) and self._is_usable(index):
                     return index
-                refuse_if_cut(shard, index)
+                raise_if_truncated(shard, index)
                 if not (cached and self._find_cached(shard)):
                     warnings.warn(self._outdated(index), stacklevel=1)
         folder = self._folder
@@ -124,8 +124,8 @@ class Indexer:
             by_name(shard, suffix),
         ]
 
-    def _describes(self, index: Index, shard: Source) -> bool:
-        return describes(index, shard)
+    def _is_valid_for(self, index: Index, shard: Source) -> bool:
+        return is_valid_for(index, shard)
 
     def _outdated(self, index: Index) -> str:
         again = "build_index again" + ("" if self.kind is Index else ", with steps=True")
@@ -135,7 +135,7 @@ class Indexer:
     def _is_usable(self, index: Index) -> bool:
         if index.header.damaged and not self._allow_damage:
             return False
-        if index.file.location.is_remote:  # `localise` checks it on download.
+        if index.file.location.is_remote:  # `ensure_local` checks it on download.
             return True
         self._budget -= index.file.size
         return self._budget < 0 or index.is_intact()
@@ -160,7 +160,7 @@ class Indexer:
     def _scan(self, shard: Source, report: Report) -> bytes:
         return encode(shard, *scan(shard, self._limit, self._allow_damage, report))
 
-    def localise(self, shard: Source, index: Index) -> Index:
+    def ensure_local(self, shard: Source, index: Index) -> Index:
         """Return an index as a local file, copying it into the cache if necessary."""
         if not self._belongs_in_cache(index, shard):
             return index
@@ -196,7 +196,7 @@ class Indexer:
             ):
                 return _store(path, encode(shard, offsets, 0))
             size = int(offsets[-1])
-        elif describes(index, shard) and self._is_usable(index):
+        elif is_valid_for(index, shard) and self._is_usable(index):
             return index
         else:
             size = index.header.file_size

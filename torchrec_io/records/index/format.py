@@ -50,11 +50,11 @@ class Index:
             return None
         magic, version, *fields = _FIELDS.unpack(raw[:-4])
         index = cls(file, Header(*fields))
-        if (magic, version) != (cls.magic, VERSION) or not index.has_its_size():
+        if (magic, version) != (cls.magic, VERSION) or not index.has_expected_size():
             return None
         return index if index.header.content_size < 2**63 else None
 
-    def has_its_size(self) -> bool:
+    def has_expected_size(self) -> bool:
         return self.file.size == BODY + 8 * (self.header.records + 1)
 
     def offsets(self, first: int, count: int) -> Array:
@@ -64,7 +64,7 @@ class Index:
         """Whether the body passes its checksum. Pass `content` if the file is already read."""
         if content is not None:
             return crc32c(memoryview(content)[BODY:]) == self.header.body_crc
-        crc, buffer = 0, np.empty(min(4 * self.file.piece, self.file.size), np.uint8)
+        crc, buffer = 0, np.empty(min(4 * self.file.read_size, self.file.size), np.uint8)
         for offset in range(BODY, self.file.size, len(buffer)):
             piece = buffer[: self.file.size - offset]
             self.file.read_into(piece, offset)

@@ -30,7 +30,7 @@ def find(shard: Source, size: int) -> LocalFile | None:
     return None
 
 
-def check_room(shard: Source, size: int, tenant: quota.Tenant) -> None:
+def check_disk_space(shard: Source, size: int, tenant: quota.Tenant) -> None:
     """Raise if the disk cannot hold `size` bytes of copies, or the quota if that is less."""
     folder = cache.writable_entry(shard.identity)
     limit = quota.max_bytes()

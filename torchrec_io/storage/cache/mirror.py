@@ -52,7 +52,7 @@ class Mirror:
         self._size, self._group = size, group
         self._has_existed = self._is_lost = False
 
-    def recall(self, out: Array, offset: int) -> bool:
+    def read_cached(self, out: Array, offset: int) -> bool:
         """Fill `out` from the cache. Returns whether every page was present and passed its CRC."""
         try:
             with open(self.path, "rb", buffering=0) as file:

@@ -44,11 +44,11 @@ class Selection(NamedTuple):
         shards = resolve(files, storage_options)
         return cls(shards, [Span(number) for number in range(len(shards))])
 
-    def bounded(self, counts: list[int]) -> list[tuple[int, int, int]]:
+    def closed_spans(self, counts: list[int]) -> list[tuple[int, int, int]]:
         """Return the spans, with each open `stop` replaced by its shard's record count."""
         return [(n, start, counts[n] if stop is None else stop) for n, start, stop in self.spans]
 
-    def miscount(self, shard: int, found: int | str) -> CorruptRecordError:
+    def count_error(self, shard: int, found: int | str) -> CorruptRecordError:
         """Return the error for a shard whose record count differs from TFDS's metadata."""
         assert self.counts is not None
         return CorruptRecordError(

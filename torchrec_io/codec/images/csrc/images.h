@@ -13,7 +13,7 @@
 
 enum { MAX_SIDE = 65535 }; /* Of an image, before and after. No product of sizes can overflow. */
 
-/* These mirror plan.py. */
+/* These mirror table.py. */
 enum { NEAREST, BILINEAR, BICUBIC, LANCZOS };
 enum { FOR_PILLOW, FOR_LIBJPEG, DONE, DAMAGED };
 typedef struct {

@@ -11,7 +11,7 @@ from ....storage.progress import Report
 from ....storage.threads import in_threads
 from ...spans import gathered
 from .. import format as index_format
-from ..checks import describes, ends_suffice
+from ..checks import fingerprint_suffices, is_valid_for
 from ..find import Indexer
 from ..format import BODY, Index
 from .build import build
@@ -37,8 +37,8 @@ class StepIndexer(Indexer):
     def _scan(self, shard: Source, report: Report) -> bytes:
         return build(shard, self._limit, self._allow_damage, report)
 
-    def _describes(self, index: Index, shard: Source) -> bool:
-        if not describes(index, shard):
+    def _is_valid_for(self, index: Index, shard: Source) -> bool:
+        if not is_valid_for(index, shard):
             return False
         return self._belongs_in_cache(index, shard) or _has_same_payloads(index, shard)
 
@@ -56,7 +56,7 @@ class StepIndexer(Indexer):
 
 def _has_same_payloads(index: Index, shard: Source) -> bool:
     """Whether each record of the shard has the payload CRC that the index has stored."""
-    if ends_suffice(index, shard):
+    if fingerprint_suffices(index, shard):
         return True
     assert isinstance(index, StepIndex)
     places = index.offsets(1, index.header.records) - FOOTER

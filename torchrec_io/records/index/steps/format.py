@@ -56,7 +56,7 @@ class StepIndex(Index):
     def heap_at(self) -> int:
         return self.episodes_at + PIECE.itemsize * self.header.records
 
-    def has_its_size(self) -> bool:
+    def has_expected_size(self) -> bool:
         return self.file.size >= self.heap_at
 
     def footers(self) -> Array:

@@ -91,7 +91,7 @@ class StepReader:
         found = list(zip(shards, indexer.ensure(), strict=True))
         remote = any(shard.location.is_remote for shard in shards)
         stamps, places = [], []
-        for index in each_file(lambda pair: indexer.localise(*pair), found, remote):
+        for index in each_file(lambda pair: indexer.ensure_local(*pair), found, remote):
             assert isinstance(index, StepIndex) and isinstance(index.file, LocalFile)
             # Another rank may write the same index again, so its time is not compared.
             stamps.append((index.file.location.path, index.file.size, -1))
