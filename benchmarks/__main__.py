@@ -4,6 +4,6 @@ import subprocess
 import sys
 
 if __name__ == "__main__":
-    steps = ["speed", "profiles", "disks", "scale", "writing", "cache", "images", "robots"]
+    steps = ["speed", "wide", "profiles", "disks", "scale", "writing", "cache", "images", "robots"]
     for step in [*steps, "report"]:
         subprocess.run([sys.executable, "-m", f"benchmarks.{step}"], check=True)

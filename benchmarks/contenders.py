@@ -198,7 +198,7 @@ class Contender:
 
 
 _SIMPLE = frozenset({"fixed", "raw"})
-LIMIT = "read and CRC alone"
+LIMIT, DEVICE = "read and CRC alone", "Loader, shuffled, to a device"
 CONTENDERS = {
     "tf.data": Contender(partial(tf_data, parallel_reads=None), "tensorflow", True),
     "tf.data, parallel reads": Contender(partial(tf_data, parallel_reads=4), "tensorflow", True),
@@ -208,6 +208,8 @@ CONTENDERS = {
     # Random access reads an inflated copy, which would not be the same work.
     "Loader": Contender(loader, reads_gzip=False),
     "Loader, shuffled": Contender(partial(loader, shuffle=True), reads_gzip=False),
+    # "meta" does all that a transfer to a GPU does on the host, and copies nothing.
+    DEVICE: Contender(partial(loader, shuffle=True, device="meta"), reads_gzip=False),
     "DataLoader, shuffled": Contender(partial(dataloader, workers=0), reads_gzip=False),
     "DataLoader, shuffled, 2 workers": Contender(partial(dataloader, workers=2), reads_gzip=False),
     "Loader, stream": Contender(loader_on_stream),

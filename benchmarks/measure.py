@@ -33,6 +33,14 @@ def megabytes(field: str, pid: int | str = "self") -> float:
     return int(re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)[0]) * 1024 / 1e6
 
 
+def own_megabytes(pid: int | str = "self") -> float:
+    """Return a process's private and shared-memory pages. Mapped files belong to the page cache."""
+    text = Path(f"/proc/{pid}/status").read_text()
+    return (
+        sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+)", text, re.MULTILINE))) * 1024 / 1e6
+    )
+
+
 def workers_megabytes() -> list[float]:
     """Return the private memory of each child process."""
     return [megabytes("Private_Dirty", each.pid or 0) for each in multiprocessing.active_children()]

@@ -89,7 +89,7 @@ def epochs(folder: Path) -> dict[str, Any]:
             for _ in loader:
                 pass
             workers = sum(measure.workers_megabytes())
-            results[name].append(round(measure.megabytes("VmRSS") + workers))
+            results[name].append(round(measure.own_megabytes() + workers))
     return results
 
 

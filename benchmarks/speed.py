@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from . import measure
-from .contenders import CONTENDERS, CORES, LIMIT
-from .workloads import WORKLOADS, Workload, prepare
+from .contenders import CONTENDERS, CORES, DEVICE, LIMIT
+from .workloads import PLAIN, WORKLOADS, Workload, prepare
 
 MEGABYTES = 400
 BUSY_STEP = 0.002
@@ -69,9 +69,9 @@ def rate(batches: Iterable[Any], seconds: float, step: float) -> float:
     while time.perf_counter() - start < seconds:
         for batch in batches:
             dense = (value for value in batch.values() if not is_ragged(value))
-            touched = as_numpy(next(dense))
-            touched.flat[-1]
-            count += len(touched)
+            if not getattr(touched := next(dense), "is_meta", False):
+                (touched := as_numpy(touched)).flat[-1]
+            count += touched.shape[0]
             now = time.perf_counter()
             while time.perf_counter() < now + step:  # It holds the GIL, as the worst step would.
                 pass
@@ -87,19 +87,18 @@ def serve(pipe: Connection, contender_name: str, workload_name: str) -> None:
     warnings.simplefilter("ignore")
     multiprocessing.set_start_method("fork", force=True)
     importlib.import_module(contender.base)
-    bare, batches = measure.megabytes("VmRSS"), []
+    bare, batches = measure.own_megabytes(), []
     while request := pipe.recv():
         command, *arguments = request
         if command == "check":
             pipe.send(summarise(workload, contender.make(workload, *arguments)))
-            Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
         elif command == "open":
             batches = contender.make(workload, *arguments)
             pipe.send(None)
         elif command == "time":
             pipe.send(rate(batches, *arguments))
         else:
-            pipe.send(measure.megabytes("VmHWM") - bare + sum(measure.workers_megabytes()))
+            pipe.send(sum(measure.workers_megabytes()) - bare)
 
 
 class Process:
@@ -112,6 +111,15 @@ class Process:
     def ask(self, *request: Any) -> Any:
         self._pipe.send(request)
         return self._pipe.recv()
+
+    def peak_megabytes(self, seconds: float) -> float:
+        """Watch the memory during one more run. The kernel's own peak would count mapped shards."""
+        self._pipe.send(("time", seconds, 0))
+        peak = 0.0
+        while not self._pipe.poll(0.002):
+            peak = max(peak, measure.own_megabytes(self._process.pid))
+        self._pipe.recv()
+        return peak + self.ask("memory")
 
     def close(self) -> None:
         if self._process.is_alive():
@@ -128,6 +136,8 @@ def agree(one: list[Any], other: list[Any]) -> bool:
 def run(name: str, contenders: list[str], runs: int, seconds: float) -> dict[str, Any]:
     sample, files = prepare(name, measure.DATA, 1), prepare(name, measure.DATA, MEGABYTES)
     contenders = [each for each in contenders if CONTENDERS[each].reads(WORKLOADS[name])]
+    if name not in PLAIN:
+        contenders = [each for each in contenders if each != DEVICE]
     if name == "JPEG":  # Batches under way at the cut-off go uncounted, and these take long.
         seconds *= 3
     results: dict[str, Any] = {each: {"runs": []} for each in contenders}
@@ -137,7 +147,7 @@ def run(name: str, contenders: list[str], runs: int, seconds: float) -> dict[str
             stack.callback(process.close)
         expected = None
         for each, process in processes.items():
-            if each != LIMIT:
+            if each not in (LIMIT, DEVICE):  # These two give no values.
                 found = process.ask("check", sample)
                 if not agree(expected := expected or found, found):
                     raise AssertionError(f"{each} reads other values from {name}")
@@ -149,7 +159,7 @@ def run(name: str, contenders: list[str], runs: int, seconds: float) -> dict[str
                 measure.settle()
                 results[each]["runs"].append(round(process.ask("time", seconds, 0), 1))
         for each, process in processes.items():
-            results[each]["peak_mb"] = round(process.ask("memory"))
+            results[each]["peak_mb"] = round(process.peak_megabytes(seconds))
         for _ in range(runs if name in BUSY_WORKLOADS else 0):
             for each in [each for each in BUSY_CONTENDERS if each in processes]:
                 measure.settle()

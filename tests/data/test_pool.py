@@ -16,8 +16,9 @@ import torchrec_io as tio
 from tests.data.images import FEATURES, write_images
 from tests.storage.servers import serve
 from tests.support import ID, ids, numbered, python
+from torchrec_io.data.transfer import gpu
 from torchrec_io.features.decoder import SpecDecoder
-from torchrec_io.storage import compression
+from torchrec_io.storage import compression, threads
 from torchrec_io.storage.remote import RemoteFile
 
 
@@ -228,3 +229,82 @@ def test_remote_shards_are_first_read_several_at_once(tmp_path, monkeypatch, kin
     with serve(tmp_path) as server:
         data = kind([f"{server.url}/data/part-{n:05d}" for n in range(8)], ID)
         assert ids(DataLoader(data, 4)) == list(range(24))
+
+
+def fail(*_):
+    raise RuntimeError("pretended")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("step", ["start", "setup"])
+def test_an_error_in_starting_a_thread_reaches_the_loop(paths, monkeypatch, step, workers):
+    start = threading.Thread.start
+    if step == "start":
+        ours = lambda thread: fail() if thread.name == "torchrec_io" else start(thread)  # noqa: E731
+        monkeypatch.setattr(threading.Thread, "start", ours)
+    else:
+        monkeypatch.setattr(gpu, "thread_setup", lambda device: fail)
+    with pytest.raises(RuntimeError, match="pretended"):
+        list(tio.Loader(tio.TFRecordDataset(paths, ID), 4, device="meta", num_workers=workers))
+
+
+@pytest.mark.parametrize(
+    ("device", "current", "expected"),
+    [("cuda:3", 0, [3]), ("cuda:0", 2, [0]), (None, 2, [2]), (None, 0, []), ("meta", 0, [])],
+)
+def test_threads_choose_the_loaders_gpu_and_touch_no_other(monkeypatch, device, current, expected):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    gpu.thread_setup(device and torch.device(device))()
+    assert chosen == expected
+
+
+def test_a_loop_never_replaces_the_handler_of_ctrl_c(paths, monkeypatch):
+    monkeypatch.setattr(signal, "signal", fail)
+    assert ids(islice(tio.Loader(tio.TFRecordDataset(paths, ID), 4, threads=2), 1)) == [0, 1, 2, 3]
+
+
+def test_leaving_a_loop_stops_its_filter(tmp_path):
+    calls, has_left = [], threading.Event()
+
+    def rare(sample):
+        if sample["id"] >= 100:
+            calls.append(has_left.wait(20))
+        return sample["id"] < 24
+
+    stream = tio.TFRecordStream(numbered(tmp_path, [2000]), ID, filter=rare)
+    before = set(threading.enumerate())
+    batches = iter(tio.Loader(stream, 8, threads=3))
+    assert ids([next(batches)]) == list(range(8))  # It did not wait for the rest to be filtered.
+    ours = set(threading.enumerate()) - before
+    batches.close()
+    has_left.set()
+    for thread in ours:
+        thread.join(20)
+    assert len(calls) <= 3 and all(calls)
+
+
+@pytest.mark.parametrize("kind", [tio.TFRecordDataset, tio.TFRecordStream])
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_loop_that_ends_stops_its_retries(tmp_path, monkeypatch, ctrl_c, kind, count):
+    pytest.importorskip("aiohttp")
+    tio.build_index(numbered(tmp_path / "data", [4000] * 2))
+    began, waiting, pause = iter([True]), set(), threads.pause
+
+    def retry_for_long(*_):
+        waiting.add(threading.current_thread())
+        if next(began, False):
+            threading.Timer(0.2, ctrl_c).start()
+        pause(60)
+
+    with serve(tmp_path) as server:
+        data = kind([f"{server.url}/data/part-{n:05d}" for n in range(2)], ID)
+        assert len(ids(tio.Loader(data, 500))) == 8000
+        monkeypatch.setattr(RemoteFile, "read_into", retry_for_long)
+        with pytest.raises(KeyboardInterrupt):
+            list(tio.Loader(data, 500, threads=count))
+    for thread in waiting - {threading.current_thread()}:
+        thread.join(20)
+        assert not thread.is_alive()

@@ -394,3 +394,11 @@ def test_a_sample_that_is_kept_does_not_keep_its_block(tmp_path, monkeypatch, ke
     finally:
         tracemalloc.stop()
     assert len(kept) == 20
+
+
+def test_a_thousand_streams_need_few_open_files_and_keep_their_own_epochs(paths, few_files):
+    streams = [tio.TFRecordStream(paths[2], ID, shuffle=True) for _ in range(1000)]
+    for number, stream in enumerate(streams[:3]):
+        stream.set_epoch(number % 2)
+    assert ids(streams[0]) == ids(streams[2]) != ids(streams[1])
+    assert len(pickle.dumps(streams[0])) < 20_000

@@ -160,11 +160,11 @@ def open_reader(path, **options):
 
 def read_all(path, **options):
     reader = open_reader(path, **options)
-    records = reader.locate(np.arange(len(reader)))
+    records = reader.locate(np.arange(len(reader))[::-1])  # Out of order, so they are gathered.
     SpecDecoder({"x": tio.VarLen(bytes)}).decode(
         records, np.empty, lambda: np.zeros(len(records), np.uint64)
     )
-    return [records.payload(i) for i in range(len(records))]
+    return [records.payload(i) for i in reversed(range(len(records)))]
 
 
 def some_payloads():
@@ -227,6 +227,8 @@ TARGETS = {
         {"b": tio.VarLen(tio.Hash(2**63 - 1))},
         {"b": tio.VarLen(str), "ids": tio.VarLen(tio.Hash(1000), key="b")},
         {"name": tio.Hash(7, default=-1)},
+        {"i": tio.Fixed("int64"), "name": tio.VarLen(bytes)},
+        {"f": tio.Fixed("float32", (2,)), "b": tio.Raw("uint8", (2,))},
         {"a longer name": tio.VarLen(tio.Raw("uint8", pad=1))},
         {"i": tio.Fixed("int32", default=0), "b": tio.Raw("bool", ("i", -1), default=0, pad=0)},
     ),

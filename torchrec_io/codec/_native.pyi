@@ -76,7 +76,7 @@ def parse(
 
     `source` is `data, starts, ends`; or `read`'s first five arguments.
     `counts` is int32 `[records, keys]`. Each key has an output for its values, then one for their
-    spans if they are unhashed bytes, then one for its steps if it is a feature list.
+    spans if they are unhashed bytes of no fixed size, then one for a feature list's steps.
 
     Returns how many bytes each output needed, whether each key's counts differ, and whether the
     records hold other keys. Unless every output had room, their contents mean nothing.

@@ -50,6 +50,11 @@ class Key(NamedTuple):
     """If all of the key's bytes values begin with this, an engine may leave it out."""
     buckets: int = 0
     """Unless 0, an engine may give what `hash_buckets` would, instead of the bytes values."""
+    form: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+    """The dtype and shape that each record's values are, byte for byte, once any prefix is off.
+
+    If they all are, an engine may give a finished `[records, *shape]` array instead of a `Column`.
+    """
 
 
 class Rule(NamedTuple):
@@ -144,7 +149,8 @@ class Column:
 
 
 class Parsed(NamedTuple):
-    columns: list[Column]
+    columns: list[Any]
+    """For each key a `Column` or, if it has a `form`, perhaps an array."""
     has_others: bool
     """Whether some record holds a key that the query did not ask for."""
 

@@ -1,5 +1,6 @@
 """The native engine: allocates outputs for the C extension, and hands it whole batches."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from .interface import (
     FileTable,
     InFiles,
     InMemory,
+    Key,
     Kind,
     Parsed,
     Query,
@@ -94,33 +96,41 @@ def strings(data: Array, spans: Array, is_text: bool) -> list[Any]:
 def try_parse(
     records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
 ) -> Parsed | None:
-    program = query.memo = query.memo or ParseProgram(query, strips=True)
-    parsed = program.run(records, level, allocate)
-    if parsed is None and program.has_prefixes:  # Perhaps this file's values begin another way.
-        program = ParseProgram(query, strips=False)
+    program = query.memo = query.memo or ParseProgram(query.keys, query.sequence)
+    if parsed := program.run(records, level, allocate):
+        return parsed
+    # Perhaps these records' values begin another way, or have other sizes.
+    general = tuple(key._replace(prefix=b"", form=None) for key in query.keys)
+    if general != program.keys:
+        program = ParseProgram(general, query.sequence)
         if parsed := program.run(records, level, allocate):
             query.memo = program
     return parsed
 
 
 class ParseProgram:
-    """A query, in the form that the extension takes."""
+    """A query, in the form that the extension takes.
 
-    def __init__(self, query: Query, strips: bool) -> None:
-        self._keys, self._sequence = query.keys, query.sequence
-        self.has_prefixes = strips and any(key.prefix for key in query.keys)
+    Keys with a `form` are parsed first, straight into their finished arrays. How much room the
+    other keys' outputs need has to be guessed.
+    """
+
+    def __init__(self, keys: tuple[Key, ...], sequence: bool) -> None:
+        self.keys, self._sequence = keys, sequence
+        self._forms = [key.form for key in keys if key.form]
+        self._others = {position: key for position, key in enumerate(keys) if not key.form}
         text, rows = bytearray(), []
-        self._dtypes: list[np.dtype[Any]] = []  # One for each output.
-        for name, kind, is_list, prefix, buckets in query.keys:
-            prefix_size = len(prefix) if strips else 0
-            rows.append((len(text), len(name.encode()), prefix_size, kind, is_list, buckets))
+        self._dtypes: list[np.dtype[Any]] = []  # One for each output of the other keys.
+        for name, kind, is_list, prefix, buckets, form in sorted(keys, key=lambda k: not k.form):
+            row_bytes = form[0].itemsize * math.prod(form[1]) if form else 0
+            sizes = len(name.encode()), len(prefix)
+            rows.append((len(text), *sizes, kind, is_list, buckets, min(row_bytes, 2**62)))
             text += name.encode() + prefix
-            self._dtypes.append(_INT64 if buckets else _DTYPES[kind])
-            if kind is Kind.BYTES and not buckets:
-                self._dtypes.append(_INT64)
-            if is_list:
-                self._dtypes.append(_INT64)
+            if not form:
+                self._dtypes.append(_INT64 if buckets else _DTYPES[kind])
+                self._dtypes += [_INT64] * ((kind is Kind.BYTES and not buckets) + is_list)
         self._text, self._table = bytes(text), np.array(rows, np.int64)
+        self._row_bytes = [row[-1] for row in rows[: len(self._forms)]]
         self._forecast = Forecast(len(self._dtypes))
 
     def run(self, records: InMemory | InFiles, level: Check, allocate: Allocate) -> Parsed | None:
@@ -129,41 +139,54 @@ class ParseProgram:
             source, sizes = (records.table.paths, records.table.stamps, *records[1:]), records.sizes
         else:
             sizes = records.ends - records.starts
-        counts = np.empty((len(sizes), len(self._keys)), np.int32)
+        count, small, finished = len(sizes), memory.SMALL, len(self._forms)
+        if count and sum(self._row_bytes) > 8 * sizes.item(0):
+            return None  # No record can fill that, so it is not worth allocating.
+        arrays = [  # No allocator has anything better than NumPy for a small array.
+            (np.empty if count * size < small else allocate)((count, *shape), dtype)
+            for size, (dtype, shape) in zip(self._row_bytes, self._forms, strict=True)
+        ]
+        counts = np.empty((count, len(self.keys)), np.int32)
+        parse = partial(_native.parse, self._text, self._table, counts)
+        if not self._others:
+            result = parse(arrays, self._sequence, level, *source)
+            return result and Parsed(arrays, result[2])
         room = self._forecast.room(sizes)
         for _ in range(2):
-            outputs = [  # No allocator has anything better for a small array.
-                (np.empty if size < memory.SMALL else allocate)((size // dtype.itemsize,), dtype)
-                for size, dtype in zip(room, self._dtypes, strict=True)
-            ]
-            result = _native.parse(
-                self._text, self._table, counts, outputs, self._sequence, level, *source
-            )
-            if result is None:
+            pairs = zip(room, self._dtypes, strict=True)
+            outputs = [allocate((size // dtype.itemsize,), dtype) for size, dtype in pairs]
+            if (result := parse(arrays + outputs, self._sequence, level, *source)) is None:
                 return None
-            used, varies, has_others = result
+            used, varies, has_others = result[0][finished:], result[1][finished:], result[2]
             if used == room or all(map(int.__le__, used, room)):
                 self._forecast.learn(sizes, used)
                 if used != room:
                     outputs = list(map(_trimmed, outputs, used))
-                return Parsed(self._columns(outputs, counts, varies), has_others)
+                columns = self._columns(arrays, outputs, counts[:, finished:], varies)
+                return Parsed(columns, has_others)
             room, outputs = used, []
         return None  # The file changed between the two reads.
 
-    def _columns(self, outputs: list[Array], counts: Array, varies: list[bool]) -> list[Column]:
-        columns, take = [], iter(outputs).__next__
+    def _columns(
+        self, arrays: list[Array], outputs: list[Array], counts: Array, varies: list[bool]
+    ) -> list[Any]:
+        """Return the finished arrays, with a column for each other key in its place among them."""
+        columns: list[Any] = list(arrays)
+        take = iter(outputs).__next__
         firsts = counts[0].tolist() if len(counts) else [None] * len(varies)
-        for key, rows, first, differs in zip(self._keys, counts.T, firsts, varies, strict=True):
+        for (position, key), rows, first, differs in zip(
+            self._others.items(), counts.T, firsts, varies, strict=True
+        ):
             column = Column(take(), NO_DATA, rows, None if differs else first)
             if key.buckets:
                 column.is_hashed = True
             elif key.kind is Kind.BYTES:
                 column.data, column.values = column.values, take().reshape(-1, 2)
-                column.is_stripped = self.has_prefixes and bool(key.prefix)
+                column.is_stripped = bool(key.prefix)
             if key.is_list:
                 column.steps, column.counts = rows, take()
                 column.width = common_count(column.counts)
-            columns.append(column)
+            columns.insert(position, column)
         return columns
 
 

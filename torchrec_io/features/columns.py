@@ -1,8 +1,9 @@
 """Decoded samples as columns: one value for each field, which holds all the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,14 +41,14 @@ class Columns:
     @staticmethod
     def join(parts: "Sequence[Columns]", picks: Picks, allocate: Allocate) -> "Columns":
         """Return a copy of the picked rows of parts that have one schema."""
-        values = join_values([part.values for part in parts], picks, allocate)
+        values = _join_values([part.values for part in parts], picks, allocate)
         return Columns(parts[0].schema, values, _Joined([part.origin for part in parts], picks))
 
     def take(self, rows: Array) -> "Columns":
         """Return a copy of some rows of decoded records, which keeps no other row in memory."""
         assert isinstance(self.origin, Records)
         records = self.origin[rows]
-        values = join_values([self.values], Picks(np.zeros_like(rows), rows), memory.empty)
+        values = _join_values([self.values], Picks(np.zeros_like(rows), rows), memory.empty)
         return Columns(self.schema, values, records.compacted() if records.buffers else records)
 
     def record(self, row: int) -> Records:
@@ -58,70 +59,70 @@ class Columns:
         return origin[row : row + 1]
 
 
-def join_values(
-    parts: Sequence[Sequence[Values]], picks: Picks, allocate: Allocate
-) -> list[Values]:
+def _join_values(parts: list[list[Values]], picks: Picks, allocate: Allocate) -> list[Values]:
     """Copy the picked rows of each column. `parts` has each part's columns."""
-    joined: list[Values] = []
-    ragged: dict[int, Sequence[Flat]] = {}
-    count, row_ends = len(picks.rows), picks.rows + 1
-    for column in zip(*parts, strict=True):
-        if _are_alike(column):
-            joined.append(_collect(column, picks.parts, picks.rows, row_ends, count, allocate))
-        elif _are_alike([part.values if type(part) is Flat else None for part in column]):
-            ragged[len(joined)] = column
-            joined.append([])  # Filled in below.
+    collect = partial(_collect, codec.active().collect, allocate, picks.parts)
+    columns: list[Sequence[Any]] = list(zip(*parts, strict=True))
+    row_ends = picks.rows + 1
+    ragged = [i for i, column in enumerate(columns) if set(map(type, column)) == {Flat}]
+    spans = dict(zip(ragged, _ragged_spans([columns[i] for i in ragged], picks), strict=True))
+    joined: list[Any] = []
+    for i, column in enumerate(columns):
+        if i in spans:
+            starts, ends, offsets = spans[i]
+            values = collect([flat.values for flat in column], starts, ends, offsets.item(-1))
+            joined.append(None if values is None else Flat(values, offsets))
         else:
+            joined.append(collect(list(column), picks.rows, row_ends, len(row_ends)))
+        if joined[-1] is None:
             pairs = zip(picks.parts.tolist(), picks.rows.tolist(), strict=True)
-            joined.append([row_of(column[part], row) for part, row in pairs])
-    if ragged:
-        for position, flat in zip(
-            ragged, _join_ragged([*ragged.values()], picks, allocate), strict=True
-        ):
-            joined[position] = flat
+            joined[-1] = [row_of(column[part], row) for part, row in pairs]
     return joined
 
 
-def _are_alike(arrays: Sequence[object]) -> bool:
-    """Whether these are all arrays, with rows of one dtype and shape."""
-    forms = {(a.dtype, a.shape[1:]) if type(a) is np.ndarray else None for a in arrays}
-    return len(forms) == 1 and None not in forms
+def _ragged_spans(columns: list[Sequence[Flat]], picks: Picks) -> Iterable[tuple[Array, ...]]:
+    """For each ragged column, return where the picked rows start and end, and their new offsets.
 
-
-def _join_ragged(columns: list[Sequence[Flat]], picks: Picks, allocate: Allocate) -> list[Flat]:
-    """Join many ragged columns. Their offsets are worked out together, in a few NumPy calls."""
+    A batch may have hundreds of such columns, so all are worked out together.
+    """
+    if not columns:
+        return []
     by_part = [np.array([flat.offsets for flat in part]) for part in zip(*columns, strict=True)]
     firsts = np.cumsum([0, *(offsets.shape[1] for offsets in by_part)])
     stored, places = np.concatenate(by_part, axis=1), firsts[picks.parts] + picks.rows
     starts, ends = stored.take(places, axis=1), stored.take(places + 1, axis=1)  # [columns, rows]
     offsets = np.zeros((len(columns), len(places) + 1), np.int64)
     np.cumsum(ends - starts, axis=1, out=offsets[:, 1:])
-    joined = []
-    for i, total in enumerate(offsets[:, -1].tolist()):
-        values = [flat.values for flat in columns[i]]
-        joined.append(
-            Flat(_collect(values, picks.parts, starts[i], ends[i], total, allocate), offsets[i])
-        )
-    return joined
+    return zip(starts, ends, offsets, strict=True)
 
 
 def _collect(
-    arrays: Sequence[Array],
+    copy: Callable[..., None],
+    allocate: Allocate,
     parts: Array,
+    arrays: list[Any],
     starts: Array,
     ends: Array,
     total: int,
-    allocate: Allocate,
-) -> Array:
-    """Return rows `starts[i]:ends[i]` of each `arrays[parts[i]]`, in the first's memory format."""
-    axes = None
-    if not all([array.flags.c_contiguous for array in arrays]):  # noqa: C419
-        axes = [0, *(axis for axis in memory_order(arrays[0]) if axis)]
+) -> Array | None:
+    """Return rows `starts[i]:ends[i]` of each `arrays[parts[i]]`, in the first's memory format.
+
+    Returns None unless all are arrays whose rows have one dtype and shape.
+    """
+    first, axes = arrays[0], None
+    for array in arrays:
+        if type(array) is not np.ndarray or array.dtype != first.dtype:
+            return None
+        if array.shape[1:] != first.shape[1:]:
+            return None
+        if not array.flags.c_contiguous:
+            axes = [0, *(axis for axis in memory_order(first) if axis)]
+    if axes:
         arrays = [np.ascontiguousarray(array.transpose(axes)) for array in arrays]
-    out = allocate((total, *arrays[0].shape[1:]), arrays[0].dtype)
+    out = allocate((total, *arrays[0].shape[1:]), first.dtype)
     if out.size:
-        codec.active().collect(list(arrays), parts, starts, ends, out, out.nbytes // total)
-    return out if axes is None else out.transpose(np.argsort(axes))
+        copy(arrays, parts, starts, ends, out, out.nbytes // total)
+    return out.transpose(np.argsort(axes)) if axes else out
 
 
 def memory_order(array: Array) -> list[int]:

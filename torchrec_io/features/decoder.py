@@ -1,22 +1,25 @@
 """From records to each feature's values."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Protocol
 
+import numpy as np
+
 from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
 from ..records.records import Records
-from . import explain
+from . import dtypes, explain
 from .columns import Columns
 from .fields import Field, Schema, flatten, is_optional
 from .fixed import Fixed
 from .lists import STORED_DTYPES
 from .origin import Origin, places
+from .raw import Raw
 from .seeds import Seeds
 from .spec import Context, Features, Spec, first_filled
 from .spelling import SpellingCheck
+from .tensor import SerializedTensor
 from .values import Misfit, Values
 
 
@@ -44,7 +47,7 @@ class SpecDecoder:
         keys: dict[tuple[str, bool], Key] = {}
         for key in self._keys():
             if (other := keys.setdefault((key.name, key.is_list), key)) != key:
-                keys[key.name, key.is_list] = other._replace(prefix=b"", buckets=0)
+                keys[key.name, key.is_list] = other._replace(prefix=b"", buckets=0, form=None)
             if other.kind != key.kind:
                 raise ValueError(
                     f'Feature "{key.name}" is read both as {other.kind!s} and as {key.kind!s}.'
@@ -53,9 +56,9 @@ class SpecDecoder:
         self._positions = {name: position for position, name in enumerate(keys)}
         # Each field's column, and whether another field has it too.
         positions = [self._position(field) for field in self.fields]
+        self._is_one_to_one = positions == list(range(len(keys)))
         uses = Counter(positions)
         self._sources = [(position, uses[position] > 1) for position in positions]
-        self._plain_shapes = [_plain_shape(field.spec) for field in self.fields]
         pairs = zip(positions, self.fields, strict=True)
         optional = {at: field for at, field in pairs if at is not None and is_optional(field)}
         self._spelling = SpellingCheck(optional, keys) if optional and not as_stored else None
@@ -68,7 +71,9 @@ class SpecDecoder:
     def _keys(self) -> Iterable[Key]:
         for field in self._stored:
             spec = field.spec
-            yield Key(field.key, spec._kind, spec._is_list, spec._prefix, spec._buckets)
+            yield Key(
+                field.key, spec._kind, spec._is_list, spec._prefix, spec._buckets, _form(spec)
+            )
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
     def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
@@ -80,6 +85,8 @@ class SpecDecoder:
             spelling.look(records, parsed.columns)
             if spelling.is_over:
                 self._spelling = None
+        if self._is_one_to_one and set(map(type, parsed.columns)) == {np.ndarray}:
+            return Columns(self.schema, parsed.columns, records)  # The engine has finished them.
         return self.from_parsed(records, parsed.columns, allocate, seeds)
 
     def parse(self, records: Records, allocate: Allocate) -> Parsed:
@@ -89,7 +96,7 @@ class SpecDecoder:
         return records.parse(self._query, allocate)
 
     def from_parsed(
-        self, records: Records, columns: list[Column], allocate: Allocate, seeds: Seeds
+        self, records: Records, columns: list[Any], allocate: Allocate, seeds: Seeds
     ) -> Columns:
         """Have each spec view its parsed column as samples."""
 
@@ -99,15 +106,13 @@ class SpecDecoder:
 
         context = Context(allocate, sibling, seeds)
         decoded: list[Values] = []
-        for field, (position, shared), (size, shape) in zip(
-            self.fields, self._sources, self._plain_shapes, strict=True
-        ):
+        for field, (position, shared) in zip(self.fields, self._sources, strict=True):
             column = places(records, allocate) if position is None else columns[position]
+            if type(column) is np.ndarray:
+                decoded.append(column.copy() if shared else column)
+                continue
             if shared:  # Editing one result in place must not change another.
                 column = replace(column, values=column.values.copy(), data=column.data.copy())
-            if column.width == size:  # Most fields need only this, and a batch may have hundreds.
-                decoded.append(column.values.reshape(shape))
-                continue
             try:
                 decoded.append(field.spec._decode(column, context))
             except Misfit as misfit:
@@ -115,11 +120,17 @@ class SpecDecoder:
         return Columns(self.schema, decoded, records)
 
 
-def _plain_shape(spec: Spec) -> tuple[int, tuple[int, ...]]:
-    """For numbers that are read as they are stored, return a row's count and the column's shape.
-
-    Any other spec gets a count that no row has.
-    """
-    if type(spec) is Fixed and spec._stacks and spec.dtype == STORED_DTYPES[spec._kind]:
-        return math.prod(spec.shape), (-1, *spec.shape)
-    return -1, ()
+def _form(spec: Spec) -> Any:
+    if (
+        type(spec) not in (Fixed, Raw, SerializedTensor)
+        or not spec._stacks
+        or spec.default is not None
+    ):
+        return None
+    if spec._shape is None or not all(spec._shape) or spec._dtype in (None, "bool"):
+        return None
+    if type(spec) is Fixed and spec.dtype != STORED_DTYPES[spec._kind]:
+        return None
+    if type(spec) is Raw and spec.byteorder != "little":
+        return None
+    return dtypes.DTYPES[spec._dtype], spec._shape

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import codec
 from ..codec.interface import NOT_OPEN, Array, FileTable
-from .records import Records
+from .records import NUMBER, SIZE, Records
 
 try:
     import fcntl
@@ -51,10 +51,11 @@ class OpenFiles(FileTable):
 
     def prepare(self, records: Records) -> None:
         """Map and open the files of records that are about to be read, where that saves time."""
-        if not (self._unmapped or self._wants_more) or len(records) < 2:
+        if not (self._unmapped or self._wants_more) or records.table.shape[1] < 2:
             return
-        (offset, next_offset), size = records.offsets[:2].tolist(), int(records.sizes[0])
-        if self._unmapped and size <= _MAX_GATHERED and next_offset not in (0, offset + size):
+        cell = records.table.item
+        is_in_order = cell(NUMBER, 1) in (0, cell(NUMBER, 0) + 1)  # Neighbours are one read anyway.
+        if self._unmapped and cell(SIZE, 0) <= _MAX_GATHERED and not is_in_order:
             self._map(records.files)
         if self._wants_more:
             self._keep_open(records.files)

@@ -96,7 +96,7 @@ class ShardFiles:
     def in_files(self, records: Records) -> tuple[InFiles, Check] | None:
         if self.table is None:
             return None
-        files, offsets, sizes = records.files, records.offsets, records.sizes
+        files, _, offsets, sizes = records.table[:4]
         if not self.has_mirrors:
             return InFiles(self.table, files, offsets, sizes), records.pending
         # Only a payload's checksum shows that a mirror has all of it.

@@ -46,6 +46,7 @@ typedef struct Column {
     const uint8_t *name, *prefix; /* Each bytes value must begin with `prefix`, which is cut off. */
     int64_t name_size, prefix_size, kind;
     uint64_t buckets; /* Unless 0, each bytes value becomes an int64: its fingerprint, modulo this. */
+    int64_t row_bytes; /* Unless 0, each record must add this much to `values`, in one string at most. */
     bool is_list;
     Sink values; /* int64s, floats, or the bytes of strings end to end. */
     Sink spans;  /* For each string, its start and end in `values`. */

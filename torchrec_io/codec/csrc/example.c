@@ -180,8 +180,10 @@ INLINE bool put_entries(Parser *p, Span entries, bool is_list) {
         }
         /* An entry that no key asks for is walked too, since protobuf refuses a malformed one. */
         Column *c = find_column(p, name, is_list);
-        int64_t count = is_list ? put_steps(c, value) : put_feature(c, value);
+        int64_t used = c->values.used, count = is_list ? put_steps(c, value) : put_feature(c, value);
         if (count < 0) return false;
+        if (c->row_bytes && (c->values.used - used != c->row_bytes || (c->kind == BYTES && count > 1)))
+            return false;
         if (c == &p->other) continue;
         if (c->last_record == p->records) return false; /* The key came twice. */
         c->last_record = p->records;

@@ -311,7 +311,9 @@ static PyObject *py_collect(PyObject *self, PyObject *args) {
         PyThreadState *thread = b[3].len > LONG_COPY ? PyEval_SaveThread() : NULL;
         for (int64_t i = 0; i < count; i++) {
             int64_t size = (ends[i] - starts[i]) * unit;
-            if (size) memcpy(out, (uint8_t *)views[owners[i]].buf + starts[i] * unit, size);
+            const uint8_t *in = size ? (uint8_t *)views[owners[i]].buf + starts[i] * unit : NULL;
+            if (size == 8) memcpy(out, in, 8); /* One move, and no call. */
+            else if (size) memcpy(out, in, size);
             out += size;
         }
         if (thread) PyEval_RestoreThread(thread);
@@ -322,7 +324,7 @@ static PyObject *py_collect(PyObject *self, PyObject *args) {
 }
 
 /* The name and then the prefix lie at `at` in a block of text. */
-typedef struct { int64_t at, name_size, prefix_size, kind, is_list, buckets; } Key;
+typedef struct { int64_t at, name_size, prefix_size, kind, is_list, buckets, row_bytes; } Key;
 
 /* What one call to parse holds. */
 typedef struct {
@@ -365,9 +367,9 @@ static bool start_job(Job *job, const Py_buffer *b, int64_t records, PyObject *o
         const uint8_t *name = (const uint8_t *)b[0].buf + key->at;
         *c = (Column){.name = name, .name_size = key->name_size, .kind = key->kind,
                       .prefix = name + key->name_size, .prefix_size = key->prefix_size,
-                      .is_list = key->is_list, .buckets = key->buckets};
+                      .is_list = key->is_list, .buckets = key->buckets, .row_bytes = key->row_bytes};
         if (!add_sink(job, &c->values, outputs, c->kind == INT64 ? 8 : 1) ||
-            (c->kind == BYTES && !c->buckets && !add_sink(job, &c->spans, outputs, 1)) ||
+            (c->kind == BYTES && !c->buckets && !c->row_bytes && !add_sink(job, &c->spans, outputs, 1)) ||
             (c->is_list && !add_sink(job, &c->steps, outputs, 1)))
             return false;
     }
@@ -377,6 +379,8 @@ static bool start_job(Job *job, const Py_buffer *b, int64_t records, PyObject *o
 
 static PyObject *report(const Job *job) {
     const Parser *p = &job->parser;
+    for (const Column *c = p->columns; c < p->columns + p->column_count; c++)
+        if (c->row_bytes && c->values.used != c->values.capacity) Py_RETURN_NONE; /* A record lacks it. */
     PyObject *used = PyList_New(job->sink_count), *varies = PyList_New(p->column_count);
     bool ok = used && varies;
     for (int64_t i = 0; ok && i < job->sink_count; i++) {

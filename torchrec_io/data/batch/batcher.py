@@ -12,7 +12,6 @@ from ...codec.interface import Allocate
 from ...features import explain
 from ...features.columns import Columns, Picks
 from ...features.fields import Path, Schema
-from ...features.fixed import Fixed
 from ...features.spec import Spec
 from ...features.values import Misfit, Values
 from ..compat.torch import collate_with, collate_without
@@ -53,17 +52,17 @@ def collate(samples: Samples, allocate: Allocate, given: Schema | None = None) -
 
 def _from_columns(columns: Columns, allocate: Allocate) -> Any:
     """Have each spec pad or stack its column, which most need not."""
+    schema = columns.schema
+    if schema.is_stacked and set(map(type, columns.values)) == {np.ndarray}:
+        return FlatBatch.of_columns(schema.nest(columns.values))
     batch: list[Values] = []
-    for field, values in zip(columns.schema.fields, columns.values, strict=True):
-        if type(values) is np.ndarray and type(field.spec) is Fixed:
-            batch.append(values)
-            continue
+    for field, values in zip(schema.fields, columns.values, strict=True):
         try:
             batch.append(field.spec._batch(values, allocate))
         except Misfit as misfit:
             record, misfit.row = columns.record(misfit.row), 0
             raise explain.misfit_error(record, field, misfit) from None
-    tree = columns.schema.nest(batch)
+    tree = schema.nest(batch)
     if type(tree) is list and not are_strings(tree):
         return workers.Collated(with_tensors(FlatBatch.of_columns(tree)))
     return FlatBatch.of_columns(tree)

@@ -189,13 +189,12 @@ class Loader:
             # Each item waits for the next, which shows whether it is the last. The next one's copy
             # to the device thus begins just before this one is yielded.
             items = defer_error(self._start(work, transfer, stack))
-            for item, following in pairwise(chain(items, [None])):
-                assert item is not None
-                worker, position, seeds, batch = raise_deferred(item)
-                batch = transfer.receive(batch) if transfer else with_tensors(batch)
+            for outcome, following in pairwise(chain(items, [None])):
+                item: Any = raise_deferred(outcome)
+                batch = transfer.receive(item.content) if transfer else with_tensors(item.content)
                 if work.defers_transform:
-                    batch = collate._destination.finish(batch, seeds)
-                advance(loop, self._feed.merge(loop.position, worker, position, workers))
+                    batch = collate._destination.finish(batch, item.seeds)
+                advance(loop, self._feed.merge(loop.position, item.worker, item.position, workers))
                 if following is None:
                     tracker.finish(loop)
                 yield batch
@@ -210,8 +209,8 @@ class Loader:
             items = work.in_workers(self._prefetch, stack)
             stack.callback(pool.close)
             if transfer:
-                jobs = (partial(_changed, transfer.stage, item) for item in items)
-                items = pool.map(jobs, 1) if pool.width else map(operator.call, jobs)
+                stage = partial(_changed, transfer.stage)
+                items = pool.map(stage, zip(items), 1) if pool.width else map(stage, items)
         else:
             is_default = self._threads is None
             pool = ThreadPool(
@@ -224,4 +223,5 @@ class Loader:
 
 
 def _changed(change: Callable[[Any], Any], item: Item) -> Item:
-    return Item(*item[:-1], change(item.content))
+    item.content = change(item.content)
+    return item

@@ -18,7 +18,7 @@ from . import forks
 _T = TypeVar("_T")
 _END = object()
 _CLOSE_SECONDS = 1
-_GIL_SECONDS = 5e-5
+_BUSY_SECONDS, _GIL_SECONDS = 1e-3, 5e-5
 
 
 class ThreadPool(Executor):
@@ -39,16 +39,20 @@ class ThreadPool(Executor):
         self._threads: list[threading.Thread] = []
         self._failure: BaseException | None = None
 
-    def map(self, jobs: Iterator[Callable[[], _T]], depth: int) -> Iterator[_T]:
-        """Start the threads, once, and yield each job's result, with up to `depth` under way."""
+    def map(self, run: Callable[..., _T], jobs: Iterator[Any], depth: int) -> Iterator[_T]:
+        """Start the threads, once, and yield each `run(*job)`, with up to `depth` under way."""
         for _ in range(depth):
             self._request()
         # `Thread.start` takes locks, so it is left to a thread that Ctrl-C does not reach.
-        _thread.start_new_thread(self._start_threads, (jobs,))
+        _thread.start_new_thread(self._start_threads, (partial(self._take_turn, run, jobs),))
+        yielded = time.perf_counter()
         while not self.stopped.is_set:
             if os.getpid() != self._pid:
                 raise RuntimeError("A fork has no copy of a running loop's threads. Start another.")
-            was_ready = not self._replies[0].empty()
+            # A busy loop lets go of the GIL often, but too briefly for a thread to wake and take
+            # it. The threads would then work only once the loop had run out of batches.
+            if time.perf_counter() - yielded > _BUSY_SECONDS and not self._replies[0].empty():
+                time.sleep(_GIL_SECONDS)
             result, error = self._replies[0].get()
             self._replies.popleft()
             if error is not None:
@@ -56,10 +60,7 @@ class ThreadPool(Executor):
             if result is _END:
                 break
             self._request()
-            # A busy loop lets go of the GIL often, but too briefly for a thread to wake and take
-            # it. The threads would then work only once the loop had run out of batches.
-            if was_ready:
-                time.sleep(_GIL_SECONDS)
+            yielded = time.perf_counter()
             yield result
             del result
         if self._failure is not None:
@@ -104,13 +105,13 @@ class ThreadPool(Executor):
         for reply in self._replies.copy():
             reply.put((_END, None))
 
-    def _start_threads(self, jobs: Iterator[Callable[[], Any]]) -> None:
+    def _start_threads(self, first_task: Callable[[], None]) -> None:
         try:
             while len(self._threads) < self.width and not self.stopped.is_set:
                 thread = threading.Thread(target=self._work, name="torchrec_io", daemon=True)
                 thread.start()
                 self._threads.append(thread)
-            self._tasks.put(partial(self._take_turn, jobs))
+            self._tasks.put(first_task)
         except BaseException as error:
             self._stop(error)
 
@@ -128,15 +129,15 @@ class ThreadPool(Executor):
             self._tasks.put(None)  # For the next thread.
             del forks.busy[threading.get_ident()]
 
-    def _take_turn(self, jobs: Iterator[Callable[[], Any]]) -> None:
+    def _take_turn(self, run: Callable[..., Any], jobs: Iterator[Any]) -> None:
         """Plan one job and run it. There is one turn, so no thread waits for another to plan."""
         reply = self._requests.get()
         with forks.busy[threading.get_ident()]:
             try:
                 job = None if self.stopped.is_set else next(jobs, None)
                 if job:
-                    self._tasks.put(partial(self._take_turn, jobs))
-                reply.put((job() if job else _END, None))
+                    self._tasks.put(partial(self._take_turn, run, jobs))
+                reply.put((run(*job) if job else _END, None))
             except BaseException as error:
                 reply.put((None, error))
             job = None

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from itertools import chain, starmap
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -32,13 +32,14 @@ from .threads import ThreadPool, keeping_interrupt
 _inherited: list[Any] = []  # A fork must not even finalise its parent's workers.
 
 
-class Item(NamedTuple):
+@dataclass(slots=True)
+class Item:
     """A batch, or a single sample, on its way to the loop."""
 
     worker: int
     position: Any
     """That worker's position after this item."""
-    seeds: Seeds | None
+    seeds: Any
     content: Any
 
 
@@ -69,24 +70,24 @@ class Work(IterableDataset[Any]):
         finish = transfer.stage if transfer else with_tensors
 
         def items(job: Job, positions: Sequence[Any]) -> Iterator[Item]:
-            for position, (seeds, content) in zip(positions, self._run(job, allocate), strict=True):
-                yield Item(0, position, seeds, finish(content))
+            for item in self._items(0, job, positions, allocate):
+                item.content = finish(item.content)
+                yield item
 
         def all_items(job: Job, positions: Sequence[Any]) -> list[Item | Exception]:
-            if not locks:
+            for lock in locks:
+                lock.acquire()
+            try:
                 return list(defer_error(items(job, positions)))
-            with ExitStack() as held:
+            finally:
                 for lock in locks:
-                    held.enter_context(lock)
-                return list(defer_error(items(job, positions)))
+                    lock.release()
 
         jobs = self._jobs(0, pool)
         if not pool.width:
-            return chain.from_iterable(items(*planned) for planned in jobs)
+            return chain.from_iterable(starmap(items, jobs))
         # The Loader holds one more item, to know whether a batch is the last.
-        results = pool.map(
-            (partial(all_items, *planned) for planned in jobs), pool.width + prefetch - 1
-        )
+        results = pool.map(all_items, jobs, pool.width + prefetch - 1)
         return map(raise_deferred, chain.from_iterable(results))
 
     def in_workers(self, prefetch: int, stack: ExitStack) -> Iterator[Item]:
@@ -117,31 +118,34 @@ class Work(IterableDataset[Any]):
         # A fork has the modes of the thread that it came from.
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             for job, positions in self._jobs(info.id, Executor()):
-                results = self._run(job, workers.allocator(), seeds_globals=True)
-                for position, (seeds, content) in zip(positions, results, strict=True):
-                    own = randomness.portable(seeds) if self.defers_transform else None
-                    yield workers.Handover(content, partial(Item, worker, as_tuples(position), own))
+                for item in self._items(worker, job, positions, workers.allocator()):
+                    seeds = randomness.portable(item.seeds) if self.defers_transform else None
+                    arrival = partial(Item, worker, as_tuples(item.position), seeds)
+                    yield workers.Handover(item.content, arrival)
 
     def _jobs(self, turn: int, executor: Executor) -> Iterator[tuple[Job, Sequence[Any]]]:
         worker, position = self.starts[turn]
         this = Pass(self.epoch, 0, worker, len(self.starts))
         yield from self.feed.plan(this, position, executor).jobs()
 
-    def _run(
-        self, job: Job, allocate: Allocate, seeds_globals: bool = False
-    ) -> Iterator[tuple[Seeds, Any]]:
-        """Do a job. Yield the seeds and the content of its batch, or of each single sample."""
-        if seeds_globals:
+    def _items(
+        self, worker: int, job: Job, positions: Sequence[Any], allocate: Allocate
+    ) -> Iterator[Item]:
+        """Do a job, and yield its batch or each of its single samples."""
+        if is_worker := get_worker_info() is not None:
             _seed_globals(job.seeds)
         if self.feed.batch_size:
-            yield job.seeds, self._collate(job.run(allocate), job.seeds, allocate)
+            batch = self._collate(job.run(allocate), job.seeds, allocate)
+            yield Item(worker, positions[0], job.seeds, batch)
             return
         samples = job.run(memory.empty)
-        for row in range(len(samples)):
+        for row, position in enumerate(positions):
             seeds = seeds_at(job.seeds, slice(row, row + 1))
-            if seeds_globals and len(samples) > 1:  # So it does not matter where a block begins.
+            if is_worker and len(positions) > 1:  # So that it does not matter where a block begins.
                 _seed_globals(seeds)
-            yield seeds, self._collate(as_sample(samples[row]), seeds, allocate)
+            yield Item(
+                worker, position, seeds, self._collate(as_sample(samples[row]), seeds, allocate)
+            )
 
     def _collate(self, content: Any, seeds: Seeds, allocate: Allocate) -> Any:
         """Do all that comes between the samples and the copy to a device."""
