@@ -1,4 +1,7 @@
-"""A TFDS folder: its version, its splits, and the records that a split names."""
+"""A TFDS folder: its version, its splits, and the records that a split names.
+
+A slice of a split, such as `train[:90%]`, has TFDS's syntax and rounding.
+"""
 
 import gzip
 import io
@@ -13,11 +16,12 @@ from ...errors import TFRecordError, printable
 from ...records.index.text import decode_text
 from ...storage.discovery.patterns import Selection, Span, open_all
 from ...storage.files import Location
-from . import slices
 
 _INFO = "dataset_info.json"
 _MAX_INFLATED_TEXT = 1 << 28
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
+_SLICE = re.compile(rf"([\w-]+)(?:\[\s*{_BOUND}\s*(:)?\s*{_BOUND}\s*\])?")
 
 
 class Folder:
@@ -117,7 +121,7 @@ class Folder:
 
     def _parse(self, part: str) -> list[tuple[str, int, int]]:
         """Return each split that one part of a sum names, with its first record and its end."""
-        name = slices.split_name(part)
+        name = split_name(part)
         if part != "all" and name not in self._lengths:
             raise ValueError(f"{self.location.name} has no split {name!r}. It has: {self.splits}.")
         for checked in self.splits if part == "all" else [name]:
@@ -125,7 +129,7 @@ class Folder:
                 raise self.broken(_INFO, ValueError(f"the split {checked!r} has no shardLengths"))
         if part == "all":
             return [(name, 0, sum(lengths)) for name, lengths in self._lengths.items()]
-        return [(name, *slices.bounds(part, self._lengths[name]))]
+        return [(name, *bounds(part, self._lengths[name]))]
 
     def _shard_name(self, split: str, number: int) -> str:
         count = len(self._lengths[split])
@@ -170,3 +174,48 @@ def _find_version(location: Location, is_config: bool = False) -> Location:
         )
         raise FileNotFoundError(f"The TFDS folder {location.name} {problem}.")
     return found.popitem()[1]
+
+
+def split_name(text: str) -> str:
+    return _match(text)[1]
+
+
+def bounds(text: str, lengths: list[int]) -> tuple[int, int]:
+    """Return the slice's first record and its end, in a split whose shards have these lengths."""
+    name, low, low_unit, colon, high, high_unit = _match(text).groups()
+    unit, total = low_unit or high_unit, sum(lengths)
+    is_one_shard = unit == "shard" and not colon and not high
+    if not (text == name or colon or is_one_shard) or high_unit not in (None, unit):
+        raise _unreadable(text)
+
+    def number(digits: str | None) -> int | None:
+        if digits is None:
+            return None
+        try:
+            return round(float(digits) * total / 100) if unit == "%" else int(digits)
+        except ValueError:
+            raise _unreadable(text) from None
+
+    start, stop = number(low) or 0, number(high)
+    if unit == "shard":
+        if is_one_shard:
+            stop = start + 1
+        # TFDS counts a stop of 0 from the end.
+        return sum(lengths[:start]), sum(lengths[: stop or None])
+    if max(abs(start), abs(stop or 0)) > total:
+        raise ValueError(f"The split {text!r} reaches past its {total:,} records.")
+    start, stop, _ = slice(start, stop).indices(total)
+    return start, stop
+
+
+def _match(text: str) -> re.Match[str]:
+    if (match := _SLICE.fullmatch(text)) is None:
+        raise _unreadable(text)
+    return match
+
+
+def _unreadable(text: str) -> ValueError:
+    return ValueError(
+        f'Cannot read the split {text!r}. Examples: "train", "train[:90%]", "train[10:20]", '
+        '"train[:2shard]", "train+test", "all".'
+    )
