@@ -16,7 +16,7 @@ import numpy as np
 import PIL.ImageFile
 
 from ..interface import Allocate, Array
-from . import colours, reference
+from . import reference
 from .formats import damaged, format_of, opened
 from .jpeg import INCOMPLETE
 from .table import DAMAGED, DONE, FOR_LIBJPEG, JOB, Style
@@ -108,7 +108,7 @@ def _read_other_headers(data: Array, jobs: Array) -> Array:
         job = jobs[row]
         with _errors_of(row), opened(data[job["start"] : job["end"]].tobytes()) as image:
             job["width"], job["height"] = image.size
-            job["channels"] = colours.stored_channels(image)
+            job["channels"] = reference.stored_channels(image)
             is_jpeg[row] = image.format == "JPEG"
     return is_jpeg
 
@@ -140,7 +140,7 @@ def _with_pillow(data: Array, job: np.void, style: Style, out: Array, is_native:
         raise damaged("JPEG", INCOMPLETE)
     shrink = int(job["shrink"])
     encoded = data[job["start"] : job["end"]].tobytes()
-    pixels = colours.decode(encoded, int(job["channels"]), shrink, style)
+    pixels = reference.decode(encoded, int(job["channels"]), shrink, style)
     if pixels.shape[:2] != (-(-job["height"] // shrink), -(-job["width"] // shrink)):
         raise damaged(format_of(encoded), "its size is not the one in its header")
     target = style.target(out, job)
@@ -151,7 +151,9 @@ def _with_pillow(data: Array, job: np.void, style: Style, out: Array, is_native:
     blends = style.resample != "nearest" and (job["box_height"], job["box_width"]) != style.size
     if blends and job["channels"] in (2, 4) and not style.is_deep:
         # As in Pillow, so that the colours of clear pixels do not bleed into others.
-        resize(colours.premultiplied(pixels), job, style, out)
-        target[...] = colours.premultiplied(target.transpose(1, 2, 0), undo=True).transpose(2, 0, 1)
+        resize(reference.premultiplied(pixels), job, style, out)
+        target[...] = reference.premultiplied(target.transpose(1, 2, 0), undo=True).transpose(
+            2, 0, 1
+        )
     else:
         resize(pixels, job, style, out)
