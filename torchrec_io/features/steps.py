@@ -7,24 +7,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...codec import memory
-from ...codec.interface import Allocate, Array, Column, Key, Kind, ParseError, common_count
-from ...errors import FeatureError, printable
-from ...records.index.steps.read import Request, StepReader
-from ...records.reader import Reader
-from ...records.records import Records
-from ...records.spans import ramp
-from .. import explain, origin
-from ..blob import Blob
-from ..fields import Field
-from ..hash import Hash
-from ..seeds import Seeds
-from ..sequences import count_items
-from ..spec import Context, Spec, first_filled
-from ..values import Misfit, Values, row_of
-from .items import LISTED
+from ..codec import memory
+from ..codec.interface import Allocate, Array, Column, Key, Kind, ParseError, common_count
+from ..errors import FeatureError, printable
+from ..records.index.steps.read import Request, StepReader
+from ..records.reader import Reader
+from ..records.records import Records
+from ..records.spans import ramp
+from . import explain, origin
+from .blob import Blob
+from .fields import Field
+from .fixed import Fixed
+from .hash import Hash
+from .raw import Raw
+from .seeds import Seeds
+from .sequences import count_items
+from .spec import Context, Spec, first_filled
+from .values import Misfit, Values, row_of
 
 _EPISODES_AT_ONCE = 4096
+
+# Stand-in specs for values that no spec has decoded: one stacks them, and one makes a list.
+STACKED, LISTED = Fixed("int64"), Raw("uint8", stack=False)
 
 
 class Feature:

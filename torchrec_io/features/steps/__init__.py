@@ -1,1 +1,0 @@
-"""Episodes' features, read and decoded a few steps at a time."""
