@@ -4,7 +4,6 @@ The arithmetic is modulo 2**64. Sums and products are masked only before a shift
 """
 
 import struct
-from typing import NamedTuple
 
 _K0, _K1, _K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
 _MASK = 2**64 - 1
@@ -55,14 +54,6 @@ def _of_short(data: bytes) -> int:
     return _mix(left, d + _rotate(e + a, 18) + f, factor)
 
 
-class _State(NamedTuple):
-    x: int
-    y: int
-    z: int
-    v: tuple[int, int] = (0, 0)
-    w: tuple[int, int] = (0, 0)
-
-
 def _absorb_half(words: tuple[int, ...], a: int, b: int) -> tuple[int, int]:
     first = a + words[0]
     three = first + words[1] + words[2]
@@ -70,26 +61,21 @@ def _absorb_half(words: tuple[int, ...], a: int, b: int) -> tuple[int, int]:
     return (three + words[3]) & _MASK, second & _MASK
 
 
-def _absorb(state: _State, block: bytes, factor: int, weight: int) -> _State:
-    x, y, z, v, w = state
-    words = struct.unpack("<8Q", block)
-    x = _rotate(x + y + v[0] + words[1], 37) * factor ^ w[1] * weight
-    y = _rotate(y + v[1] + words[6], 42) * factor + v[0] * weight + words[5]
-    z = _rotate(z + w[0], 33) * factor
-    v = _absorb_half(words[:4], v[1] * factor, x + w[0])
-    w = _absorb_half(words[4:], z + w[1], y + words[2])
-    return _State(z, y, x, v, w)
-
-
 def _of_long(data: bytes) -> int:
     """Hash more than 64 bytes, in blocks of 64. The last block may overlap the one before."""
-    y = 81 * _K1 + 113
-    state = _State(81 * _K2 + int.from_bytes(data[:8], "little"), y, _fold(y * _K2 + 113) * _K2)
-    for at in range(0, len(data) - 64, 64):
-        state = _absorb(state, data[at : at + 64], _K1, 1)
-    x, y, z, v, w = state
-    factor, spare = _K1 + 2 * (z & 0xFF), w[0] + (len(data) - 1) % 64
-    state = _State(x, y, z, (v[0] + spare, v[1]), (v[0] + 2 * spare, w[1]))
-    x, y, z, v, w = _absorb(state, data[-64:], factor, 9)
+    x, y = 81 * _K2 + int.from_bytes(data[:8], "little"), 81 * _K1 + 113
+    z, v, w = _fold(y * _K2 + 113) * _K2, (0, 0), (0, 0)
+    factor, weight, last = _K1, 1, len(data) - 64
+    for at in [*range(0, last, 64), last]:
+        if at == last:
+            factor, weight, spare = _K1 + 2 * (z & 0xFF), 9, w[0] + (len(data) - 1) % 64
+            v, w = (v[0] + spare, v[1]), (v[0] + 2 * spare, w[1])
+        words = struct.unpack_from("<8Q", data, at)
+        x = _rotate(x + y + v[0] + words[1], 37) * factor ^ w[1] * weight
+        y = _rotate(y + v[1] + words[6], 42) * factor + v[0] * weight + words[5]
+        z = _rotate(z + w[0], 33) * factor
+        v = _absorb_half(words[:4], v[1] * factor, x + w[0])
+        w = _absorb_half(words[4:], z + w[1], y + words[2])
+        x, z = z, x
     left = _mix(v[0], w[0], factor) + _fold(y) * _K0 + z
     return _mix(left, _mix(v[1], w[1], factor) + x, factor)
