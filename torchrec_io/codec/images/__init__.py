@@ -13,22 +13,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
+import PIL.Image
 import PIL.ImageFile
 
 from ..interface import Allocate, Array
 from . import reference
 from .formats import damaged, format_of, opened
 from .jpeg import INCOMPLETE
-from .table import DAMAGED, DONE, FOR_LIBJPEG, JOB, Style
+from .table import DAMAGED, DONE, FILTERS, FOR_LIBJPEG, FOR_PILLOW, JOB, Style
 
 # Imported now, since an import in a pool thread could be under way at a fork.
 try:
-    from . import native
+    from . import _native
 except ImportError as error:
     _MISSING: str | None = str(error)
 else:
     _MISSING = None
 _fallbacks = itertools.count()  # Of two threads, only one gets 0.
+_MAX_NATIVE_SIDE = 65535
 
 
 class ImageError(Exception):
@@ -54,11 +56,18 @@ def decode(
     is_native = not _MISSING and choice != "python"
     jobs = np.zeros(len(spans), JOB)
     jobs["start"], jobs["end"] = spans.T
-    if is_native:
-        native.read_headers(data, jobs, style)
+    if is_native and not style.is_deep and max(style.size or [0]) <= _MAX_NATIVE_SIDE:
+        _read_jpeg_headers(data, jobs, style)
     is_jpeg = _read_other_headers(data, jobs)
     if _MISSING and choice != "python" and is_jpeg.any() and next(_fallbacks) == 0:
-        _warn()
+        warnings.warn(
+            f"torchrec_io's JPEG extension is not available ({_MISSING}), so it decodes the same "
+            "images more slowly, with Pillow. Install a C compiler and libjpeg-turbo's headers "
+            "(libjpeg-dev with apt, libjpeg-turbo-devel with dnf, libjpeg-turbo with conda), and "
+            "reinstall torchrec_io.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     _place_boxes(jobs, style, crop, is_jpeg)
 
     if style.size and style.channels:
@@ -72,7 +81,7 @@ def decode(
         total, jobs["offset"] = int(sizes.sum()), sizes.cumsum() - sizes
     out = allocate((total,), np.dtype(np.uint16 if style.is_deep else np.uint8))
     if is_native:
-        native.decode(data, jobs, style, out)
+        _native.decode(data, jobs, out, FILTERS.index(style.resample), style.channels_last)
     for row in (jobs["state"] != DONE).nonzero()[0].tolist():
         with _errors_of(row):
             _with_pillow(data, jobs[row], style, out, is_native)
@@ -82,23 +91,22 @@ def decode(
     return [style.target(out, job) for job in jobs]
 
 
-def _warn() -> None:
-    warnings.warn(
-        f"torchrec_io's JPEG extension is not available ({_MISSING}), so it decodes the same "
-        "images more slowly, with Pillow. Install a C compiler and libjpeg-turbo's headers "
-        "(libjpeg-dev with apt, libjpeg-turbo-devel with dnf, libjpeg-turbo with conda), and "
-        "reinstall torchrec_io.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-
-
 @contextmanager
 def _errors_of(row: int) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ImageError(row, error) from None
+
+
+def _read_jpeg_headers(data: Array, jobs: Array, style: Style) -> None:
+    """Mark the jobs that libjpeg can do, and fill in their sizes and channels."""
+    _native.read_headers(data, jobs)
+    # Pillow gives the warning or the error for images that are too large.
+    if (limit := PIL.Image.MAX_IMAGE_PIXELS) is not None:
+        jobs["state"][jobs["width"] * jobs["height"] > limit] = FOR_PILLOW
+    if style.ids:
+        jobs["state"][jobs["channels"] > 1] = FOR_PILLOW
 
 
 def _read_other_headers(data: Array, jobs: Array) -> Array:
@@ -143,17 +151,19 @@ def _with_pillow(data: Array, job: np.void, style: Style, out: Array, is_native:
     pixels = reference.decode(encoded, int(job["channels"]), shrink, style)
     if pixels.shape[:2] != (-(-job["height"] // shrink), -(-job["width"] // shrink)):
         raise damaged(format_of(encoded), "its size is not the one in its header")
-    target = style.target(out, job)
+    target = style.target(out, job).transpose(1, 2, 0)
     if not style.size:
-        target[...] = pixels.transpose(2, 0, 1)
+        target[...] = pixels
         return
-    resize = native.resize if is_native else reference.resize
     blends = style.resample != "nearest" and (job["box_height"], job["box_width"]) != style.size
-    if blends and job["channels"] in (2, 4) and not style.is_deep:
-        # As in Pillow, so that the colours of clear pixels do not bleed into others.
-        resize(reference.premultiplied(pixels), job, style, out)
-        target[...] = reference.premultiplied(target.transpose(1, 2, 0), undo=True).transpose(
-            2, 0, 1
-        )
+    # As in Pillow, so that the colours of clear pixels do not bleed into others.
+    if is_weighted := blends and job["channels"] in (2, 4) and not style.is_deep:
+        pixels = reference.premultiplied(pixels)
+    longest = max(job[side] for side in ("width", "height", "out_width", "out_height"))
+    if is_native and not style.is_deep and longest <= _MAX_NATIVE_SIDE:
+        pixels, method = np.ascontiguousarray(pixels), FILTERS.index(style.resample)
+        _native.resize(pixels, np.array([job]), out, method, style.channels_last)
     else:
-        resize(pixels, job, style, out)
+        reference.resize(pixels, job, style, out)
+    if is_weighted:
+        target[...] = reference.premultiplied(target, undo=True)
