@@ -68,15 +68,6 @@ class Runs(NamedTuple):
         return self.rows[runs], self.firsts[runs] + within
 
 
-class FeatureValues(NamedTuple):
-    """The decoded values of one feature."""
-
-    values: Values
-    """One for each step that was asked for; or, if the feature is not per step, each episode."""
-    is_stored: Array | None = None
-    """For each step, whether it has a value of its own. None if there is no default to give."""
-
-
 class Episodes:
     """A selection of a reader's records, as episodes. `lengths` has their counts of steps."""
 
@@ -149,10 +140,14 @@ class Episodes:
         wanted: Mapping[str, Runs | None],
         seeds: Seeds,
         allocator: Callable[[str], Allocate] = lambda name: memory.empty,
-    ) -> dict[str, FeatureValues]:
-        """Read and decode the wanted features: these runs of steps or, for None, all values."""
+    ) -> tuple[dict[str, Values], dict[str, Array]]:
+        """Read and decode the wanted features: these runs of steps or, for None, all values.
+
+        Returns a value for each of those steps, or else each episode. For steps with a default, it
+        also returns whether each has a value of its own.
+        """
         if not wanted:
-            return {}
+            return {}, {}
         entries, _ = self._entries(records)
         rows = np.arange(len(records))
 
@@ -179,18 +174,21 @@ class Episodes:
         def sibling(name: str) -> Column:
             return first_filled([columns[key] for key in feature.siblings[name]])
 
-        found = {}
+        found, is_stored = {}, {}
         for name, runs in wanted.items():
             feature, context = self.features[name], Context(allocator(name), sibling, seeds)
             column = columns.get(name) or origin.places(records, context.allocate)
             try:
                 if runs is not None and feature.item:
-                    found[name] = _decode_steps(feature, column, requests[name], runs, context)
+                    column = _by_step(feature, column, requests[name], runs)
+                    found[name] = _decode_steps(feature.item, column, runs, context)
+                    if feature.has_default:
+                        is_stored[name] = _has_value(feature.item, column)
                 else:
-                    found[name] = _decode_whole(feature, column, runs, context)
+                    found[name] = _decode_whole(feature.field.spec, column, runs, context)
             except Misfit as misfit:
                 raise explain.misfit_error(records, feature.field, misfit) from None
-        return found
+        return found, is_stored
 
 
 def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:
@@ -204,34 +202,37 @@ def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:
     return allocate if spec._stacks else memory.empty
 
 
-def _decode_steps(
-    feature: Feature, column: Column, request: Request, runs: Runs, context: Context
-) -> FeatureValues:
-    item, (rows, steps) = feature.spec, runs.steps()
-    counts = np.zeros(len(rows), np.int64)
+def _by_step(feature: Feature, column: Column, request: Request, runs: Runs) -> Column:
+    """Return the column of a request, with a row for each step."""
     is_there = (request.counts > 0).repeat(runs.counts)
+    counts = np.zeros(len(is_there), np.int64)
     counts[is_there] = column.counts if feature.key.is_list else feature.width
-    column = replace(column, counts=counts, width=common_count(counts), steps=None)
+    return replace(column, counts=counts, width=common_count(counts), steps=None)
+
+
+def _has_value(item: Spec, column: Column) -> Array:
+    has_value: Array = column.counts > 0
+    if isinstance(item, Blob) and not isinstance(item, Hash):
+        has_value[column.counts > 0] = column.values[:, 1] > column.values[:, 0]
+    return has_value
+
+
+def _decode_steps(item: Spec, column: Column, runs: Runs, context: Context) -> Values:
+    rows, steps = runs.steps()
     owners = rows if item._siblings or item._is_image else None  # For shapes, and for crops.
-    is_stored = counts > 0 if feature.has_default else None
     try:
-        values = item._decode(column, context._replace(owners=owners))
+        return item._decode(column, context._replace(owners=owners))
     except Misfit as misfit:
         raise misfit.in_sequence(int(rows[misfit.row]), f"step {steps[misfit.row]}") from None
-    if is_stored is not None and isinstance(item, Blob) and not isinstance(item, Hash):
-        is_stored[counts > 0] = column.values[:, 1] > column.values[:, 0]
-    return FeatureValues(values, is_stored)
 
 
-def _decode_whole(
-    feature: Feature, column: Column, runs: Runs | None, context: Context
-) -> FeatureValues:
-    values = feature.field.spec._decode(column, context)
+def _decode_whole(spec: Spec, column: Column, runs: Runs | None, context: Context) -> Values:
+    values = spec._decode(column, context)
     if runs is None:
-        return FeatureValues(values)
+        return values
     rows, steps = runs.steps()
     places = zip(rows.tolist(), steps.tolist(), strict=True)
-    return FeatureValues([row_of(row_of(values, row), step) for row, step in places])
+    return [row_of(row_of(values, row), step) for row, step in places]
 
 
 def _lacking(episode: Records, feature: Feature) -> str:

@@ -1,7 +1,6 @@
 """Which steps are samples, and which steps their windows hold. Pure functions of arrays."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,13 +48,6 @@ def window(steps: Array, lengths: Array, offsets: Array) -> Window:
     )
     listed = first_places[positions.argsort()]
     return Window(owners[listed], flat[listed], positions[which], inside)
-
-
-def whole_windows(lengths: Array, offsets: Iterable[Sequence[int] | Array]) -> tuple[Array, Array]:
-    """Return for each episode the first step, and the count, whose windows all stay inside it."""
-    reach = [0, *(int(offset) for each in offsets for offset in (min(each), max(each)))]
-    before, after = -min(reach), max(reach)
-    return np.full_like(lengths, before), np.maximum(lengths - before - after, 0)
 
 
 class Numbering:

@@ -13,8 +13,7 @@ from ...features import explain
 from ...features.columns import Columns
 from ...features.fields import Field, Schema, flatten
 from ...features.seeds import Seeds, zero_seeds
-from ...features.spec import Spec
-from ...features.steps import STACKED, Episodes, Feature, FeatureValues, Runs
+from ...features.steps import STACKED, Episodes, Feature, Runs
 from ...features.values import Misfit, Values, offsets_of, row_of, rows_of
 from ...plan import steps as plan
 from ...records.records import Records
@@ -29,7 +28,6 @@ from .windows import (
     Offsets,
     StepWindows,
     WindowBuffer,
-    as_windows,
     unknown_name_error,
     window_spec,
 )
@@ -95,14 +93,16 @@ class Steps(Indexed):
 
         whole, lengths = WholeEpisodes(self._episodes), self._episodes.lengths
         self._prepared: Prepared | None = None
-        if prepare is not None and (first := whole.first(self._replaces)):
+        read = partial(whole.read, np.flatnonzero(lengths), self._replaces)
+        if prepare is not None and (found := next(filter(None, read()), None)):
+            first = next(iter(found.items()))
             self._prepared = Prepared(whole, prepare, partial(in_group, group), first)
             self._leaves = with_images(self._prepared.leaves, features)
             self._check_names()
         if lengths.any():
             self._windows.learn_sizes(int(lengths.max()))
-        read = self._prepared.read if self._prepared else whole.read
-        self._numbering = samples(whole, self._windows, keep, partial(read, skips=self._replaces))
+        seen = (self._prepared.run(some)[0] if self._prepared else some for some in read())
+        self._numbering = _numbering(whole, self._windows, keep, seen)
         self._described = Schema(self._describe())
 
     def _check_names(self) -> None:
@@ -165,7 +165,7 @@ class Steps(Indexed):
         ]
         spec = self._leaves[name].spec
         if not parts:
-            return to_torch(empty_column(spec))
+            return to_torch(spec._no_items() if spec._stacks else [])
         arrays = [part for part in parts if isinstance(part, np.ndarray)]
         if len(arrays) == len(parts) and len({(a.shape[1:], a.dtype) for a in arrays}) == 1:
             return to_torch(spec._batch(np.concatenate(arrays), np.empty))
@@ -182,8 +182,7 @@ class Steps(Indexed):
         episodes, rows = np.unique(episodes, return_inverse=True)
         runs = Runs(rows, steps, np.ones_like(steps)) if self._leaves[name].is_per_step else None
         records, seeds = self._episodes.records(episodes), zero_seeds(len(episodes))
-        found = self._read(episodes, records, {name: runs}, seeds, lambda name: np.empty)
-        values = found[name].values
+        values = self._read(episodes, records, {name: runs}, seeds, lambda name: np.empty)[0][name]
         if runs is not None:
             return values
         return values[rows] if isinstance(values, np.ndarray) else [row_of(values, r) for r in rows]
@@ -203,23 +202,18 @@ class Steps(Indexed):
         }
         for name, window in windows.items():
             wanted[name] = Runs(window.owners, window.steps, np.ones_like(window.steps))
-        rooms = {
-            name: WindowBuffer(allocate, len(w.steps), w.inside.size) for name, w in windows.items()
-        }
-        found = self._read(episodes, records, wanted, seeds, lambda name: rooms.get(name, allocate))
-        columns: list[Values] = []
+        buffers = {name: WindowBuffer(window, allocate) for name, window in windows.items()}
+        found, is_stored = self._read(
+            episodes, records, wanted, seeds, lambda name: buffers.get(name, allocate)
+        )
         for (name, leaf), field in zip(self._leaves.items(), self._described.fields, strict=False):
-            values = found[name].values
-            if name in windows:
-                _, _, slots, inside = windows[name]
-                blank = ~inside if self._windows.edges[name] == "zero" else np.zeros_like(inside)
+            if buffer := buffers.get(name):
                 try:
-                    values = as_windows(values, leaf.spec, slots, blank, rooms[name])
+                    found[name] = buffer.arrange(found[name], leaf.spec, self._windows.edges[name])
                 except Misfit as misfit:
                     raise explain.misfit_error(records, field, misfit) from None
-            columns.append(values)
-        columns += [episodes, steps, lengths]
-        columns += [window.valid(found[name].is_stored) for name, window in windows.items()]
+        columns = [*(found[name] for name in self._leaves), episodes, steps, lengths]
+        columns += [window.valid(is_stored.get(name)) for name, window in windows.items()]
         if not windows:
             columns.append([{} for _ in steps])
         return Columns(self._described, columns, records)
@@ -231,12 +225,13 @@ class Steps(Indexed):
         wanted: Mapping[str, Runs | None],
         seeds: Seeds,
         allocator: Callable[[str], Allocate],
-    ) -> dict[str, FeatureValues]:
+    ) -> tuple[dict[str, Values], dict[str, Array]]:
         if self._prepared is None:
             return self._episodes.decode(records, wanted, seeds, allocator)
         stored = {name: runs for name, runs in wanted.items() if self._prepared.needs_stored(name)}
-        found = self._episodes.decode(records, stored, seeds, allocator)
-        return self._prepared.apply(episodes, wanted, found)
+        found, is_stored = self._episodes.decode(records, stored, seeds, allocator)
+        self._prepared.apply(episodes, wanted, found)
+        return found, is_stored
 
     @property
     def _schema(self) -> Schema:
@@ -313,26 +308,27 @@ def with_images(
     return leaves | dict(prepared)
 
 
-def samples(
+def _numbering(
     whole: WholeEpisodes,
     windows: StepWindows,
     keep: Callable[[Any], Any] | None,
-    read: Callable[[Array], Iterable[dict[int, Episode]]],
+    seen: Iterable[dict[int, Episode]],
 ) -> plan.Numbering:
-    """Number the steps that are kept, and whose windows are not dropped."""
+    """Number the steps that are kept, and whose windows are not dropped. `keep` sees `seen`."""
     lengths = whole.episodes.lengths
     dropping = [offsets for name, offsets in windows.fixed.items() if windows.edges[name] == "drop"]
-    firsts, counts = plan.whole_windows(lengths, dropping)
-    if keep is None and not windows.drops_by_function:
+    reach = np.concatenate([[0], *dropping])
+    firsts, counts = np.full_like(lengths, -reach.min()), np.maximum(lengths - np.ptp(reach), 0)
+    if keep is None and not windows.dropping_functions:
         return plan.Numbering(firsts, counts)
     bounds = offsets_of(counts)
     mask = np.full(bounds[-1], keep is None)
     if keep is not None:
-        for episodes in read(np.flatnonzero(lengths)):
+        for episodes in seen:
             for number, episode in episodes.items():
                 kept = _kept(whole.call(keep, "keep", number, episode), whole, number)
                 mask[bounds[number] : bounds[number + 1]] = kept[firsts[number] :][: counts[number]]
-    if windows.drops_by_function:
+    if windows.dropping_functions:
         for number in np.flatnonzero(counts).tolist():
             steps = firsts[number] + np.arange(counts[number])
             mask[bounds[number] : bounds[number + 1]] &= windows.stay_inside(steps, lengths[number])
@@ -350,8 +346,3 @@ def _kept(answer: Any, whole: WholeEpisodes, number: int) -> Array:
             f"{length} steps, but returned {found}."
         )
     return np.broadcast_to(kept, length)
-
-
-def empty_column(spec: Spec) -> Values:
-    """Return the column of a dataset without samples."""
-    return spec._no_items() if spec._stacks else []

@@ -31,7 +31,7 @@ from ...errors import TFRecordError, printable
 from ...features.fields import Path, nest
 from ...features.seeds import zero_seeds
 from ...features.spec import Spec
-from ...features.steps import LISTED, STACKED, Episodes, FeatureValues, Runs
+from ...features.steps import LISTED, STACKED, Episodes, Runs
 from ...features.values import Values, form_of, offsets_of, row_of, rows_of, stack
 from .. import bad_samples
 from ..transfer.tensors import to_array, to_torch
@@ -61,13 +61,6 @@ class WholeEpisodes:
             yield self._skipping(numbers[done:stop]) if skips else self._read(numbers[done:stop])
             done = stop
 
-    def first(self, skips: bool) -> tuple[int, Episode] | None:
-        """Return the first episode that has steps, and its number."""
-        for episodes in self.read(np.flatnonzero(self.episodes.lengths), skips):
-            if episodes:
-                return next(iter(episodes.items()))
-        return None
-
     def _skipping(self, numbers: Array) -> dict[int, Episode]:
         """Read episodes, bisecting to find the bad ones, which are left out with a warning."""
         outcome = bad_samples.attempt(lambda: self._read(numbers))
@@ -84,10 +77,10 @@ class WholeEpisodes:
         runs = Runs(np.arange(len(numbers)), np.zeros_like(lengths), lengths)
         wanted = {name: runs if f.is_per_step else None for name, f in self.features.items()}
         records, bounds = self.episodes.records(numbers), offsets_of(lengths).tolist()
-        found = self.episodes.decode(records, wanted, zero_seeds(len(numbers)))
+        found, _ = self.episodes.decode(records, wanted, zero_seeds(len(numbers)))
         whole: list[Episode] = [{} for _ in numbers]
         for name, feature in self.features.items():
-            values, spec = found[name].values, feature.spec
+            values, spec = found[name], feature.spec
             own: list[Any]
             if not feature.is_per_step:
                 own = rows_of(values)
@@ -290,12 +283,7 @@ class Prepared:
                     "leave steps out with keep=, and put what is not per step outside the group."
                 )
 
-    def read(self, numbers: Array, skips: bool) -> Iterator[dict[int, Episode]]:
-        """Yield these episodes prepared, a few at a time, and add them to the memo."""
-        for stored in self._whole.read(numbers, skips):
-            yield self._run(stored)[0]
-
-    def _run(self, stored: dict[int, Episode]) -> tuple[dict[int, Episode], dict[int, bytes]]:
+    def run(self, stored: dict[int, Episode]) -> tuple[dict[int, Episode], dict[int, bytes]]:
         """Prepare episodes. Return them, and the bytes that were offered to the memo."""
         prepared, contents = {}, {}
         for number, episode in stored.items():
@@ -326,16 +314,13 @@ class Prepared:
         return feature is not None and (name not in self._arrays or feature.has_default)
 
     def apply(
-        self,
-        episodes: Array,
-        wanted: Mapping[str, Runs | None],
-        stored: Mapping[str, FeatureValues],
-    ) -> dict[str, FeatureValues]:
-        """Return the wanted features of these episodes: `stored`, with what `prepare` changed."""
+        self, episodes: Array, wanted: Mapping[str, Runs | None], values: dict[str, Values]
+    ) -> None:
+        """Put into the stored `values` of these episodes what `prepare` changed or added."""
         fresh: dict[int, bytes] = {}
         if not (places := self._memo.places[episodes]).all():
             for some in self._whole.read(np.unique(episodes[places == 0])):
-                fresh |= self._run(some)[1]
+                fresh |= self.run(some)[1]
 
         # One read takes the size of each episode's extras, and the wanted steps of each array.
         lengths = self._lengths[episodes]
@@ -351,7 +336,6 @@ class Prepared:
         parts = iter(np.split(data, np.cumsum([each.sum() for _, _, each in ranges])))
         sizes = next(parts).view(_SIZE)
 
-        values: dict[str, Values] = {name: found.values for name, found in stored.items()}
         for name, step in self._arrays.items():
             if runs := wanted.get(name):  # Copied, so that it is aligned.
                 shape = int(runs.counts.sum()), *step.shape
@@ -360,10 +344,6 @@ class Prepared:
             extras = self._extras(episodes, at, sizes, fresh)
             for name in {name for each in extras for name in each}.intersection(wanted):
                 values[name] = _patched(values.get(name), name, wanted[name], extras)
-        return {
-            name: FeatureValues(values[name], stored[name].is_stored if name in stored else None)
-            for name in wanted
-        }
 
     def _extras(
         self, episodes: Array, offsets: Array, sizes: Array, fresh: dict[int, bytes]

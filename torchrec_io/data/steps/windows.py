@@ -3,7 +3,6 @@
 import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -17,6 +16,7 @@ from ...features.seeds import Seeds, zero_seeds
 from ...features.spec import Spec
 from ...features.steps import LISTED
 from ...features.values import Misfit, Values, nested, rows_of, stack
+from ...plan.steps import Window
 from .. import randomness
 
 Offsets: TypeAlias = Iterable[int] | Callable[[int, int], Iterable[int]]
@@ -65,6 +65,7 @@ class StepWindows:
                     "edge= names a feature that has no window:", name, self.names
                 )
         self.edges = dict.fromkeys(windows, "repeat") | dict(edges)
+        self.dropping_functions = [name for name in self._functions if self.edges[name] == "drop"]
 
     def learn_sizes(self, length: int) -> None:
         """Call each function once, so that all workers require the same number of offsets of it."""
@@ -103,16 +104,11 @@ class StepWindows:
         """Return for which steps of an episode the functions with edge="drop" stay inside it."""
         inside = np.ones(len(steps), bool)
         lengths = np.full_like(steps, length)
-        for name in self._functions:
-            if self.edges[name] == "drop":
-                offsets = self._call(name, steps, lengths, partial(_refuse_random, name))
-                wanted = steps[:, None] + offsets
-                inside &= ((wanted >= 0) & (wanted < length)).all(axis=1)
+        for name in self.dropping_functions:
+            offsets = self._call(name, steps, lengths, partial(_refuse_random, name))
+            wanted = steps[:, None] + offsets
+            inside &= ((wanted >= 0) & (wanted < length)).all(axis=1)
         return inside
-
-    @property
-    def drops_by_function(self) -> bool:
-        return any(self.edges[name] == "drop" for name in self._functions)
 
 
 def _refuse_random(name: str) -> Array:
@@ -134,7 +130,6 @@ def _checked(name: str, offsets: Any) -> Array:
     return np.array([min(max(offset, -_FARTHEST), _FARTHEST) for offset in array.tolist()])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class EmptyGroup(Fixed):
     """A stand-in spec for an empty dict in a sample, which has no fields to describe it."""
 
@@ -148,67 +143,63 @@ def window_spec(item: Spec) -> Spec:
 
 
 class WindowBuffer:
-    """An allocator for `count` distinct steps, which over-allocates to hold `places` steps.
+    """An allocator for the distinct steps of windows, which over-allocates to hold the windows.
 
     A window at an episode's edge repeats steps. They are decoded once, and then copied in place.
     """
 
-    def __init__(self, allocate: Allocate, count: int, places: int) -> None:
-        self.allocate, self._count, self._places = allocate, count, places
-        self.block: Array | None = None
+    def __init__(self, window: Window, allocate: Allocate) -> None:
+        self._window, self._allocate = window, allocate
+        self._block: Array | None = None
 
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        if self._count == self._places:
-            return self.allocate(shape, dtype)
-        if (size := math.prod(shape)) % self._count:  # Not an array of steps, so not the result.
+        count, places = len(self._window.steps), self._window.inside.size
+        if count == places:
+            return self._allocate(shape, dtype)
+        if (size := math.prod(shape)) % count:  # Not an array of steps, so not the result.
             return memory.empty(shape, dtype)
-        self.block = self.allocate((size // self._count * self._places,), dtype)
-        return self.block[:size].reshape(shape)
+        self._block = self._allocate((size // count * places,), dtype)
+        return self._block[:size].reshape(shape)
 
+    def arrange(self, values: Values, item: Spec, edge: str) -> Values:
+        """Arrange the decoded steps as `[B, W]`. If none repeats, they are not copied."""
+        slots, inside, stacks = self._window.slots, self._window.inside, window_spec(item)._stacks
+        blank = ~inside if edge == "zero" else np.zeros_like(inside)
+        if isinstance(values, np.ndarray) and stacks:
+            if slots is not None:
+                values = self._repeated(values, item, slots)
+            windows = values.reshape(*blank.shape, *values.shape[1:])
+            if blank.any():
+                windows[blank] = np.zeros((), windows.dtype)
+            return windows
+        steps = rows_of(values)
+        if slots is not None:  # Editing one in place must not change another.
+            steps = [copied(steps[slot]) for slot in slots.tolist()]
+        for place in np.flatnonzero(blank).tolist():
+            steps[place] = steps[place][:0] if item._is_sequence else _zeros(steps[place])
+        groups = nested(steps, blank.shape[1:])
+        if stacks:
+            pad = getattr(item, "pad", None)
+            for row, group in enumerate(groups):
+                try:
+                    groups[row] = stack(group, pad, item._allocator(np.empty))
+                except Misfit as misfit:
+                    raise Misfit(row, f"in one window {misfit.problem}") from None
+        return groups
 
-def as_windows(
-    values: Values, item: Spec, slots: Array | None, blank: Array, buffer: WindowBuffer
-) -> Values:
-    """Arrange steps as `[B, W]`, the shape of `blank`, which marks the places that get zeros.
-
-    Place i takes step `slots[i]`. Without `slots` the steps are in place, and are not copied.
-    """
-    stacks = window_spec(item)._stacks
-    if isinstance(values, np.ndarray) and stacks:
-        if slots is not None:
-            values = _repeated(values, item, slots, buffer)
-        windows = values.reshape(*blank.shape, *values.shape[1:])
-        if blank.any():
-            windows[blank] = np.zeros((), windows.dtype)
-        return windows
-    steps = rows_of(values)
-    if slots is not None:  # Editing one in place must not change another.
-        steps = [copied(steps[slot]) for slot in slots.tolist()]
-    for place in np.flatnonzero(blank).tolist():
-        steps[place] = steps[place][:0] if item._is_sequence else _zeros(steps[place])
-    groups = nested(steps, blank.shape[1:])
-    if stacks:
-        for row, group in enumerate(groups):
-            try:
-                groups[row] = stack(group, getattr(item, "pad", None), item._allocator(np.empty))
-            except Misfit as misfit:
-                raise Misfit(row, f"in one window {misfit.problem}") from None
-    return groups
-
-
-def _repeated(values: Array, item: Spec, slots: Array, buffer: WindowBuffer) -> Array:
-    """Return `values[slots]`: in place, if the steps were decoded into the start of `buffer`."""
-    shape = len(slots), *values.shape[1:]
-    if (block := buffer.block) is not None and block.nbytes == len(slots) * values[0].nbytes:
-        in_buffer = item._allocator(lambda shape, dtype: block.view(dtype).reshape(shape))
-        out = in_buffer(shape, values.dtype)
-        if (out.ctypes.data, out.strides) == (values.ctypes.data, values.strides):
-            moved = np.flatnonzero(slots != np.arange(len(slots)))
-            out[moved] = out[slots[moved]]
-            return out
-    out = item._allocator(buffer.allocate)(shape, values.dtype)
-    out[...] = values[slots]
-    return out
+    def _repeated(self, values: Array, item: Spec, slots: Array) -> Array:
+        """Return `values[slots]`: in place, if the steps were decoded into the buffer's start."""
+        shape = len(slots), *values.shape[1:]
+        if (block := self._block) is not None and block.nbytes == len(slots) * values[0].nbytes:
+            in_buffer = item._allocator(lambda shape, dtype: block.view(dtype).reshape(shape))
+            out = in_buffer(shape, values.dtype)
+            if (out.ctypes.data, out.strides) == (values.ctypes.data, values.strides):
+                moved = np.flatnonzero(slots != np.arange(len(slots)))
+                out[moved] = out[slots[moved]]
+                return out
+        out = item._allocator(self._allocate)(shape, values.dtype)
+        out[...] = values[slots]
+        return out
 
 
 def copied(value: Any) -> Any:
