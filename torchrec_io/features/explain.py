@@ -15,8 +15,6 @@ from .values import Misfit
 Name: TypeAlias = tuple[str, bool] | None
 """A feature's key and whether it is a feature list; or None, for a record that is a bare value."""
 
-_AS_BYTES = "Read its payloads with features=bytes, and parse them in a transform."
-
 
 def entries(payload: bytes) -> dict[tuple[bytes, bool], Any]:
     """Return all that can be read of a payload, as a SequenceExample or else as an Example."""
@@ -28,11 +26,7 @@ def is_foreign(payload: bytes) -> bool:
 
     Many other protos do parse as one, with their fields unknown or taken for names.
     """
-    found = reference.entries(payload, True)
-    if found is None:
-        found = reference.entries(payload, False)
-        if not found:
-            return True
+    found = entries(payload)
     if any(reference.contents(feature)[0] for steps in found.values() for feature in steps):
         return False
     if not found:
@@ -60,7 +54,7 @@ def _how_to_read(payload: bytes) -> str:
         return f"For a bare {name} image pass features=Image(), or else features=bytes."
     if resembles_tensor(payload):
         return "For a bare tensor pass features=SerializedTensor(), or else features=bytes."
-    return _AS_BYTES
+    return "Read its payloads with features=bytes, and parse them in a transform."
 
 
 def resembles_tensor(value: bytes) -> bool:

@@ -20,7 +20,6 @@ from .fields import Field, Schema
 from .lists import STORED_DTYPES
 from .seeds import Seeds
 from .sequences import FeatureList, VarLen
-from .spec import Spec
 
 Kinds: TypeAlias = dict[tuple[str, bool], set[Kind]]
 """The kinds seen under each `(name, is_list)`."""
@@ -59,18 +58,16 @@ def name_in_sample(name: str, is_list: bool, kinds: Kinds) -> str:
     return name
 
 
-def _stored_spec(name: str, is_list: bool, kinds: Kinds) -> tuple[str, Spec]:
-    """Return a name for the sample, and the spec that reads a key as it is."""
-    label = name_in_sample(name, is_list, kinds)
-    dtype = STORED_DTYPES[min(kinds[name, is_list], default=Kind.BYTES)]
-    key = None if label == name else name
-    return label, FeatureList(VarLen(dtype), key=key) if is_list else VarLen(dtype, key=key)
-
-
 def as_stored(kinds: Kinds) -> SpecDecoder:
     """Return a decoder for the keys that have at most one kind."""
-    keys = sorted(key for key, seen in kinds.items() if len(seen) <= 1)
-    return SpecDecoder(dict(_stored_spec(*key, kinds) for key in keys), as_stored=True)
+    features = {}
+    for name, is_list in sorted(key for key, seen in kinds.items() if len(seen) <= 1):
+        label = name_in_sample(name, is_list, kinds)
+        spec = VarLen(STORED_DTYPES[min(kinds[name, is_list], default=Kind.BYTES)])
+        features[label] = (
+            FeatureList(spec, key=None if label == name else name) if is_list else spec
+        )
+    return SpecDecoder(features, as_stored=True)
 
 
 class StoredDecoder:

@@ -121,7 +121,9 @@ class Folder:
 
     def _parse(self, part: str) -> list[tuple[str, int, int]]:
         """Return each split that one part of a sum names, with its first record and its end."""
-        name = split_name(part)
+        if (match := _SLICE.fullmatch(part)) is None:
+            raise _unreadable(part)
+        name = match[1]
         if part != "all" and name not in self._lengths:
             raise ValueError(f"{self.location.name} has no split {name!r}. It has: {self.splits}.")
         for checked in self.splits if part == "all" else [name]:
@@ -129,7 +131,7 @@ class Folder:
                 raise self.broken(_INFO, ValueError(f"the split {checked!r} has no shardLengths"))
         if part == "all":
             return [(name, 0, sum(lengths)) for name, lengths in self._lengths.items()]
-        return [(name, *bounds(part, self._lengths[name]))]
+        return [(name, *_bounds(match, self._lengths[name]))]
 
     def _shard_name(self, split: str, number: int) -> str:
         count = len(self._lengths[split])
@@ -176,13 +178,9 @@ def _find_version(location: Location, is_config: bool = False) -> Location:
     return found.popitem()[1]
 
 
-def split_name(text: str) -> str:
-    return _match(text)[1]
-
-
-def bounds(text: str, lengths: list[int]) -> tuple[int, int]:
+def _bounds(match: re.Match[str], lengths: list[int]) -> tuple[int, int]:
     """Return the slice's first record and its end, in a split whose shards have these lengths."""
-    name, low, low_unit, colon, high, high_unit = _match(text).groups()
+    text, (name, low, low_unit, colon, high, high_unit) = match[0], match.groups()
     unit, total = low_unit or high_unit, sum(lengths)
     is_one_shard = unit == "shard" and not colon and not high
     if not (text == name or colon or is_one_shard) or high_unit not in (None, unit):
@@ -206,12 +204,6 @@ def bounds(text: str, lengths: list[int]) -> tuple[int, int]:
         raise ValueError(f"The split {text!r} reaches past its {total:,} records.")
     start, stop, _ = slice(start, stop).indices(total)
     return start, stop
-
-
-def _match(text: str) -> re.Match[str]:
-    if (match := _SLICE.fullmatch(text)) is None:
-        raise _unreadable(text)
-    return match
 
 
 def _unreadable(text: str) -> ValueError:
