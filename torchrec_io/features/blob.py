@@ -1,7 +1,7 @@
 """The base class of Raw, SerializedTensor, Image and Hash."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from ..codec.interface import Allocate, Array, Column, Kind, Undecodable
 from . import dtypes
 from .seeds import zero_seeds
-from .spec import Context, Spec, Stored, checked_pad, frozen, no_sibling
+from .spec import Context, Spec, checked_pad, derived, frozen, no_sibling
 from .values import Misfit, Values, collect, rows_of, stack
 
 MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
@@ -25,6 +25,7 @@ class Blob(Spec):
     stack: bool = True
 
     _kind = Kind.BYTES
+    _stacks = derived(lambda self: self.stack)
 
     def __post_init__(self) -> None:
         """Check the shared arguments. A subclass must have normalised its own by now."""
@@ -36,12 +37,8 @@ class Blob(Spec):
         if self.default is not None:
             try:
                 self._default()
-            except (ValueError, Misfit) as error:
+            except ValueError as error:
                 raise ValueError(f"Bad default for {self!r}: {str(error).rstrip('.')}.") from None
-
-    @property
-    def _stacks(self) -> bool:
-        return self.stack
 
     @abstractmethod
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
@@ -49,9 +46,6 @@ class Blob(Spec):
 
         The result may be a view of `data`. An `Image` takes spans that lie anywhere in it.
         """
-
-    @abstractmethod
-    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes: ...
 
     def _one_of_many(self, column: Column, row: int) -> "Blob":
         """Return the spec to suggest for each of the several values that a row holds."""
@@ -62,16 +56,17 @@ class Blob(Spec):
         takes_pad = pad is not None and self.pad is None and self._shape != ()
         return replace(self, pad=pad) if takes_pad else self
 
-    def _decode_alone(self, blob: Array) -> Any:
-        """Decode a blob that belongs to no record."""
+    def _decode_one(self, blob: Array) -> Array:
+        """Decode a blob that belongs to no record, or raise ValueError."""
         context = Context(np.empty, no_sibling, zero_seeds(1))
-        return rows_of(self._decode_blobs(blob, np.array([[0, len(blob)]]), context))[0]
+        spans = np.array([[0, len(blob)]])
+        return np.asarray(self._decode_blobs(blob, spans, context)[0])
 
     def _default(self) -> Any:
         if isinstance(self.default, bytes):
             if self._siblings:
                 raise ValueError("bytes have no shape here, so give numbers")
-            return self._decode_alone(np.frombuffer(bytearray(self.default), np.uint8))
+            return self._decode_one(np.frombuffer(bytearray(self.default), np.uint8))
         if self._dtype is None:
             raise ValueError("it needs a numeric dtype")
         array = dtypes.exactly(self.default, dtypes.DTYPES[self._dtype])
@@ -133,27 +128,9 @@ class Blob(Spec):
             return self._laid_out(stack(values, self.pad, self._allocator(allocate)), allocate)
         return self._laid_out(rows_of(values), allocate)
 
-    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
-        return [self._encode_blob(value, siblings)]
-
 
 def misfit(row: int, error: ValueError) -> Misfit:
     return Misfit(row, str(error), undecodable=isinstance(error, Undecodable))
-
-
-def each_blob(
-    decode: Callable[[Array], Any], data: Array, spans: Array, allocate: Allocate
-) -> Values:
-    """Decode blobs one at a time. A ValueError from `decode` becomes that row's `Misfit`."""
-
-    def samples() -> Iterator[Any]:
-        for row, (start, end) in enumerate(spans.tolist()):
-            try:
-                yield decode(data[start:end])
-            except ValueError as error:
-                raise misfit(row, error) from None
-
-    return collect(samples(), len(spans), allocate)
 
 
 def as_arrays(data: Array, dtype: str, shape: tuple[int, ...]) -> Array:

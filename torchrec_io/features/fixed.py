@@ -4,9 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ..codec.interface import Array, Column, Kind
+from ..codec.interface import Array, Column
 from . import dtypes, lists
-from .spec import Context, Spec, Stored, as_shape, frozen, is_positive
+from .spec import Context, Spec, Stored, as_shape, derived, frozen, is_positive
 from .values import Misfit, Values, nested
 
 
@@ -31,6 +31,8 @@ class Fixed(Spec):
     _: KW_ONLY
     default: Any = None
 
+    _kind = derived(lambda self: lists.kind_of(self.dtype))
+    _stacks = derived(lambda self: self.dtype in dtypes.DTYPES)
     _is_dense = True
 
     def __post_init__(self) -> None:
@@ -45,14 +47,6 @@ class Fixed(Spec):
                 self._default()
             except ValueError as error:
                 raise ValueError(f"Bad default for {self!r}: {error}.") from None
-
-    @property
-    def _kind(self) -> Kind:
-        return lists.kind_of(self.dtype)
-
-    @property
-    def _stacks(self) -> bool:
-        return self.dtype in dtypes.DTYPES
 
     def _default(self) -> Any:
         """Return the default as the flat values of one row."""

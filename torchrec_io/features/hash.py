@@ -10,7 +10,7 @@ from .. import codec
 from ..codec.interface import Array, Column
 from . import lists
 from .blob import Blob
-from .spec import Context
+from .spec import Context, derived
 from .values import Values
 
 
@@ -40,6 +40,7 @@ class Hash(Blob):
 
     _dtype = "int64"
     _shape = ()
+    _buckets = derived(lambda self: self.buckets)
 
     def __post_init__(self) -> None:
         if isinstance(self.buckets, bool) or not hasattr(self.buckets, "__index__"):
@@ -50,10 +51,6 @@ class Hash(Blob):
         if isinstance(self.default, str):
             self._set("default", self.default.encode())
         super().__post_init__()
-
-    @property
-    def _buckets(self) -> int:
-        return self.buckets
 
     def _decode(self, column: Column, context: Context) -> Values:
         counts, found = column.counts, column.values
@@ -72,10 +69,10 @@ class Hash(Blob):
         codec.active().hash_buckets(data, spans, self.buckets, ids)
         return ids
 
-    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         if not lists.is_text(value):
             raise ValueError("a hash cannot be undone, so give the string")
         strings, shape = lists.flat_strings(value)
         if len(strings) != 1:
             raise ValueError(f"its shape is {shape}, not ()")
-        return strings[0]
+        return strings

@@ -15,7 +15,7 @@ from . import dtypes
 from .blob import Blob, misfit
 from .crop import Crop
 from .spec import Context, as_shape, is_positive
-from .values import Flat, Misfit, Values
+from .values import Flat, Values
 
 _CHANNELS = {"RGB": 3, "RGBA": 4, "L": 1, "LA": 2, "P": 1, None: None}
 _CHANNELS |= {"I;16": 1, "LA;16": 2, "RGB;16": 3, "RGBA;16": 4}
@@ -129,17 +129,10 @@ class Image(Blob):
         except images.ImageError as error:
             raise misfit(error.row, error.cause) from None
 
-    def _decode_one(self, blob: Array) -> Array:
-        """Decode an image that belongs to no record, or raise ValueError."""
-        try:
-            return self._decode_alone(blob)  # type: ignore[no-any-return]
-        except Misfit as error:
-            raise ValueError(error.problem) from None
-
-    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         if isinstance(value, bytes | bytearray | memoryview):
             with opened(bytes(value)):
-                return bytes(value)
+                return [bytes(value)]
         if not isinstance(value, PIL.Image.Image):
             pixels = dtypes.exactly(value, dtypes.DTYPES[self._dtype])
             pixels = pixels[None] if pixels.ndim == 2 else pixels
@@ -155,4 +148,4 @@ class Image(Blob):
             value = PIL.Image.fromarray(dtypes.exactly(np.asarray(value), np.dtype(np.uint16)))
         out = io.BytesIO()
         (value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value).save(out, "PNG")
-        return out.getvalue()
+        return [out.getvalue()]

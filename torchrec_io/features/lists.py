@@ -67,20 +67,15 @@ def flat_strings(value: Any) -> tuple[list[bytes], tuple[int, ...]]:
     return [s for strings, _ in parts for s in strings], (len(parts), *next(iter(shapes), ()))
 
 
-def write_strings(value: Any, must_be_text: bool) -> tuple[list[bytes], tuple[int, ...]]:
-    """Like `flat_strings`. With `must_be_text`, bytes that are not UTF-8 raise ValueError."""
-    strings, shape = flat_strings(value)
-    if must_be_text:
-        for string in strings:
-            string.decode()
-    return strings, shape
-
-
 def write(value: Any, dtype: str) -> tuple[Stored, tuple[int, ...]]:
     """Flatten a value to what a Feature stores. Also return its original shape."""
     kind = kind_of(dtype)
     if kind is Kind.BYTES:
-        return write_strings(value, dtype == "str")
+        strings, shape = flat_strings(value)
+        if dtype == "str":
+            for string in strings:
+                string.decode()  # Raises unless it is UTF-8.
+        return strings, shape
     array = dtypes.for_writing(value, dtypes.DTYPES[dtype])
     stored = dtypes.exactly(array, np.dtype(np.float32 if kind is Kind.FLOAT else np.int64))
     if dtype == "float64" and not np.array_equal(stored, array, equal_nan=True):

@@ -1,7 +1,6 @@
 """The `Origin` spec, which gives the file and record that a sample comes from."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -33,9 +32,6 @@ class Origin(Spec):
 
     def _decode(self, column: Column, context: Context) -> Values:
         return column.values.reshape(-1, 2)
-
-    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
-        raise ValueError("an Origin is not stored")
 
 
 def places(records: Records, allocate: Allocate) -> Column:

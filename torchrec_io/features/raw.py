@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ..codec.interface import Array, Column, common_count
 from . import dtypes
 from .blob import MAX_RANK, Blob, as_arrays
-from .spec import Context, as_shape
+from .spec import Context, as_shape, derived
 from .values import Misfit, Values, offsets_of
 
 
@@ -56,7 +56,7 @@ class Raw(Blob):
             return None
         return tuple(None if isinstance(dim, str) or dim < 0 else dim for dim in self.shape)
 
-    @property
+    @derived
     def _siblings(self) -> tuple[str, ...]:
         dims = [self.shape] if isinstance(self.shape, str) else self.shape
         return tuple(dim for dim in dims if isinstance(dim, str))
@@ -128,7 +128,7 @@ class Raw(Blob):
         array = as_arrays(data, self.dtype, shape)
         return array.byteswap(inplace=True) if self.byteorder == "big" else array
 
-    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         array = dtypes.for_writing(value, dtypes.DTYPES[self.dtype])
         if not array.size and self.default is not None and self._default().size:
             raise ValueError("it is empty, so it would be read as the default. Leave out default=")
@@ -144,7 +144,7 @@ class Raw(Blob):
         for name, sizes in needed:
             if siblings.setdefault(name, sizes) != sizes:
                 raise ValueError(f'its shape is {array.shape}, but "{name}" is {siblings[name]}')
-        return (array.byteswap() if self.byteorder == "big" else array).tobytes()
+        return [(array.byteswap() if self.byteorder == "big" else array).tobytes()]
 
 
 def _is_dimension(dim: object) -> bool:

@@ -1,17 +1,16 @@
 """Features whose length varies: VarLen, and a SequenceExample's FeatureList."""
 
 import math
-from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..codec.interface import Allocate, Array, Column, Kind, common_count
+from ..codec.interface import Allocate, Array, Column, common_count
 from . import dtypes, lists
 from .blob import Blob
 from .fixed import Fixed
-from .spec import Context, Spec, Stored, as_shape, checked_pad, is_positive
+from .spec import Context, Spec, Stored, as_shape, checked_pad, derived, is_positive
 from .values import (
     Flat,
     Misfit,
@@ -29,33 +28,13 @@ from .values import (
 class Container(Spec):
     """A spec that arranges what another spec, its `_item`, reads."""
 
-    @property
-    @abstractmethod
-    def _item(self) -> Spec: ...
-
-    @property
-    def _kind(self) -> Kind:
-        return self._item._kind
-
-    @property
-    def _prefix(self) -> bytes:
-        return self._item._prefix
-
-    @property
-    def _buckets(self) -> int:
-        return self._item._buckets
-
-    @property
-    def _siblings(self) -> tuple[str, ...]:
-        return self._item._siblings
-
-    @property
-    def _is_image(self) -> bool:
-        return self._item._is_image
-
-    @property
-    def _is_encoded(self) -> bool:
-        return self._item._is_encoded
+    _item: ClassVar[Spec]
+    _kind = derived(lambda self: self._item._kind)
+    _prefix = derived(lambda self: self._item._prefix)
+    _buckets = derived(lambda self: self._item._buckets)
+    _siblings = derived(lambda self: self._item._siblings)
+    _is_image = derived(lambda self: self._item._is_image)
+    _is_encoded = derived(lambda self: self._item._is_encoded)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -65,6 +44,8 @@ class _Sequence(Container):
     pad: Any = None
 
     _is_sequence = True
+    _stacks = derived(lambda self: self._item._stacks and not self._item._is_sequence)
+    _is_dense = derived(lambda self: self.pad is not None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,15 +55,7 @@ class _Sequence(Container):
             raise ValueError(f"{self!r} gives lists, which cannot be padded.")
         self._set("pad", checked_pad(self.pad, self._item._dtype))
 
-    @property
-    def _stacks(self) -> bool:
-        return self._item._stacks and not self._item._is_sequence
-
-    @property
-    def _is_dense(self) -> bool:
-        return self.pad is not None
-
-    @property
+    @derived
     def _step(self) -> Spec | None:
         item = self._item
         return item._as_step(self.pad) if isinstance(item, Blob) else item
@@ -134,7 +107,7 @@ class _Sequence(Container):
             values = stack(values, self.pad, strided)
         return item._laid_out(values, allocate)
 
-    def _encode_items(self, value: Any, siblings: dict[str, list[int]]) -> list[Stored]:
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
         if isinstance(value, bytes | str) or not np.iterable(value):
             raise ValueError(f"expected a sequence, but found {type(value).__name__}")
         items = rows_of(value) if isinstance(value, np.ndarray) else value
@@ -161,6 +134,9 @@ class VarLen(_Sequence):
     dtype: Any
     shape: Any = ()
 
+    _item = derived(lambda self: vars(self).get("_fixed", self.dtype))
+    _step_width = derived(lambda self: math.prod(self.shape))
+
     def __post_init__(self) -> None:
         rule = "dimensions must be positive. The first, which varies, is left out"
         self._set("shape", as_shape(self.shape, is_positive, rule))
@@ -173,14 +149,6 @@ class VarLen(_Sequence):
                 f"not {self!r}."
             )
         super().__post_init__()
-
-    @property
-    def _item(self) -> Spec:
-        return vars(self).get("_fixed", self.dtype)  # type: ignore[no-any-return]
-
-    @property
-    def _step_width(self) -> int:
-        return math.prod(self.shape)
 
     def _decode(self, column: Column, context: Context) -> Values:
         counts = column.counts
@@ -198,7 +166,7 @@ class VarLen(_Sequence):
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
         if isinstance(self.dtype, Blob):
-            return [blob for item in self._encode_items(value, siblings) for blob in item]
+            return [blob for item in super()._encode(value, siblings) for blob in item]
         stored, shape = lists.write(value, self.dtype)
         if len(stored) % math.prod(self.shape) or (len(shape) > 1 and shape[1:] != self.shape):
             raise ValueError(f"its shape is {shape}, not any number of {self.shape}")
@@ -227,6 +195,7 @@ class FeatureList(_Sequence):
     spec: Spec
 
     _is_list = True
+    _item = derived(lambda self: self.spec)
 
     def __post_init__(self) -> None:
         if not isinstance(self.spec, Fixed | VarLen | Blob):
@@ -237,16 +206,9 @@ class FeatureList(_Sequence):
             raise ValueError("VarLen steps come as lists, which cannot be padded.")
         super().__post_init__()
 
-    @property
-    def _item(self) -> Spec:
-        return self.spec
-
     def _decode(self, column: Column, context: Context) -> Values:
         assert column.steps is not None
         return self._decode_items(column, column.steps, context, "step")
-
-    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[Stored]:
-        return self._encode_items(value, siblings)
 
 
 def count_items(spec: Spec, counts: Array, size: int) -> Array:

@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from .values import Values, rows_of, stack
 Features: TypeAlias = Mapping[str, "Spec | Features"]
 Stored: TypeAlias = Array | list[bytes]
 """The values of one Feature message."""
+_T = TypeVar("_T")
 
 
 class Context(NamedTuple):
@@ -42,63 +43,49 @@ def no_sibling(name: str) -> Column:
     raise KeyError(name)
 
 
+def derived(getter: Callable[[Any], _T]) -> _T:
+    """Return a read-only property, typed so that it may override a class attribute."""
+    return cast(_T, property(getter))
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Spec(ABC):
     """How one feature is stored, and what it becomes.
 
-    Underscored members are for the rest of this package, and are not public API. A subclass may
-    override a property with a constant, without an annotation, which would make it a field.
+    Underscored members are for the rest of this package, and are not public API. A subclass
+    overrides a class attribute with a constant or a `derived` one. An annotation without ClassVar
+    would make it a field.
     """
 
     key: str | None = None
 
+    _kind: ClassVar[Kind]
+    _stacks: ClassVar[bool]
+    """Whether a sample is an array that can be joined with others."""
+    _is_dense = derived(lambda self: self._stacks)
+    """Whether samples of one shape batch as they would without a spec: not as a `Ragged`."""
+    _is_list = False
+    """Whether the spec reads a SequenceExample's feature list."""
+    _prefix = b""
+    """The bytes that each value is expected to begin with, which the parser may strip."""
+    _buckets = 0
+    """The number of buckets into which the parser may hash the values, or 0."""
+    _siblings: ClassVar[tuple[str, ...]] = ()
+    """The names of other integer features that decoding needs, such as a stored shape."""
+    _is_image = False
+    """Whether the feature holds encoded images, at any depth."""
+    _is_encoded = False
+    """Whether the stored bytes hold a format, such as JPEG, that decoding can find damaged."""
+    _is_sequence = False
+    """Whether a sample is any number of items, which `Steps` can take as steps."""
+    _step: ClassVar["Spec | None"] = None
+    """The spec of one step of a sequence, or None if it can only be decoded whole."""
+    _step_width = 1
+    """How many stored values, or steps of a feature list, make one step of a sequence."""
+
     def __post_init__(self) -> None:
         if self.key is not None and not isinstance(self.key, str):
             raise TypeError(f"key must be a string, not {self.key!r}.")
-
-    @property
-    @abstractmethod
-    def _kind(self) -> Kind: ...
-
-    @property
-    def _is_list(self) -> bool:
-        """Whether the spec reads a SequenceExample's feature list."""
-        return False
-
-    @property
-    def _prefix(self) -> bytes:
-        """The bytes that each value is expected to begin with, which the parser may strip."""
-        return b""
-
-    @property
-    def _buckets(self) -> int:
-        """The number of buckets into which the parser may hash the values, or 0."""
-        return 0
-
-    @property
-    def _siblings(self) -> tuple[str, ...]:
-        """The names of other integer features that decoding needs, such as a stored shape."""
-        return ()
-
-    @property
-    @abstractmethod
-    def _stacks(self) -> bool:
-        """Whether a sample is an array that can be joined with others."""
-
-    @property
-    def _is_dense(self) -> bool:
-        """Whether samples of one shape batch as they would without a spec: not as a `Ragged`."""
-        return self._stacks
-
-    @property
-    def _is_image(self) -> bool:
-        """Whether the feature holds encoded images, at any depth."""
-        return False
-
-    @property
-    def _is_encoded(self) -> bool:
-        """Whether the stored bytes hold a format, such as JPEG, that decoding can find damaged."""
-        return False
 
     @property
     def _dtype(self) -> str | None:
@@ -110,21 +97,6 @@ class Spec(ABC):
     def _shape(self) -> tuple[int | None, ...] | None:
         """The shape of a sample, or of one item of a `VarLen`, as far as the spec fixes it."""
         return getattr(self, "shape", None)
-
-    @property
-    def _is_sequence(self) -> bool:
-        """Whether a sample is any number of items, which `Steps` can take as steps."""
-        return False
-
-    @property
-    def _step(self) -> "Spec | None":
-        """The spec of one step of a sequence, or None if it can only be decoded whole."""
-        return None
-
-    @property
-    def _step_width(self) -> int:
-        """How many stored values, or steps of a feature list, make one step of a sequence."""
-        return 1
 
     @abstractmethod
     def _decode(self, column: Column, context: Context) -> Values:
@@ -147,12 +119,13 @@ class Spec(ABC):
         shape = [dim or 0 for dim in self._shape or ()]
         return np.empty((0, *shape), dtypes.DTYPES[self._dtype or "float32"])
 
-    @abstractmethod
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
         """Return a sample as `Stored` values, or a list of them for steps, or raise ValueError.
 
         Adds to `siblings` the dimensions that must be stored beside the value to read it back.
+        Every spec that a writer stores overrides this, but for those that only TFDS writes.
         """
+        raise ValueError("a TFDS layout cannot be written")
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)

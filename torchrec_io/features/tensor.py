@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -12,9 +13,9 @@ from ..codec.interface import Array, Column, Undecodable, common_count
 from ..codec.messages import TensorProto
 from ..records.spans import gathered
 from . import dtypes, lists, wire
-from .blob import MAX_RANK, Blob, as_arrays, each_blob, from_buffer
-from .spec import Context, as_shape
-from .values import Values, nested, offsets_of
+from .blob import MAX_RANK, Blob, as_arrays, from_buffer, misfit
+from .spec import Context, as_shape, derived
+from .values import Values, collect, nested, offsets_of
 
 # TensorFlow's number for each dtype, and the field that holds its values outside tensor_content.
 _TYPES = {
@@ -69,6 +70,7 @@ class SerializedTensor(Blob):
     max_fill_bytes: int = 1 << 26
 
     _is_encoded = True
+    _stacks = derived(lambda self: self.stack and self.dtype not in ("bytes", "str"))
 
     def __post_init__(self) -> None:
         if self.dtype is not None:
@@ -79,11 +81,7 @@ class SerializedTensor(Blob):
             self._set("shape", tuple(None if dim == -1 else dim for dim in shape))
         super().__post_init__()
 
-    @property
-    def _stacks(self) -> bool:
-        return self.stack and self.dtype not in ("bytes", "str")
-
-    @property
+    @derived
     def _prefix(self) -> bytes:
         # With the header left out, a batch's numbers are parsed straight into their tensor.
         is_fixed = self._dtype is not None and self.shape is not None and all(self.shape)
@@ -112,9 +110,15 @@ class SerializedTensor(Blob):
             if headers.tobytes() == header * len(spans):
                 numbers = gathered(data, starts + len(header), ends, context.allocate)
                 return as_arrays(numbers, dtype, (len(spans), *shape))
-        sharers = 1 if context.owners is None else int(np.bincount(context.owners).max())
-        decode = functools.partial(self._decode_one, sharers=sharers)
-        return each_blob(decode, data, spans, context.allocate)
+        return collect(self._each(data, spans, context.owners), len(spans), context.allocate)
+
+    def _each(self, data: Array, spans: Array, owners: Array | None) -> Iterator[Any]:
+        sharers = 1 if owners is None else int(np.bincount(owners).max())
+        for row, (start, end) in enumerate(spans.tolist()):
+            try:
+                yield self._decode_one(data[start:end], sharers)
+            except ValueError as error:
+                raise misfit(row, error) from None
 
     def _accepts(self, dtype: str, shape: tuple[int, ...]) -> bool:
         try:
@@ -167,9 +171,9 @@ class SerializedTensor(Blob):
                 raise ValueError("holds a string that is not UTF-8. Read it as bytes.") from None
         return nested(strings, shape)[0] if strings else np.empty(shape).tolist()
 
-    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         if self.dtype in ("bytes", "str") or (self.dtype is None and lists.is_text(value)):
-            strings, shape = lists.write_strings(value, self.dtype == "str")
+            strings, shape = lists.write(value, self.dtype or "bytes")
             dtype, body = "bytes", b"".join(wire.field(_STRING_VAL, string) for string in strings)
         else:
             array = dtypes.as_array(value)
@@ -177,7 +181,7 @@ class SerializedTensor(Blob):
             array, shape = dtypes.for_writing(array, dtypes.DTYPES[dtype]), array.shape
             body = wire.field(_CONTENT, array.tobytes()) if array.size else b""
         self._check_shape(shape)
-        return _header(dtype, shape) + body
+        return [_header(dtype, shape) + body]
 
 
 def _nbytes(dtype: str, shape: tuple[int, ...]) -> int:

@@ -31,7 +31,7 @@ Values: TypeAlias = Array | Flat | list[Any]
 """Which of the three it is depends on the data. A spec's `_batch` gives the one it promises."""
 
 
-class Misfit(Exception):
+class Misfit(ValueError):
     """A row does not fit its spec. `problem` completes the sentence 'feature "name" ...'.
 
     `undecodable` says that the fault is in this one value and not in the spec, so that `on_error`

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from operator import itemgetter
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
@@ -101,12 +100,7 @@ class TFRecordWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
         else:
@@ -120,7 +114,7 @@ def _encode_bare(spec: Blob, value: Any) -> bytes:
     if isinstance(value, Mapping):
         raise TypeError(f"With features={spec!r}, write() takes the value itself, not a dict.")
     try:
-        return spec._encode(value, {})[0]
+        return spec._encode(value, {})[0]  # type: ignore[no-any-return]
     except (ValueError, OverflowError) as error:
         raise EncodeError("the value", error) from None
 

@@ -12,11 +12,10 @@ from .. import dtypes
 from ..blob import Blob, from_buffer
 from ..image import Image
 from ..sequences import Container, VarLen
-from ..spec import Context, Spec
+from ..spec import Context, Spec, derived
 from ..values import Flat, Misfit, Values, collect, offsets_of, rows_of
 
 MAX_INFLATED_BYTES = 1 << 30
-_READ_ONLY = "a TFDS layout cannot be written"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +44,6 @@ class DeepImage(Image):
     _dtype = "uint16"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class StepImages(VarLen):
     """A TFDS Dataset's images of unstated shape: stacked, or lists if they turn out to differ."""
 
@@ -70,10 +68,7 @@ class EncodedTensor(Blob):
     max_inflated_bytes: int = MAX_INFLATED_BYTES
 
     _is_encoded = True
-
-    @property
-    def _siblings(self) -> tuple[str, ...]:
-        return (self.shape_key,) if self.shape_key else ()
+    _siblings = derived(lambda self: (self.shape_key,) if self.shape_key else ())
 
     def _as_step(self, pad: Any) -> Blob | None:
         # A tensor's shape is found by its position among all of the record's tensors.
@@ -114,9 +109,6 @@ class EncodedTensor(Blob):
 
         return collect(arrays(), len(spans), context.allocate)
 
-    def _encode_blob(self, value: Any, siblings: dict[str, list[int]]) -> bytes:
-        raise ValueError(_READ_ONLY)
-
 
 def _inflate(blob: Array, limit: int) -> bytearray:
     inflater, out = zlib.decompressobj(), bytearray()
@@ -133,20 +125,9 @@ def _inflate(blob: Array, limit: int) -> bytearray:
 class _Wrapper(Container):
     spec: Spec
 
-    @property
-    def _item(self) -> Spec:
-        return self.spec
-
-    @property
-    def _is_dense(self) -> bool:
-        return self._stacks and self.spec._is_dense
-
-    @property
-    def _step_width(self) -> int:
-        return self.spec._step_width
-
-    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Any:
-        raise ValueError(_READ_ONLY)
+    _item = derived(lambda self: self.spec)
+    _is_dense = derived(lambda self: self._stacks and self.spec._is_dense)
+    _step_width = derived(lambda self: self.spec._step_width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,18 +137,9 @@ class Viewed(_Wrapper):
     dtype: str
     shape: tuple[int | None, ...] | None = None
 
-    @property
-    def _stacks(self) -> bool:
-        return self.shape is None
-
-    @property
-    def _is_sequence(self) -> bool:
-        return self.shape is None and self.spec._is_sequence
-
-    @property
-    def _step(self) -> Spec | None:
-        step = self.spec._step
-        return None if step is None else Viewed(step, self.dtype)
+    _stacks = derived(lambda self: self.shape is None)
+    _is_sequence = derived(lambda self: self.shape is None and self.spec._is_sequence)
+    _step = derived(lambda self: self.spec._step and Viewed(self.spec._step, self.dtype))
 
     def _decode(self, column: Column, context: Context) -> Values:
         values, dtype = self.spec._decode(column, context), dtypes.DTYPES[self.dtype]
@@ -195,14 +167,8 @@ class Nested(_Wrapper):
 
     _is_sequence = True
     _stacks = False
-
-    @property
-    def _siblings(self) -> tuple[str, ...]:
-        return self.spec._siblings + self.lengths
-
-    @property
-    def _step(self) -> Spec | None:
-        return None if self.lengths else self.spec._step
+    _siblings = derived(lambda self: self.spec._siblings + self.lengths)
+    _step = derived(lambda self: None if self.lengths else self.spec._step)
 
     def _decode(self, column: Column, context: Context) -> Values:
         values = self.spec._decode(column, context)

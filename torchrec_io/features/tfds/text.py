@@ -4,7 +4,6 @@ A value is always a `str`. A byte that is not UTF-8 becomes a lone surrogate, as
 names, so `text.encode(errors="surrogateescape")` gives back exactly what is stored.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,10 @@ import numpy as np
 from ...codec.interface import Column
 from ..fixed import Fixed
 from ..sequences import VarLen
-from ..spec import Context, Spec, Stored
+from ..spec import Context, Spec, Stored, derived
 from ..values import Misfit, Values
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Text(Fixed):
     """A `Fixed(str)` that accepts any bytes."""
 
@@ -31,13 +29,10 @@ class Text(Fixed):
         return Fixed(bytes, self.shape)._encode(_encoded(value), siblings)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Texts(VarLen):
     """A `VarLen(str)` that accepts any bytes."""
 
-    @property
-    def _step(self) -> Spec:
-        return as_text(self._item)
+    _step = derived(lambda self: as_text(self._item))
 
     def _decode(self, column: Column, context: Context) -> Values:
         try:
