@@ -18,8 +18,7 @@ import PIL.ImageFile
 
 from ..interface import Allocate, Array
 from . import reference
-from .formats import damaged, format_of, opened
-from .jpeg import INCOMPLETE
+from .formats import INCOMPLETE, damaged, format_of, opened
 from .table import DAMAGED, DONE, FILTERS, FOR_LIBJPEG, FOR_PILLOW, JOB, Style
 
 # Imported now, since an import in a pool thread could be under way at a fork.

@@ -9,8 +9,7 @@ import numpy as np
 import PIL.Image
 
 from ..interface import Array
-from . import jpeg
-from .formats import opened
+from .formats import load_jpeg, opened
 from .table import Style
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -45,7 +44,7 @@ def decode(encoded: bytes, channels: int, shrink: int, style: Style) -> Array:
         if image.mode in ("I", "F"):
             raise ValueError("it has 32-bit pixels")
         if image.format == "JPEG":
-            image = jpeg.load(encoded, gray=channels < 3 and not style.ids, shrink=shrink)
+            image = load_jpeg(encoded, gray=channels < 3 and not style.ids, shrink=shrink)
         elif _is_bmp32(image) and mode in ("LA", "RGBA"):
             image = _with_layout(image, "RGBA", "BGRA")
         image.load()
