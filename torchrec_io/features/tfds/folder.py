@@ -126,12 +126,12 @@ class Folder:
         name = match[1]
         if part != "all" and name not in self._lengths:
             raise ValueError(f"{self.location.name} has no split {name!r}. It has: {self.splits}.")
-        for checked in self.splits if part == "all" else [name]:
-            if not self._lengths[checked]:
-                raise self.broken(_INFO, ValueError(f"the split {checked!r} has no shardLengths"))
-        if part == "all":
-            return [(name, 0, sum(lengths)) for name, lengths in self._lengths.items()]
-        return [(name, *_bounds(match, self._lengths[name]))]
+        found = []
+        for each in self.splits if part == "all" else [name]:
+            if not (lengths := self._lengths[each]):
+                raise self.broken(_INFO, ValueError(f"the split {each!r} has no shardLengths"))
+            found.append((each, *_bounds(match, lengths)))
+        return found
 
     def _shard_name(self, split: str, number: int) -> str:
         count = len(self._lengths[split])

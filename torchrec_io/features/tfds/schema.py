@@ -29,18 +29,7 @@ _MAX_DEPTH = 64
 _INFER_FROM = 256
 # In the current dialect, the field that holds a feature's content says what it is. The old one
 # has only the class name.
-_CONTENTS = {
-    "featuresDict": ("FeaturesDict",),
-    "sequence": ("Sequence", "Dataset"),
-    "tensor": ("Tensor", "Scalar"),
-    "classLabel": ("ClassLabel",),
-    "image": ("Image", "LabeledImage"),
-    "video": ("Video",),
-    "audio": ("Audio",),
-    "boundingBox": ("BBoxFeature",),
-    "text": ("Text",),
-    "translation": ("Translation", "TranslationVariableLanguages"),
-}
+_CONTENTS = "featuresDict sequence tensor classLabel image video audio boundingBox text translation"
 _MODES: dict[str, dict[int, str]] = {
     "uint8": {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"},
     "uint16": {1: "I;16", 2: "LA;16", 3: "RGB;16", 4: "RGBA;16"},
@@ -230,11 +219,14 @@ def _open(node: Any) -> tuple[str, Any, bool]:
     name = node["pythonClassName"].rpartition(".")[2]
     if "jsonFeature" in node:
         return name, json.loads(node["jsonFeature"]["json"]), True
-    for content, names in _CONTENTS.items():
+    for content in _CONTENTS.split():
         if content in node:
             # A subclass of a container is laid out as its base. Any other may decode its own way.
-            is_container = content in ("featuresDict", "sequence")
-            return names[0] if is_container and name not in names else name, node[content], False
+            if content == "featuresDict":
+                name = "FeaturesDict"
+            elif content == "sequence" and name != "Dataset":
+                name = "Sequence"
+            return name, node[content], False
     raise ValueError(f"the feature {name} has no content")
 
 
