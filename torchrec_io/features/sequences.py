@@ -71,7 +71,7 @@ class _Sequence(Container):
         if isinstance(self._item, Blob) or self._siblings:
             owners = np.arange(len(counts)) if context.owners is None else context.owners
             context = context._replace(owners=owners.repeat(counts))
-        offsets = offsets_of(counts)
+        offsets, done = offsets_of(counts), 0  # A misfit's row counts from the items done.
         try:
             values = self._item._decode(items, context)
             if not self._stacks:
@@ -79,16 +79,13 @@ class _Sequence(Container):
             if isinstance(values, np.ndarray):
                 return Flat(values, offsets)
             samples = []
-            for first, group in zip(offsets.tolist(), split(rows_of(values), counts), strict=False):
-                try:
-                    samples.append(self._join(group) if group else self._item._no_items())
-                except Misfit as misfit:
-                    misfit.row += first
-                    raise
+            for group in split(rows_of(values), counts):
+                samples.append(self._join(group) if group else self._item._no_items())
+                done += len(group)
             return samples
         except Misfit as misfit:
-            row = owner(counts, misfit.row)
-            raise misfit.in_sequence(row, f"{noun} {misfit.row - offsets[row]}") from None
+            row = owner(counts, item := done + misfit.row)
+            raise misfit.in_sequence(row, f"{noun} {item - offsets[row]}") from None
 
     def _join(self, items: list[Any]) -> Any:
         """Stack one record's items, which are arrays of any shapes, into its sample."""

@@ -123,7 +123,7 @@ class Spec(ABC):
         """Return a sample as `Stored` values, or a list of them for steps, or raise ValueError.
 
         Adds to `siblings` the dimensions that must be stored beside the value to read it back.
-        Every spec that a writer stores overrides this, but for those that only TFDS writes.
+        Of the stored specs, only TFDS's own layouts do not override this.
         """
         raise ValueError("a TFDS layout cannot be written")
 

@@ -20,6 +20,7 @@ from .fields import Field, Schema
 from .lists import STORED_DTYPES
 from .seeds import Seeds
 from .sequences import FeatureList, VarLen
+from .spec import derived
 
 Kinds: TypeAlias = dict[tuple[str, bool], set[Kind]]
 """The kinds seen under each `(name, is_list)`."""
@@ -77,6 +78,9 @@ class StoredDecoder:
     turns up later is in the results that have it.
     """
 
+    features = derived(lambda self: self._known[1].features)
+    schema = derived(lambda self: self._known[1].schema)
+
     def __init__(self, shards: list[Source]) -> None:
         self._shards = shards[:_PROBE_FILES]
         self._found: tuple[Kinds, SpecDecoder] | None = None
@@ -100,14 +104,6 @@ class StoredDecoder:
                 while room > 0 and (records := scanner.take(1)):
                     room -= records.nbytes
                     yield records
-
-    @property
-    def features(self) -> Any:
-        return self._known[1].features
-
-    @property
-    def schema(self) -> Schema:
-        return self._known[1].schema
 
     def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
         kinds, decoder = self._known

@@ -23,14 +23,7 @@ from ..indexed import Indexed, in_range
 from ..transfer.tensors import to_torch
 from ..wrappers import identity
 from .prepared import Episode, Prepared, SampleFeature, WholeEpisodes
-from .windows import (
-    EmptyGroup,
-    Offsets,
-    StepWindows,
-    WindowBuffer,
-    unknown_name_error,
-    window_spec,
-)
+from .windows import EmptyGroup, Offsets, StepWindows, WindowBuffer, unknown_name_error, window_spec
 
 _STEPS_AT_ONCE = 1 << 15
 
@@ -80,8 +73,8 @@ class Steps(Indexed):
     ) -> None:
         self.transform = transform
         self._windows = StepWindows(windows, edge)
-        dataset, numbers = records_of(episodes)
-        features = features_of(dataset, group, self._windows.names)
+        dataset, numbers = _records_of(episodes)
+        features = _features_of(dataset, group, self._windows.names)
         self._leaves = {
             n: SampleFeature(f.field.path, f.is_per_step, f.spec) for n, f in features.items()
         }
@@ -96,8 +89,8 @@ class Steps(Indexed):
         read = partial(whole.read, np.flatnonzero(lengths), self._replaces)
         if prepare is not None and (found := next(filter(None, read()), None)):
             first = next(iter(found.items()))
-            self._prepared = Prepared(whole, prepare, partial(in_group, group), first)
-            self._leaves = with_images(self._prepared.leaves, features)
+            self._prepared = Prepared(whole, prepare, partial(_in_group, group), first)
+            self._leaves = _with_images(self._prepared.leaves, features)
             self._check_names()
         if lengths.any():
             self._windows.learn_sizes(int(lengths.max()))
@@ -241,10 +234,10 @@ class Steps(Indexed):
         return "steps", self._source, self._numbering.digest()
 
 
-def records_of(episodes: Any) -> tuple[TFRecordDataset, Array | None]:
+def _records_of(episodes: Any) -> tuple[TFRecordDataset, Array | None]:
     """Unwrap any Subsets. Return the dataset, and the records that they select (None: all)."""
     if type(episodes) is Subset:
-        dataset, numbers = records_of(episodes.dataset)
+        dataset, numbers = _records_of(episodes.dataset)
         chosen = in_range(episodes.indices, len(dataset if numbers is None else numbers))
         return dataset, chosen if numbers is None else numbers[chosen]
     if not isinstance(episodes, TFRecordDataset):
@@ -260,11 +253,11 @@ def records_of(episodes: Any) -> tuple[TFRecordDataset, Array | None]:
     return episodes, None
 
 
-def in_group(group: str | None, name: str) -> bool:
+def _in_group(group: str | None, name: str) -> bool:
     return group is None or name.startswith(group.rstrip("/") + "/")
 
 
-def features_of(
+def _features_of(
     dataset: TFRecordDataset, group: str | None, windowed: Collection[str]
 ) -> dict[str, Feature]:
     """Return the dataset's features by their full paths, each marked as per step or not."""
@@ -277,7 +270,7 @@ def features_of(
         if (name := field.name) in features:
             raise ValueError(f'Two features have the path "{printable(name)}". Rename one.')
         # A goal frame is a second spec on a per-step key, and may have any name.
-        belongs = in_group(group, name) or (name in windowed and in_group(group, field.key))
+        belongs = _in_group(group, name) or (name in windowed and _in_group(group, field.key))
         features[name] = Feature(field, belongs and field.spec._is_sequence)
     if not any(feature.is_per_step for feature in features.values()):
         where = "" if group is None else f' under "{group}/"'
@@ -291,7 +284,7 @@ def features_of(
     return features
 
 
-def with_images(
+def _with_images(
     prepared: Mapping[str, SampleFeature], features: Mapping[str, Feature]
 ) -> dict[str, SampleFeature]:
     """Add the images, which `prepare` never sees, to its features. Keeps the stored order."""

@@ -117,12 +117,12 @@ class WholeEpisodes:
         return self.episodes.records(np.array([number])).place(0)
 
 
-def flattened(tree: Mapping[str, Any], prefix: Path = ()) -> Episode:
+def _flattened(tree: Mapping[str, Any], prefix: Path = ()) -> Episode:
     """Flatten the nested dicts that a user's function returned, and turn tensors into arrays."""
     episode: Episode = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
-            episode |= flattened(value, (*prefix, name))
+            episode |= _flattened(value, (*prefix, name))
         else:
             episode[*prefix, name] = _plain(value)
     return episode
@@ -264,7 +264,7 @@ class Prepared:
             raise TypeError(
                 f"prepare must return the episode, a dict, but returned {result!r:.60}."
             )
-        return flattened(result)
+        return _flattened(result)
 
     def _check(self, number: int, prepared: Episode) -> None:
         paths, length = {leaf.path for leaf in self.leaves.values()}, int(self._lengths[number])
