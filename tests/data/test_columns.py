@@ -204,3 +204,25 @@ def test_features_always_says_what_is_read(tmp_path, kind):
         data.features["id"] = tio.VarLen("int64")
     with warnings.catch_warnings(action="error"):
         assert data.features == ID and data.features | features == features
+
+
+def test_a_wide_sample_inside_a_result_is_a_plain_dict(wide):
+    dataset = tio.TFRecordDataset(wide, WIDE, transform=lambda s: (s, s.popitem()[0]))
+    sample, last = dataset[1]
+    assert (type(sample), len(sample), last) == (dict, 40, "v")
+
+
+def test_a_concatenation_keeps_its_specs_only_where_that_changes_nothing(tmp_path):
+    features = {"image": tio.Image(size=4, channels_last=True)}
+    images = ConcatDataset([tio.TFRecordDataset(photos(tmp_path, 4, []), features)])
+    assert next(iter(tio.Loader(images, 2)))["image"].is_contiguous()
+    numbers = ConcatDataset([tio.TFRecordDataset(numbered(tmp_path, [2]), ID)])
+    assert list(tio.Loader(numbers, 2, collate_fn=lambda s: (type(s), type(s[0])))) == [
+        (list, dict)
+    ]
+    assert set(map(type, tio.Loader(numbers))) == {dict}
+
+
+def test_payloads_reach_a_collator_as_a_real_list(tmp_path):
+    dataset = tio.TFRecordDataset(write(tmp_path / "data", [b"a", b"b"]), bytes)
+    assert [(type(batch), batch) for batch in DataLoader(dataset, 2)] == [(list, [b"a", b"b"])]

@@ -261,6 +261,27 @@ def test_threads_choose_the_loaders_gpu_and_touch_no_other(monkeypatch, device, 
     assert chosen == expected
 
 
+def test_a_handlers_exit_is_not_lost_while_a_loop_closes(paths, ctrl_c):
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(3))
+    stuck, release = threading.Event(), threading.Event()
+
+    def transform(sample):
+        if sample["id"] == 2:
+            stuck.set()
+            time.sleep(0.2)
+            ctrl_c()
+            release.wait(60)
+        return sample
+
+    with pytest.raises(SystemExit):
+        for _ in tio.Loader(tio.TFRecordDataset(paths, ID, transform=transform), 1, threads=1):
+            if stuck.wait(20):
+                break
+        for _ in range(2000):
+            time.sleep(0.01)
+    release.set()
+
+
 def test_a_loop_never_replaces_the_handler_of_ctrl_c(paths, monkeypatch):
     monkeypatch.setattr(signal, "signal", fail)
     assert ids(islice(tio.Loader(tio.TFRecordDataset(paths, ID), 4, threads=2), 1)) == [0, 1, 2, 3]

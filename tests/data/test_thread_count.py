@@ -130,3 +130,8 @@ def test_another_librarys_dataset_is_called_by_one_thread_at_a_time(wrap):
     assert data.most == 1
     list(tio.Loader(wrap(data), 4, threads=4))
     assert data.most > 1
+
+
+def test_a_collator_may_draw_on_another_loop_over_the_same_dataset():
+    others = iter(tio.Loader(data := Unsafe(), 4))
+    assert len(list(tio.Loader(data, 4, collate_fn=lambda samples: next(others)))) == 10

@@ -217,3 +217,10 @@ def test_editing_one_tensor_does_not_upset_autograd_about_another(links):
     batch["optional"] += 1
     loss.backward()
     assert weight.grad == batch["matrix"].sum()
+
+
+def test_no_tensor_is_an_autograd_view_of_its_buffer(links, images):
+    (batch,) = tio.Loader(tio.TFRecordDataset(FIXTURES / "specs.tfrecord", SPECS), 3, device="meta")
+    others = next(iter(tio.Loader(images, 2, collate_fn=unusual(4), device="meta"))).values
+    for tensor in (batch["int"], batch["matrix"], others["last"]):
+        assert tensor.detach_()._base is None

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -97,7 +98,14 @@ def replace(path):
     os.utime(path, ns=(1, 1))
 
 
+def swap(path):
+    """Put a true copy in the shard's place, and rewrite the file that is mapped."""
+    shutil.copy2(moved := path.rename(path.with_name("moved")), path)
+    rewrite(moved)
+
+
 CHANGES = {
+    "swapped": swap,
     "emptied": lambda path: os.truncate(path, 0),
     "cut": lambda path: os.truncate(path, path.stat().st_size // 2),
     "cut inside its last page": lambda path: os.truncate(path, path.stat().st_size - 9),

@@ -30,7 +30,7 @@ def read(
 ) -> tuple[int, int]:
     """Read ranges end to end into `out`. Return a status, and the range that it concerns."""
 
-def map_file(path: bytes, size: int, mtime_ns: int, /) -> tuple[int, object] | None:
+def map_file(path: bytes, size: int, mtime_ns: int, /) -> tuple[int, int, object] | None:
     """As `Engine.map_file`."""
 
 def permute(values: Array, size: int, bits: int, seeds: Array, /) -> None:

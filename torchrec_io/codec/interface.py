@@ -91,20 +91,20 @@ class FileTable:
     def __init__(self, files: Iterable[tuple[str, int, int]]) -> None:
         paths, stamps = bytearray(), []
         for path, size, mtime_ns in files:
-            stamps.append((len(paths), size, mtime_ns, NOT_OPEN, 0))
+            stamps.append((len(paths), size, mtime_ns, NOT_OPEN, 0, 0))
             paths += os.fsencode(path) + b"\0"
         self.paths = bytes(paths)
-        self.stamps = np.array(stamps, np.int64).reshape(-1, 5)
+        self.stamps = np.array(stamps, np.int64).reshape(-1, 6)
 
     @property
     def descriptors(self) -> Array:
         """Each file's descriptor, or `NOT_OPEN`. An engine may read it, and leaves it open."""
         return self.stamps[:, 3]
 
-    @property
-    def mappings(self) -> Array:
-        """The address at which each file is mapped, or 0. An engine may read from there."""
-        return self.stamps[:, 4]
+    def set_mapping(self, file: int, address: int, inode: int) -> None:
+        """Say where a file is mapped. An engine may then read it from there."""
+        self.stamps[file, 5] = inode  # First, since another thread may be reading the table.
+        self.stamps[file, 4] = address
 
     def path(self, file: int) -> str:
         start = int(self.stamps[file, 0])
@@ -192,10 +192,10 @@ class Engine(Protocol):
         It opens only a few files at a time, and closes them, so any number can be read.
         """
 
-    def map_file(self, path: bytes, size: int, mtime_ns: int) -> tuple[int, object] | None:
-        """Map a file for `FileTable.mappings`, if it has this size and time and can be mapped.
+    def map_file(self, path: bytes, size: int, mtime_ns: int) -> tuple[int, int, object] | None:
+        """Map a file for `FileTable.set_mapping`, if it has this size and time and can be mapped.
 
-        Returns the address, and an object that keeps the mapping alive.
+        Returns the address, the file's inode, and an object that keeps the mapping alive.
         """
 
     def permute(self, values: Array, size: int, bits: int, seeds: Array) -> None:

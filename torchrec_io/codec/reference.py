@@ -126,7 +126,7 @@ def read(
     return READ_OK, len(files)
 
 
-def map_file(path: bytes, size: int, mtime_ns: int) -> tuple[int, object] | None:
+def map_file(path: bytes, size: int, mtime_ns: int) -> tuple[int, int, object] | None:
     return None  # This engine always opens files by name.
 
 

@@ -4,7 +4,10 @@ Our own datasets are read a batch at a time. No method that a subclass overrides
 """
 
 import hashlib
+import threading
+import weakref
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,11 +21,17 @@ from .batch.rows import as_dict
 from .batch.samples import Lazy, Samples, interleave
 from .indexed import Indexed, in_range, one_by_one
 
+_this_thread = threading.local()
+_locks: "weakref.WeakValueDictionary[int, threading.RLock]" = weakref.WeakValueDictionary()
+
 
 def read(
     dataset: Any, given: Schema | None, indices: Any, seeds: Seeds, allocate: Allocate
 ) -> Samples:
-    """Return the samples at some indices. `given` is the `features` of the `Collate` in use."""
+    """Return the samples at some indices.
+
+    If a plain `Collate` will batch them, `given` is its `features`, which may be empty.
+    """
     if type(dataset) is Subset:
         indices = [dataset.indices[index] for index in _as_list(indices)]
         if type(whole := dataset.dataset) is ConcatDataset or is_ours(whole):
@@ -33,8 +42,9 @@ def read(
     if is_ours(dataset):
         return dataset._read_sound(indices, seeds, allocate)  # type: ignore[no-any-return]
     if getattr(type(dataset), "__getitems__", None) in (None, Indexed.__getitems__):
-        return one_by_one(dataset, _as_list(indices), seeds)
-    return randomness.call(dataset.__getitems__, seeds, None, "dataset", _as_list(indices))  # type: ignore[no-any-return]
+        return _foreign_samples(dataset, _as_list(indices), seeds)
+    with _turn_at(dataset):
+        return randomness.call(dataset.__getitems__, seeds, None, "dataset", _as_list(indices))  # type: ignore[no-any-return]
 
 
 def _read_concatenated(
@@ -57,10 +67,31 @@ def _read_concatenated(
             if _batches_alike(base._schema, given):
                 return samples
         else:
-            samples = one_by_one(member, own.tolist(), own_seeds)
+            samples = _foreign_samples(member, own.tolist(), own_seeds)
         return Lazy(lambda row: as_dict(samples[row]), len(own))
 
     return interleave(np.searchsorted(firsts[1:], indices, "right"), read_member, allocate)
+
+
+def _foreign_samples(dataset: Any, indices: list[Any], seeds: Seeds) -> Samples:
+    samples, turn = one_by_one(dataset, indices, seeds), _turn_at(_under_subsets(dataset))
+
+    def sample(row: int) -> Any:
+        with turn:
+            return samples[row]
+
+    return Lazy(sample, len(indices))
+
+
+def take_turns() -> None:
+    """Have this thread, and all others that call this, never be in one foreign dataset at once."""
+    _this_thread.takes_turns = True
+
+
+def _turn_at(dataset: Any) -> AbstractContextManager[Any]:
+    if not hasattr(_this_thread, "takes_turns"):
+        return nullcontext()
+    return _locks.setdefault(id(dataset), threading.RLock())
 
 
 def _batches_alike(own: Schema, given: Schema | None) -> bool:
@@ -68,7 +99,7 @@ def _batches_alike(own: Schema, given: Schema | None) -> bool:
 
     They can if that changes no batch. Plain dicts are batched by `given`, or else stacked.
     """
-    return own.is_dense if given is None else own.matches(given)
+    return given is not None and (own.matches(given) if given.fields else own.is_dense)
 
 
 def _as_list(indices: Any) -> list[Any]:

@@ -9,17 +9,13 @@ import numpy as np
 
 from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
 from ..records.records import Records
-from . import dtypes, explain
+from . import explain
 from .columns import Columns
 from .fields import Field, Schema, flatten, is_optional
-from .fixed import Fixed
-from .lists import STORED_DTYPES
 from .origin import Origin, places
-from .raw import Raw
 from .seeds import Seeds
-from .spec import Context, Features, Spec, first_filled
+from .spec import Context, Features, first_filled
 from .spelling import SpellingCheck
-from .tensor import SerializedTensor
 from .values import Misfit, Values
 
 
@@ -71,9 +67,7 @@ class SpecDecoder:
     def _keys(self) -> Iterable[Key]:
         for field in self._stored:
             spec = field.spec
-            yield Key(
-                field.key, spec._kind, spec._is_list, spec._prefix, spec._buckets, _form(spec)
-            )
+            yield Key(field.key, spec._kind, spec._is_list, spec._prefix, spec._buckets, spec._form)
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
     def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
@@ -118,19 +112,3 @@ class SpecDecoder:
             except Misfit as misfit:
                 raise explain.misfit_error(records, field, misfit) from None
         return Columns(self.schema, decoded, records)
-
-
-def _form(spec: Spec) -> Any:
-    if (
-        type(spec) not in (Fixed, Raw, SerializedTensor)
-        or not spec._stacks
-        or spec.default is not None
-    ):
-        return None
-    if spec._shape is None or not all(spec._shape) or spec._dtype in (None, "bool"):
-        return None
-    if type(spec) is Fixed and spec.dtype != STORED_DTYPES[spec._kind]:
-        return None
-    if type(spec) is Raw and spec.byteorder != "little":
-        return None
-    return dtypes.DTYPES[spec._dtype], spec._shape

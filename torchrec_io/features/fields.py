@@ -42,7 +42,9 @@ class Schema:
             self.names.setdefault(path[0], []).append(position)
         self.is_dense = all(field.spec._is_dense for field in fields)
         """Whether samples of one shape batch as they would without specs."""
-        self.is_stacked = all(f.spec._stacks and not f.spec._is_sequence for f in fields)
+        self.is_stacked = all(
+            spec._stacks and not (spec._is_sequence or spec._is_image) for _, _, spec, _ in fields
+        )
         """Whether a column that is one array is its own batch."""
         self._is_flat = all(len(path) == 1 for path in self.paths)
         self._signature: str | None = None

@@ -34,6 +34,7 @@ class Fixed(Spec):
     _kind = derived(lambda self: lists.kind_of(self.dtype))
     _stacks = derived(lambda self: self.dtype in dtypes.DTYPES)
     _is_dense = True
+    _form = derived(lambda self: self._fixed_form() if self.dtype in ("int64", "float32") else None)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,7 +14,7 @@ from ..codec.interface import Allocate, Array
 from . import dtypes
 from .blob import Blob, misfit
 from .crop import Crop
-from .spec import Context, as_shape, is_positive
+from .spec import Context, as_shape, derived, is_positive
 from .values import Flat, Values
 
 _CHANNELS = {"RGB": 3, "RGBA": 4, "L": 1, "LA": 2, "P": 1, None: None}
@@ -55,6 +55,7 @@ class Image(Blob):
     draft: bool = False
 
     _is_image = _is_encoded = True
+    _is_dense = derived(lambda self: self.stack and not self.channels_last)
 
     def __post_init__(self) -> None:
         if self.mode not in _CHANNELS:

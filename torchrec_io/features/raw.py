@@ -36,6 +36,8 @@ class Raw(Blob):
     _: KW_ONLY
     byteorder: Literal["little", "big"] = "little"
 
+    _form = derived(lambda self: self._fixed_form() if self.byteorder == "little" else None)
+
     def __post_init__(self) -> None:
         self._set("dtype", dtypes.name_of(self.dtype))
         if self.dtype not in dtypes.DTYPES:

@@ -45,7 +45,7 @@ class _Sequence(Container):
 
     _is_sequence = True
     _stacks = derived(lambda self: self._item._stacks and not self._item._is_sequence)
-    _is_dense = derived(lambda self: self.pad is not None)
+    _is_dense = derived(lambda self: self.pad is not None and self._item._is_dense)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -70,6 +70,8 @@ class Spec(ABC):
     """The bytes that each value is expected to begin with, which the parser may strip."""
     _buckets = 0
     """The number of buckets into which the parser may hash the values, or 0."""
+    _form: ClassVar[tuple[np.dtype[Any], tuple[int, ...]] | None] = None
+    """A sample's dtype and shape, if its stored values are that array byte for byte."""
     _siblings: ClassVar[tuple[str, ...]] = ()
     """The names of other integer features that decoding needs, such as a stored shape."""
     _is_image = False
@@ -97,6 +99,15 @@ class Spec(ABC):
     def _shape(self) -> tuple[int | None, ...] | None:
         """The shape of a sample, or of one item of a `VarLen`, as far as the spec fixes it."""
         return getattr(self, "shape", None)
+
+    def _fixed_form(self) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+        """Return the dtype and shape that every record must give, if the spec fixes both."""
+        shape: Any = self._shape
+        is_required = getattr(self, "default", None) is None
+        if not (self._stacks and is_required and shape is not None and all(shape)):
+            return None
+        # A stored bool may be any byte, so it needs a step of its own.
+        return None if self._dtype in (None, "bool") else (dtypes.DTYPES[str(self._dtype)], shape)
 
     @abstractmethod
     def _decode(self, column: Column, context: Context) -> Values:

@@ -70,6 +70,7 @@ class SerializedTensor(Blob):
     max_fill_bytes: int = 1 << 26
 
     _is_encoded = True
+    _form = derived(lambda self: self._fixed_form())
     _stacks = derived(lambda self: self.stack and self.dtype not in ("bytes", "str"))
 
     def __post_init__(self) -> None:

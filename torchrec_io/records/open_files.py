@@ -42,7 +42,7 @@ class OpenFiles(FileTable):
         super().__init__(self._files)
         self._wants_more = len(self._files) > _MANY and fcntl is not None
         self._opened: dict[int, int] = {}
-        self._mapped: dict[int, tuple[int, object] | None] = {}  # None where mapping failed.
+        self._mapped: dict[int, tuple[int, int, object] | None] = {}  # None where mapping failed.
         self._unmapped = {number for number, (_, size, _) in enumerate(self._files) if size > 0}
         weakref.finalize(self, _close, self._opened).atexit = False
 
@@ -71,7 +71,7 @@ class OpenFiles(FileTable):
             path, size, mtime_ns = self._files[file]
             mapping = codec.active().map_file(os.fsencode(path), size, mtime_ns)
             if mapping := self._mapped.setdefault(file, mapping):  # Another thread may have won.
-                self.mappings[file] = mapping[0]
+                self.set_mapping(file, *mapping[:2])
             self._unmapped.discard(file)
 
     def _keep_open(self, files: Array) -> None:

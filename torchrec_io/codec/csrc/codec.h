@@ -112,12 +112,12 @@ enum { READ_OK = 0, READ_CHANGED = -1, READ_DAMAGED = -2 }; /* Anything else is 
 
 /* `path` is an offset into a block of C strings. A size or time of -1 is not compared. Unless `fd`
  * is -1, it is the file, which Python keeps open. Unless `mapping` is 0, it is the address at which
- * Python keeps the file mapped. */
-typedef struct { int64_t path, size, mtime_ns, fd, mapping; } File;
+ * Python keeps the file mapped, and `inode` is that file's. */
+typedef struct { int64_t path, size, mtime_ns, fd, mapping, inode; } File;
 
 /* Another thread may be setting these two. */
 static inline int kept_fd_of(const File *f) { return __atomic_load_n(&f->fd, __ATOMIC_RELAXED); }
-static inline int64_t mapping_of(const File *f) { return __atomic_load_n(&f->mapping, __ATOMIC_RELAXED); }
+static inline int64_t mapping_of(const File *f) { return __atomic_load_n(&f->mapping, __ATOMIC_ACQUIRE); }
 
 /* A thread's buffer for gathered records: a memfd, and its mapping. Zeroed, it is closed. */
 typedef struct { int fd, pid; uint8_t *data; } Stage;
@@ -146,8 +146,8 @@ int64_t scan_cached(const char *path, int64_t offset, int64_t file_size, int64_t
 
 enum { MAX_GATHERED = 16 << 10 };
 
-/* Maps a whole file if it is as the table says, or returns NULL. Keeps no descriptor. */
-void *map_file(const char *path, const File *file);
+/* Maps a whole file if it is as the table says, and stores its inode; or returns NULL. */
+void *map_file(const char *path, File *file);
 void unmap_file(void *address, int64_t size);
 /* Makes a stage ready for this process, unless the system cannot. */
 bool open_stage(Stage *stage);

@@ -42,6 +42,7 @@ int check_file(const File *file, int fd, const char *path) {
     struct stat now;
     if ((path ? stat(path, &now) : fstat(fd, &now)) < 0) return errno;
     if (!path && fd == kept_fd_of(file) && !now.st_nlink) return READ_CHANGED; /* Deleted or replaced. */
+    if (mapping_of(file) && (int64_t)now.st_ino != file->inode) return READ_CHANGED; /* Replaced. */
     int64_t mtime_ns = (uint64_t)now.st_mtim.tv_sec * 1000000000 + now.st_mtim.tv_nsec;
     bool same = (file->size == -1 || file->size == now.st_size) &&
                 (file->mtime_ns == -1 || file->mtime_ns == mtime_ns);

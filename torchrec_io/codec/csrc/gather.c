@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -18,12 +19,15 @@
 /* The stage is small enough to stay in the CPU's cache. Larger records gain nothing over pread. */
 enum { STAGE_BYTES = 128 << 10, MAX_VECTORS = 1024, CLOSE_ON_EXEC = 1 };
 
-void *map_file(const char *path, const File *file) {
+void *map_file(const char *path, File *file) {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0) return NULL;
     void *address = MAP_FAILED;
-    if (check_file(file, fd, NULL) == READ_OK)
+    struct stat now;
+    if (check_file(file, fd, NULL) == READ_OK && fstat(fd, &now) == 0) {
+        file->inode = now.st_ino;
         address = mmap(NULL, file->size, PROT_READ, MAP_SHARED, fd, 0);
+    }
     close(fd);
     if (address == MAP_FAILED) return NULL;
     madvise(address, file->size, MADV_RANDOM); /* A record that is not cached is read alone. */
@@ -74,7 +78,7 @@ int64_t gather_ranges(Ranges r, int64_t first, int64_t most, const Stage *stage,
 
 #else
 
-void *map_file(const char *path, const File *file) { return NULL; }
+void *map_file(const char *path, File *file) { return NULL; }
 void unmap_file(void *address, int64_t size) {}
 void close_stage(Stage *stage) {}
 bool open_stage(Stage *stage) { return false; }

@@ -142,14 +142,15 @@ static PyObject *py_map_file(PyObject *self, PyObject *args) {
     long long size, mtime_ns;
     void *address;
     if (!PyArg_ParseTuple(args, "yLL", &path, &size, &mtime_ns)) return NULL;
+    File file = {.size = size, .mtime_ns = mtime_ns, .fd = -1};
     Py_BEGIN_ALLOW_THREADS
-    address = map_file(path, &(File){.size = size, .mtime_ns = mtime_ns, .fd = -1});
+    address = map_file(path, &file);
     Py_END_ALLOW_THREADS
     if (!address) Py_RETURN_NONE;
     PyObject *capsule = PyCapsule_New(address, NULL, free_mapping);
     if (!capsule) return unmap_file(address, size), NULL;
     PyCapsule_SetContext(capsule, (void *)(uintptr_t)size);
-    return Py_BuildValue("LN", (long long)(uintptr_t)address, capsule);
+    return Py_BuildValue("LLN", (long long)(uintptr_t)address, (long long)file.inode, capsule);
 }
 
 static PyObject *py_permute(PyObject *self, PyObject *args) {

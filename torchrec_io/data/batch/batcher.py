@@ -19,7 +19,7 @@ from ..transfer import workers
 from ..transfer.tensors import FlatBatch, are_strings, with_tensors
 from .bare import BARE, without_spec
 from .merge import merge
-from .rows import BareRows, Block, Row, Rows, Sample
+from .rows import WIDE, BareRows, Block, Row, Rows, Sample
 from .samples import Samples, as_list
 
 _WITH_SPECS = (Row, Sample, *BARE)
@@ -42,7 +42,7 @@ def collate(samples: Samples, allocate: Allocate, given: Schema | None = None) -
     kinds = set(map(type, samples))
     if NoneType in kinds:
         raise TypeError(f"A batch cannot be made of None. {_RETURNED_NONE}")
-    if kinds == {Row} and _can_join(samples):
+    if kinds == {Row} and _can_join(samples, given):
         return _from_rows(samples, allocate, given)
     batch = merge(list(map(without_spec, samples)), (), _specs(samples, given), allocate)
     # Such a list must not be taken for samples, and batched again.
@@ -68,12 +68,14 @@ def _from_columns(columns: Columns, allocate: Allocate) -> Any:
     return FlatBatch.of_columns(tree)
 
 
-def _can_join(rows: Sequence[Row]) -> bool:
+def _can_join(rows: Sequence[Row], given: Schema | None) -> bool:
     """Whether rows have the same keys, and are all in blocks that have the same specs."""
     blocks = set(map(attrgetter("block"), rows))
     schema, names = rows[0].schema, rows[0].names
     if None in blocks or not all(schema.matches(block.schema) for block in blocks):
         return False
+    if given and given.fields and len(schema.names) > WIDE and not schema.matches(given):
+        return False  # A transform may have returned these rows, and then `given` has a say.
     return all(row.names is names or row.names == names for row in rows)
 
 

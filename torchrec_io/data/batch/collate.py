@@ -51,7 +51,7 @@ class Collate:
         transform: Transform | None = None,
         features: Features | Spec | None = None,
     ) -> None:
-        self._schema = None if features is None else Schema(flatten(features))
+        self._schema = Schema([] if features is None else flatten(features))
         self._destination = Destination(gpu.check(device), transform)
 
     def __call__(self, samples: Any) -> Any:

@@ -22,7 +22,7 @@ from ..transfer.tensors import to_torch
 from ..transfer.workers import allocator
 from .bare import bare_with_spec, without_spec
 
-_WIDE = 32
+WIDE = 32
 """A sample with more keys than this stays lazy even in a transform or a filter."""
 
 _NO_SPECS = Schema([])
@@ -62,7 +62,7 @@ class Block:
 
     def sample_for_user(self, row: int) -> Any:
         """Return what a transform or a filter is given: a real dict, unless that would be slow."""
-        return Row(self, row) if len(self.schema.names) > _WIDE else self.sample(row)
+        return Row(self, row) if len(self.schema.names) > WIDE else self.sample(row)
 
     def value(self, row: int, name: str) -> Any:
         """Materialise one key of a sample, which may be a group of features."""
@@ -136,6 +136,16 @@ class Row(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def popitem(self) -> tuple[str, Any]:
+        name, _ = dict(self.names).popitem()  # The last, as for a dict.
+        return name, self.pop(name)
+
     def __ior__(self, other: Any) -> "Row":
         self.update(other)
         return self
@@ -150,7 +160,7 @@ class Row(MutableMapping[str, Any]):
         return dict, (dict(self),)
 
     def copy(self) -> "Row | Sample":
-        if self.block is None or len(self) <= _WIDE:
+        if self.block is None or len(self) <= WIDE:
             return Sample(self, self.schema)
         clone = Row(self.block, self.number)
         clone.names, clone.loaded = self.names, dict(self.loaded)

@@ -8,10 +8,12 @@ import numpy as np
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array
+from ...features.bare import PAYLOADS
 from ...features.columns import Columns, Picks
 from ...features.seeds import Seeds
 from .. import randomness
-from .rows import BareRows, Block, Rows, with_spec
+from ..compat.torch import with_plain_containers
+from .rows import WIDE, BareRows, Block, Row, Rows, with_spec
 
 Transform: TypeAlias = Callable[[Any], Any]
 
@@ -34,6 +36,8 @@ Samples: TypeAlias = Block | Lazy | Sequence[Any]
 
 def as_list(samples: Samples) -> Sequence[Any]:
     """Return samples as a `collate_fn` expects them."""
+    if isinstance(samples, Block) and samples.schema is PAYLOADS:
+        return list(samples.columns.values[0])  # type: ignore[arg-type]
     if isinstance(samples, Block):
         return BareRows(samples) if samples.schema.is_bare else Rows(samples)
     if isinstance(samples, Lazy):
@@ -61,7 +65,10 @@ def transformed(block: Block, transform: Transform | None, seeds: Seeds) -> Samp
         return block
 
     def make(row: int) -> Any:
-        return with_spec(call_on_row(transform, "transform", block, seeds, row), block.schema)
+        sample = call_on_row(transform, "transform", block, seeds, row)
+        if len(block.schema.names) > WIDE and type(sample) is not Row:
+            sample = with_plain_containers(sample)  # It may hold the row, as `(row, label)` does.
+        return with_spec(sample, block.schema)
 
     return Lazy(make, len(block))
 

@@ -44,6 +44,11 @@ def register_like(kind: type, plain: type) -> None:
     _pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
 
 
+def with_plain_containers(tree: Any) -> Any:
+    """Rebuild nested containers, with each that `register_like` was given as its plain type."""
+    return _pytree.tree_map(lambda leaf: leaf, tree)
+
+
 def register_dataclass(kind: type, saved_name: str) -> None:
     """Make a dataclass a pytree node that an exported program can take."""
     # PyTorch 2.6 warns of a deprecated call of its own.

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from ...plan import sharding
 from ...plan import state as states
 from ...plan.sharding import Balance
+from .. import wrappers
 from ..batch.collate import Collate
 from ..compat.lightning import Advance, LightningTracker
 from ..iterable import Stream
@@ -24,7 +25,7 @@ from ..transfer.tensors import with_tensors
 from .job import Feed, defer_error, raise_deferred
 from .map_feed import DatasetFeed
 from .other_ranks import position_on_this_rank
-from .thread_count import default_threads, foreign_locks
+from .thread_count import default_threads
 from .threads import ThreadPool
 from .work import Item, Work
 
@@ -94,7 +95,8 @@ class Loader:
             if collate_fn._is_overridden and own.type != "cuda":
                 self._threads = 0  # It makes its own copies, which only CUDA allows in a thread.
         self._device = to
-        given = collate_fn._schema if isinstance(collate_fn, Collate) else None
+        is_plain = isinstance(self._collate, Collate) and not self._collate._is_overridden
+        given = self._collate._schema if is_plain and batch_size else None  # type: ignore[attr-defined]
 
         self._feed: Feed
         if isinstance(dataset, Mixture) and dataset._is_map_style:
@@ -212,13 +214,12 @@ class Loader:
                 stage = partial(_changed, transfer.stage)
                 items = pool.map(stage, zip(items), 1) if pool.width else map(stage, items)
         else:
-            is_default = self._threads is None
-            pool = ThreadPool(
-                default_threads(self.dataset) if is_default else self._threads or 0, setup
-            )
+            if self._threads is None:  # Another loop may be open on the same dataset.
+                pool = ThreadPool(default_threads(self.dataset), setup, wrappers.take_turns)
+            else:
+                pool = ThreadPool(self._threads, setup)
             stack.callback(pool.close)
-            locks = foreign_locks(self.dataset) if is_default else []
-            items = work.in_threads(pool, self._prefetch, transfer, locks)
+            items = work.in_threads(pool, self._prefetch, transfer)
         return map(partial(_changed, transfer.send), items) if transfer else items
 
 

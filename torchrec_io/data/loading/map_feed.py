@@ -42,7 +42,7 @@ class _MapFeed(Feed):
     ranks: Ranks
     balance: Balance
     given: Schema | None
-    """The `features` of the Loader's `Collate`."""
+    """The `features` of the plain `Collate` that will batch the samples, if one will."""
     singles_a_job: ClassVar[int] = 1
 
     @abstractmethod

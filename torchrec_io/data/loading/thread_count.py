@@ -4,8 +4,6 @@ If Python takes 1/n of a job's time, n threads keep the GIL busy and more would 
 docs/performance.md works n out for each workload.
 """
 
-import threading
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,8 +15,6 @@ from .cores import cores_of_this_rank
 
 _FOR_IMAGES, _FOR_OTHERS = 32, 8
 
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By a dataset's id.
-
 
 def default_threads(data: Any) -> int:
     """Return this rank's share of the cores, up to the number that the GIL leaves room for."""
@@ -28,15 +24,6 @@ def default_threads(data: Any) -> int:
     return min(
         cores_of_this_rank(), _FOR_IMAGES if all(map(_decodes_images, datasets)) else _FOR_OTHERS
     )
-
-
-def foreign_locks(data: Any) -> list[Any]:
-    """Return a lock for each dataset that is not ours, and so may not be safe to call in threads.
-
-    Two loops may be open on one dataset, so all get the same locks, in the same order.
-    """
-    ids = sorted({id(dataset) for dataset in _datasets(data) if _is_foreign(dataset)})
-    return [_locks.setdefault(each, threading.RLock()) for each in ids]
 
 
 def _datasets(data: Any) -> Iterator[Any]:

@@ -28,8 +28,8 @@ class ThreadPool(Executor):
     interrupt at any moment without leaving anything half done.
     """
 
-    def __init__(self, threads: int, setup: Callable[[], object]) -> None:
-        """Each thread calls `setup` first."""
+    def __init__(self, threads: int, *setup: Callable[[], object]) -> None:
+        """Each thread calls the functions in `setup` first."""
         super().__init__()
         self.width, self._setup, self._pid = threads, setup, os.getpid()
         self._tasks: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
@@ -69,7 +69,11 @@ class ThreadPool(Executor):
     def close(self) -> None:
         """Stop the threads. One that is stuck in a job is left to end by itself."""
         with keeping_interrupt():
-            self._stop()
+            try:
+                self._stop()
+            except BaseException:  # Interrupted, it may have left threads waiting.
+                self._stop()
+                raise
             deadline = time.monotonic() + _CLOSE_SECONDS
             # The garbage collector may close a loop on any thread, one of these included.
             if threading.get_ident() not in forks.busy and not sys.is_finalizing():
@@ -119,7 +123,8 @@ class ThreadPool(Executor):
         forks.busy[threading.get_ident()] = threading.RLock()
         stop_on(self.stopped)
         try:
-            _while_busy(self._setup)
+            for step in self._setup:
+                _while_busy(step)
             while (task := self._tasks.get()) and not self.stopped.is_set:
                 task()
                 del task
@@ -156,5 +161,5 @@ def keeping_interrupt() -> Iterator[None]:
     """
     try:
         yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):  # The second is what many programs' handlers raise.
         threading.Timer(0.02, _thread.interrupt_main).start()

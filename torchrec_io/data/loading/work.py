@@ -63,9 +63,9 @@ class Work(IterableDataset[Any]):
         """Whether `Collate`'s transform is left for the device."""
 
     def in_threads(
-        self, pool: ThreadPool, prefetch: int, transfer: Transfer | None, locks: Sequence[Any]
+        self, pool: ThreadPool, prefetch: int, transfer: Transfer | None
     ) -> Iterator[Item]:
-        """Yield the items, staged for any transfer. A job runs with all of `locks` held."""
+        """Yield the items, staged for any transfer."""
         allocate = transfer.allocate if transfer else memory.empty
         finish = transfer.stage if transfer else with_tensors
 
@@ -75,13 +75,7 @@ class Work(IterableDataset[Any]):
                 yield item
 
         def all_items(job: Job, positions: Sequence[Any]) -> list[Item | Exception]:
-            for lock in locks:
-                lock.acquire()
-            try:
-                return list(defer_error(items(job, positions)))
-            finally:
-                for lock in locks:
-                    lock.release()
+            return list(defer_error(items(job, positions)))
 
         jobs = self._jobs(0, pool)
         if not pool.width:

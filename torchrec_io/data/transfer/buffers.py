@@ -79,6 +79,7 @@ class Layout:
 
         Nearly every torch call lets go of the GIL, so one split makes all the views of a dtype.
         An "unsafe" split gives each its own version counter, so that autograd tells them apart.
+        `data` does the same for a view.
         """
         tensors: list[Any] = [None] * len(self.forms)
         for i, tensor in zip(self.large, large, strict=True):
@@ -88,7 +89,7 @@ class Layout:
             pieces = shared.view(dtype).unsafe_split_with_sizes(lengths)
             for i, piece in piece_of.items():
                 shape = self.forms[i][1]
-                tensors[i] = pieces[piece] if len(shape) == 1 else pieces[piece].view(shape)
+                tensors[i] = pieces[piece] if len(shape) == 1 else pieces[piece].view(shape).data
         return tensors
 
     def _plan_splits(self) -> dict[torch.dtype, tuple[list[int], dict[int, int]]]:

@@ -62,7 +62,7 @@ class Transfer:
             self._pinned.hold_until(event, buffers)
         tensors = layout.tensors(copies[0], copies[1:])
         for i, order in axes.items():
-            tensors[i] = tensors[i].permute(order)
+            tensors[i] = tensors[i].permute(order).data
         return Sent(flat.filled(tensors), copies, event, flat.has_other_tensors)
 
     def receive(self, sent: Sent) -> Any:
