@@ -61,6 +61,14 @@ def test_a_shuffled_batch_takes_few_reads_and_the_mappings_go_with_the_dataset(p
     assert not mapped(paths)
 
 
+def test_a_process_maps_nothing_until_it_has_read_enough_to_gain(paths):
+    dataset, few = tio.TFRecordDataset(paths, FEATURES), ORDER[:100]
+    assert is_right(dataset[few], few) and not mapped(paths)
+    for _ in range(3):
+        assert is_right(dataset[few], few)
+    assert mapped(paths) == 3
+
+
 def test_payloads_are_gathered_too(paths):
     payloads = [payload for n in range(3) for payload in records(1000 * n)]
     assert tio.TFRecordDataset(paths, bytes)[ORDER] == [payloads[i] for i in ORDER]

@@ -101,8 +101,8 @@ class FileTable:
         """Each file's descriptor, or `NOT_OPEN`. An engine may read it, and leaves it open."""
         return self.stamps[:, 3]
 
-    def set_mapping(self, file: int, address: int, inode: int) -> None:
-        """Say where a file is mapped. An engine may then read it from there."""
+    def set_mapping(self, file: int | slice, address: int, inode: int) -> None:
+        """Set the address at which a file is mapped, or 0. An engine may read it from there."""
         self.stamps[file, 5] = inode  # First, since another thread may be reading the table.
         self.stamps[file, 4] = address
 

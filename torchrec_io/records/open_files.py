@@ -26,6 +26,9 @@ _MANY = 32
 _LOWEST = 1024  # Lower numbers are left to others, since `select` takes no higher ones.
 _MAX_GATHERED = 1 << 14  # As in the C. A larger record gains nothing from a mapping.
 _MAX_MAPPINGS = 1 << 14  # A quarter of what Linux allows a process by default.
+# The first touch of each 64 kB of a mapping costs about what gathering saves on 32 records. So a
+# process maps its shards only once it has made that many reads, and a short-lived one never does.
+_BYTES_A_READ = 1 << 11
 
 _mapped_tables: "weakref.WeakValueDictionary[int, OpenFiles]" = weakref.WeakValueDictionary()
 
@@ -43,20 +46,31 @@ class OpenFiles(FileTable):
         self._wants_more = len(self._files) > _MANY and fcntl is not None
         self._opened: dict[int, int] = {}
         self._mapped: dict[int, tuple[int, int, object] | None] = {}  # None where mapping failed.
-        self._unmapped = {number for number, (_, size, _) in enumerate(self._files) if size > 0}
+        self._start_process()
         weakref.finalize(self, _close, self._opened).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenFiles, (self._files,)
 
+    def _start_process(self) -> None:
+        """Forget the mappings. A fork inherits them, but not the pages that are in place."""
+        self._pid = os.getpid()
+        self._unmapped = {number for number, (_, size, _) in enumerate(self._files) if size > 0}
+        self._reads_before_mapping = int(self.stamps[:, 1].sum()) // _BYTES_A_READ
+        self.set_mapping(slice(None), 0, 0)
+
     def prepare(self, records: Records) -> None:
         """Map and open the files of records that are about to be read, where that saves time."""
-        if not (self._unmapped or self._wants_more) or records.table.shape[1] < 2:
+        if self._pid != os.getpid():
+            self._start_process()
+        if not (self._unmapped or self._wants_more) or (count := records.table.shape[1]) < 2:
             return
         cell = records.table.item
         is_in_order = cell(NUMBER, 1) in (0, cell(NUMBER, 0) + 1)  # Neighbours are one read anyway.
         if self._unmapped and cell(SIZE, 0) <= _MAX_GATHERED and not is_in_order:
-            self._map(records.files)
+            self._reads_before_mapping -= count
+            if self._reads_before_mapping <= 0:
+                self._map(records.files)
         if self._wants_more:
             self._keep_open(records.files)
 

@@ -1,11 +1,12 @@
 """A stream's epoch, in memory that its workers share."""
 
+import ctypes
 import multiprocessing
 import os
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-import torch
+import numpy as np
 from torch.utils.data import get_worker_info
 
 from ...plan import order
@@ -19,43 +20,32 @@ _CALLS, _EPOCH = 0, 1
 _PASSES, _PASS_ID, _BEGAN_UNSET, _BEGAN_IN = range(4)
 
 
-# Shared memory holds a descriptor, so many streams' tables lie in one allocation.
-_TABLES_AT_ONCE = 64
-_spare_tables: dict[int, list[torch.Tensor]] = {}  # By process, since a fork has a copy.
-
-
-def _shared_table(content: Any) -> torch.Tensor:
-    """Return a new table in shared memory, filled with `content`."""
-    spares = _spare_tables.setdefault(os.getpid(), [])
-    if not spares:
-        tables = torch.empty((_TABLES_AT_ONCE, 1 + _SLOTS, 4), dtype=torch.int64, device="cpu")
-        spares += tables.share_memory_().unbind()
-    table = spares.pop()
-    table.numpy()[...] = content
-    return table
-
-
 class Epochs:
     """A shared table: row 0 is for `set_epoch`, and each worker has a row of its own."""
 
     def __init__(self) -> None:
-        self._cells = _shared_table(0)
-        self._owner, self._begun = os.getpid(), 0
+        self._share(bytes((1 + _SLOTS) * 4 * 8))
+        self._begun = 0
+
+    def _share(self, content: bytes) -> None:
+        # A shared tensor would hold a descriptor for each stream. These arrays lie in one heap.
+        self._cells, self._owner = multiprocessing.RawArray("B", len(content)), os.getpid()
+        ctypes.memmove(self._cells, content, len(content))
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker that is being spawned shares the table. Any other copy gets one of its own.
-        return vars(self) | ({} if get_spawning_popen() else {"_cells": self._cells.numpy()})
+        return vars(self) | ({} if get_spawning_popen() else {"_cells": bytes(self._cells)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not (torch.is_tensor(self._cells) and self._cells.is_shared()):
-            self._cells = _shared_table(self._cells)
+        if isinstance(state["_cells"], bytes):
+            self._share(state["_cells"])
 
     def _rows(self) -> Any:
         # Ranks that were forked or spawned from one parent must not share an epoch.
         if self._owner != os.getpid() and get_worker_info() is None:
-            self._cells, self._owner = _shared_table(self._cells), os.getpid()
-        return self._cells.numpy()
+            self._share(bytes(self._cells))
+        return np.frombuffer(self._cells, np.int64).reshape(-1, 4)
 
     def _row_of(self, worker: int) -> Any:
         return self._rows()[1 + worker % _SLOTS]
