@@ -17,17 +17,23 @@ from ..errors import FeatureError
 from ..features.bare import payloads
 from ..features.contents import Contents, Range, Shapes, describe_bad
 from ..features.explain import Name
+from ..features.fields import Field
 from ..features.infer import Census, MixedKindsError, read_all
+from ..features.sequences import VarLen
+from ..features.tfds.schema import Stated
 from ..records.records import Records
 from ..storage import compression
 from ..storage.files import Source
+from ..storage.locate import locate
 from ..storage.threads import each_file
-from . import data, guess, tfds
+from . import data, pixels
 from .command import OK, counted, positive, table
 from .record import Record, decode
 
 # A larger TFDS folder is only sampled, since its metadata says what it holds.
 _LARGE_BYTES, _SAMPLE = 1 << 28, 4
+
+_CLASSES = 3
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> tuple[Any, int]:
     opened, limit = data.open_data(args), args.limit
-    folder = tfds.describe(opened, args)
+    folder = _describe_folder(opened, args)
     if folder and folder["features"] and sum(s.size for s in opened.shards) > _LARGE_BYTES:
         limit = limit or _SAMPLE
     blocks = read_all(opened.shards, limit, args.max_record_bytes)
@@ -140,8 +146,8 @@ def _describe_bytes(name: str, contents: Contents, first: Record | None) -> str:
     if contents.is_text:
         return f"text, {sizes}" if contents.sizes.high else "empty"
     if first and (values := first.get(name).values):
-        dims, names = guess.shape(name, first.integers)
-        if layout := guess.raw_layout(len(values[0]), dims):
+        dims, names = pixels.guess_shape(name, first.integers)
+        if layout := pixels.raw_layout(len(values[0]), dims):
             return f"raw arrays, perhaps {layout[0]} {layout[1]}, by {', '.join(names)}; {sizes}"
     return f"binary, {sizes}"
 
@@ -152,10 +158,10 @@ def lines(report: Any) -> Iterator[str]:
     yield "compression: " + ", ".join(f"{k} ({n})" for k, n in report["compression"].items())
     yield ""
     if folder := report.get("tfds"):
-        yield from tfds.split_lines(folder)
+        yield from _split_lines(folder)
         yield ""
     if folder and folder["features"]:
-        yield from tfds.feature_lines(folder)
+        yield from _feature_lines(folder)
     elif "note" in report:
         yield report["note"]
     else:
@@ -174,3 +180,69 @@ def _row(feature: dict[str, Any], records: int) -> tuple[str, ...]:
         values += f" a step, {_format_range(feature['steps'])} steps"
     present = f"{feature['present']:,}/{records:,}"
     return feature["name"], feature["kind"] or "none", values, present, feature["seems"] or ""
+
+
+def _describe_folder(opened: data.Data, args: Namespace) -> dict[str, Any] | None:
+    if len(args.files) > 1 or not opened.folders:
+        return None
+    folder, missing = opened.folders[0], set(opened.missing)
+    found, class_names = opened.describe()
+    splits = {}
+    for name in folder.splits:
+        shards = folder.shards(name)
+        splits[name] = {
+            "records": sum(count for _, count in shards),
+            "shards": len(shards),
+            "missing": sum(location.name in missing for location, _ in shards),
+        }
+    features = []
+    for field in found.fields:
+        name = "/".join(field.path)
+        stated = found.stated.get(name, Stated("as stored", "", (), None))
+        features.append({"name": name, **stated._asdict(), "class_names": class_names.get(name)})
+    # Prefer a split with no missing shards, and then "train".
+    split = min(splits, key=lambda n: (splits[n]["missing"] > 0, n != "train"), default="train")
+    return {
+        "folder": folder.location.name,
+        "splits": splits,
+        "features": features if found.stated else [],
+        "code": _code(args, args.split or split, found.fields),
+    }
+
+
+def _code(args: Namespace, split: str, fields: list[Field]) -> list[str]:
+    """Return the lines of Python that open the folder."""
+    # The options and the URL as it was given may hold secrets.
+    options = ", storage_options=..." if args.storage_options else ""
+    place = locate(args.files[0], args.storage_options).name
+    call = f"tio.TFRecordDataset.from_tfds({place!r}, {split!r}{options})"
+    per_step = [field for field in fields if field.path[0] == "steps" and len(field.path) > 1]
+    plain = [field.key for field in per_step if isinstance(field.spec, VarLen)]
+    if not plain:
+        return [f"dataset = {call}"]
+    if len(plain) < len(per_step):
+        others = [field.path[0] for field in fields if field not in per_step]
+        call = f"{call[:-1]}, select={[*dict.fromkeys(others), *plain]!r})"
+    return [f"episodes = {call}", "steps = tio.Steps(episodes)"]
+
+
+def _split_lines(report: Any) -> Iterator[str]:
+    yield f"TFDS folder {report['folder']}"
+    rows = [("split", "records", "shards")]
+    for name, split in report["splits"].items():
+        missing = f" ({split['missing']:,} missing)" if split["missing"] else ""
+        rows.append((name, f"{split['records']:,}", f"{split['shards']:,}{missing}"))
+    yield from table(rows)
+
+
+def _feature_lines(report: Any) -> Iterator[str]:
+    rows = [("feature", "dtype", "shape", "type")]
+    for feature in report["features"]:
+        kind, names = feature["type"], feature["class_names"] or []
+        if count := feature["classes"] or len(names):
+            kind += f", {counted(count, 'name') if names else f'{count:,} classes'}"
+        if names:
+            kind += ": " + ", ".join(names[:_CLASSES] + ["..."] * (len(names) > _CLASSES))
+        shape = str(feature["shape"]) if feature["dtype"] else ""
+        rows.append((feature["name"], feature["dtype"], shape, kind))
+    yield from table(rows)

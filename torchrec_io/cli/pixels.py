@@ -1,9 +1,15 @@
-"""Extracting an image from a feature without a spec: encoded, a serialized tensor, or raw."""
+"""Finding an image, its bounding boxes and its mask in a record, without specs.
+
+Pixels may be encoded, a serialized tensor, or raw. The shape and dtype of raw ones are guessed from
+their size and from other features.
+"""
 
 import math
 import re
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +18,14 @@ from ..features import dtypes, explain
 from ..features.contents import image_header
 from ..features.image import Image
 from ..features.tensor import SerializedTensor
-from . import guess
-from .record import BARE, Record
+from .record import BARE, Record, label_text
+
+_DTYPE_OF_WIDTH = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
+
+_MASK = re.compile(r"mask|segm|annotation|trimap|label", re.IGNORECASE)
+_BOXES = re.compile(r"(b?box|b?boxes)$", re.IGNORECASE)
+_CORNERS = re.compile(r"(.*)x(_?)min(s?)")
+_MAX_NORMALISED = 1.5  # Coordinates up to this are fractions of the image. Some overshoot a little.
 
 
 def extract(record: Record, name: str, args: Namespace, is_encoded: bool) -> Array | None:
@@ -36,7 +48,7 @@ def extract(record: Record, name: str, args: Namespace, is_encoded: bool) -> Arr
             if isinstance(array := SerializedTensor()._decode_one(blob), np.ndarray):
                 return _as_picture(array, list(array.shape), name)
     shape = _shape(record, name, args)
-    dtype, guessed = guess.raw_layout(len(blob), shape) or ("uint8", shape)
+    dtype, guessed = raw_layout(len(blob), shape) or ("uint8", shape)
     if args.dtype:
         dtype, guessed = dtypes.name_of(args.dtype), [*shape, -1] if len(shape) == 2 else shape
     if len(blob) % dtypes.DTYPES[dtype].itemsize:
@@ -58,7 +70,7 @@ def _decoded(value: bytes, name: str) -> Array:
 def _shape(record: Record, name: str, args: Namespace) -> list[int]:
     integers = record.integers
     if not args.shape:
-        return guess.shape(name, integers)[0]
+        return guess_shape(name, integers)[0]
     parts = re.split("x" if re.fullmatch(r"[\dx]+", args.shape) else ",", args.shape)
     try:
         return [dim for part in parts for dim in integers.get(part.strip()) or [int(part)]]
@@ -78,3 +90,134 @@ def _as_picture(array: Array, shape: list[int], name: str) -> Array:
         ) from None
     is_planar = pixels.shape[0] in (1, 3) and pixels.shape[2] > 4
     return pixels.transpose(1, 2, 0) if is_planar else pixels
+
+
+def guess_shape(key: str, integers: Mapping[str, Sequence[int]]) -> tuple[list[int], list[str]]:
+    """Return the likely shape of the feature `key`, and the integer features that give it."""
+    names = _shape_features(key, integers)
+    return [dim for name in names for dim in integers[name]], names
+
+
+def _shape_features(key: str, integers: Mapping[str, Sequence[int]]) -> list[str]:
+    folder = key[: key.rfind("/") + 1]
+    for prefix in (f"{key}/", f"{key}_", folder, ""):
+        if integers.get(f"{prefix}shape"):
+            return [f"{prefix}shape"]
+        for names in (["height", "width"], ["rows", "cols"]):
+            if all(integers.get(prefix + name) for name in names):
+                depth = [name for name in ("depth", "channels") if integers.get(prefix + name)]
+                return [prefix + name for name in names + depth[:1]]
+    return []
+
+
+def raw_layout(size: int, shape: Sequence[int]) -> tuple[str, tuple[int, ...]] | None:
+    """Return a dtype and shape that account for `size` bytes, adding colour channels if need be."""
+    count = math.prod(shape)
+    if not shape or min(shape) <= 0 or size % count:
+        return None
+    if (width := size // count) in _DTYPE_OF_WIDTH:
+        return _DTYPE_OF_WIDTH[width], tuple(shape)
+    if len(shape) == 2 and width % 3 == 0 and width // 3 in _DTYPE_OF_WIDTH:
+        return _DTYPE_OF_WIDTH[width // 3], (*shape, 3)
+    return None
+
+
+class Box(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+    """The four edges are fractions of the image's size."""
+    label: str
+
+
+def is_named_as_mask(name: str) -> bool:
+    return bool(_MASK.search(name))
+
+
+def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str]]) -> list[Box]:
+    """Read the Object Detection API's four lists, or TFDS's rows of ymin, xmin, ymax, xmax."""
+    numbers = {n: list(f.values) for n, f in record.features.items() if f.kind is not Kind.BYTES}
+    result = []
+    for name, values in numbers.items():
+        if match := _CORNERS.fullmatch(name):
+            sides = [("x", "min"), ("y", "min"), ("x", "max"), ("y", "max")]
+            lists = [numbers.get(f"{match[1]}{x}{match[2]}{end}{match[3]}", []) for x, end in sides]
+            if any(len(each) != len(values) for each in lists):
+                continue
+            corners = np.array(lists, float).T
+            if corners.max(initial=0) > _MAX_NORMALISED:
+                corners /= [size[1], size[0]] * 2
+        elif (
+            _BOXES.search(name)
+            and len(values) % 4 == 0
+            and max(values, default=0) <= _MAX_NORMALISED
+        ):
+            corners = np.array(values, float).reshape(-1, 4)[:, [1, 0, 3, 2]]
+        else:
+            continue
+        labels = _labels(record, name, len(corners), class_names)
+        for row, label in zip(corners, labels, strict=True):
+            if np.isfinite(row).all():
+                left, top, right, bottom = row.clip(0, 1).tolist()
+                result.append(Box(left, top, right, bottom, label))
+    return result
+
+
+def _labels(record: Record, name: str, count: int, class_names: dict[str, list[str]]) -> list[str]:
+    """Return a label for each box, from the class feature whose name is nearest to `name`."""
+    parts = name.split("/")
+    for depth in reversed(range(len(parts))):
+        group = "".join(f"{part}/" for part in parts[:depth])
+        for pattern in ("class/text|class_name", "label|class|category|type"):
+            for other, (_, values) in record.features.items():
+                is_near = other.startswith(group) and len(values) == count
+                if is_near and re.search(pattern, other.removeprefix(group)):
+                    return [label_text(other, value, class_names) for value in values]
+    return [""] * count
+
+
+def find_mask(record: Record, image: str) -> str | None:
+    """Return the name of the mask feature for the feature `image`, if there is one."""
+    # An image that is itself a mask of ids would be nearly black, so it is its own mask.
+    for name in [image] if is_named_as_mask(image) else filter(is_named_as_mask, record.features):
+        header = record.get(name).image_header()
+        if header and (name != image or header.format == "PNG"):
+            return name
+    return None
+
+
+def mask(record: Record, name: str, size: tuple[int, ...]) -> Array | None:
+    """Return a mask of ids `[H, W]` or colours `[H, W, 3]`. Several values are one per instance."""
+    kind, values = record.get(name)
+    if not values or values[0] == b"":
+        return None
+    if kind is not Kind.BYTES:
+        return _raw(np.array(list(values)), size, name)
+    layers = [_layer(value, size, name) for value in values]
+    if len(layers) == 1:
+        return layers[0]
+    ids = np.zeros(layers[0].shape[:2], np.int64)
+    for number, layer in enumerate(layers):
+        if layer.shape[:2] != ids.shape:
+            raise ValueError(f"the masks in {name!r} differ in size.")
+        ids[np.atleast_3d(layer).any(axis=2)] = number % 254 + 1
+    return ids
+
+
+def _layer(value: bytes, size: tuple[int, ...], name: str) -> Array:
+    blob = np.frombuffer(value, np.uint8)
+    if (header := image_header(value)) is None:
+        return _raw(blob, size, name)
+    mode = "P" if header.mode in ("1", "L", "P") else "I;16" if "16" in header.mode else "RGB"
+    try:
+        planes = Image(mode)._decode_one(blob)
+    except ValueError as error:
+        raise ValueError(f"the mask {name!r} {error}") from None
+    return planes[0] if (planes == planes[0]).all() else planes.transpose(1, 2, 0)
+
+
+def _raw(values: Array, size: tuple[int, ...], name: str) -> Array:
+    if values.size != size[0] * size[1]:
+        raise ValueError(f"the mask {name!r} is no image, nor a value for each pixel.")
+    return np.nan_to_num(values).round().astype(np.int64).reshape(size[:2])

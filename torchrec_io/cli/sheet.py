@@ -8,7 +8,7 @@ import PIL.Image
 from PIL import ImageDraw
 
 from ..codec.interface import Array
-from .overlays import Box
+from .pixels import Box
 
 Tile: TypeAlias = tuple[PIL.Image.Image | None, str]
 """A picture, and its caption."""

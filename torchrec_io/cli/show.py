@@ -20,7 +20,7 @@ import numpy as np
 from ..codec.interface import Array, Kind
 from ..errors import FeatureError
 from ..storage.locate import locate
-from . import data, overlays, pixels, sheet
+from . import data, pixels, sheet
 from .command import OK, counted, position, positive
 from .record import BARE, Feature, Record, decode, label_text
 
@@ -53,7 +53,7 @@ def run(args: Namespace) -> tuple[Any, int]:
     try:
         name = args.feature or _choose_image(records, args)
         label = args.label or next(filter(None, (_choose_label(f, name) for f in records)), None)
-        mask = args.mask or next(filter(None, (overlays.find_mask(f, name) for f in records)), None)
+        mask = args.mask or next(filter(None, (pixels.find_mask(f, name) for f in records)), None)
         _require(filter(None, (name, label, mask)), records)
     except ValueError as error:
         raise FeatureError(f"{records[0].place}: {error}") from None
@@ -128,13 +128,13 @@ class _Renderer:
         if self.mask:
             picture = sheet.masked(picture, ids := self._mask(record, self.mask, image))
             self.masks += ids is not None
-        boxes = overlays.boxes(record, image.shape, self.class_names)
+        boxes = pixels.boxes(record, image.shape, self.class_names)
         self.boxes += len(boxes)
         return sheet.boxed(picture, boxes), caption
 
     def _mask(self, record: Record, name: str, image: Array) -> Array | None:
         try:
-            return overlays.mask(record, name, image.shape)
+            return pixels.mask(record, name, image.shape)
         except ValueError as error:
             warnings.warn(f"{record.place}: {error}", stacklevel=1)
             return None
@@ -197,7 +197,7 @@ def _is_encoded(records: list[Record], name: str) -> bool:
 def _choose_image(records: list[Record], args: Namespace) -> str:
     def rank(name: str) -> tuple[bool, ...]:
         kind = next(each.features[name].kind for each in records if name in each.features)
-        is_mask, is_bytes = overlays.is_named_as_mask(name), kind is Kind.BYTES
+        is_mask, is_bytes = pixels.is_named_as_mask(name), kind is Kind.BYTES
         return not _is_encoded(records, name), not is_bytes, is_mask, "im" not in name
 
     names = _names(records)
