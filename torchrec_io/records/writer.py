@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 from .. import codec
 from ..storage.cache import partial_path
 from ..storage.compression import WINDOW_BITS
-from ..storage.discovery.shard_names import NUMBERING, shard_name
+from ..storage.discovery.naming import NUMBERING, shard_name
 from ..storage.files import LocalPath, StrPath
 from ..storage.kinds import PLACEHOLDER
 from ..storage.locate import locate

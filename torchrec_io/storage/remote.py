@@ -17,7 +17,7 @@ from ..errors import printable
 from . import cache
 from .cache import quota
 from .cache.mirror import BLOCK, Mirror, MirrorGroup, array_sink
-from .discovery import shard_names
+from .discovery import naming
 from .files import Location, Source, StorageOptions
 from .stores import store_for
 from .stores.base import Info, Store, without_user
@@ -112,7 +112,7 @@ class RemotePath(Location):
         except FileNotFoundError:
             return None
         except PermissionError as error:
-            if shard_names.COUNTED.fullmatch(self.basename):  # `name@N` is no real file.
+            if naming.COUNTED.fullmatch(self.basename):  # `name@N` is no real file.
                 return None
             raise PermissionError(f"{error}. {advice}") from None
 

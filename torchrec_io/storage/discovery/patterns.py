@@ -1,24 +1,29 @@
 """Resolving the `files` argument to a list of shards."""
 
+import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from os import PathLike
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ...errors import CorruptRecordError
 from .. import kinds
-from ..files import Location, Source, StorageOptions, StrPath, open_each
+from ..files import LocalPath, Location, Source, StorageOptions, StrPath, open_each
 from ..locate import locate
 from ..threads import each_file
-from . import leftovers, shard_names, walk
-from .shard_names import shard_name
+from . import naming
+from .naming import shard_name
 
 Files: TypeAlias = StrPath | Iterable[StrPath]
 
 _MAX_FOLDERS = 20  # The most subfolders to search for shards, only to warn of them.
-_SHARD_NAME = re.compile(rf"(.*){shard_names.NUMBERING.pattern}([^/\\]*)")
+_SHARD_NAME = re.compile(rf"(.*){naming.NUMBERING.pattern}([^/\\]*)")
+
+_WILDCARD = re.compile(r"[*?[]")
 
 
 class Span(NamedTuple):
@@ -89,13 +94,13 @@ def shards_at(location: Location) -> list[Source]:
     if source := location.open():
         return [source]
     matches = location.children()
-    if matches is None and (counted := shard_names.COUNTED.fullmatch(location.basename)):
+    if matches is None and (counted := naming.COUNTED.fullmatch(location.basename)):
         prefix, count, suffix = counted[1], int(counted[2]), counted[3] or ""
         if 0 < count < 10**6:
             names = [shard_name(prefix, i, count) + suffix for i in range(count)]
             return open_all([location.parent / name for name in names], location.name)
     if matches is None:
-        by_name = {match.name: match for match in walk.glob(location)}
+        by_name = {match.name: match for match in _glob(location)}
         return _shards_among([by_name[name] for name in sorted(by_name)], location)
     if seems := kinds.recognise_folder([match.basename for match in matches]):
         raise FileNotFoundError(f"{location.name} holds no TFRecord files; it seems to be {seems}.")
@@ -106,15 +111,15 @@ def _shards_among(
     matches: list[Location], given: Location, is_folder: bool = False
 ) -> list[Source]:
     """Open the shards among the matches of the glob or folder `given`, without leftovers."""
-    wanted = leftovers.without_copies(matches)
+    wanted = naming.without_copies(matches)
     opened = open_each(wanted)
     sources = [source for source in opened if source]
     folders = [at for at, source in zip(wanted, opened, strict=True) if not source]
-    folders = [folder for folder in folders if not leftovers.is_tool_folder(folder)]
-    partitions = [folder for folder in folders if leftovers.is_partition(folder.basename)]
+    folders = [folder for folder in folders if not naming.is_tool_folder(folder)]
+    partitions = [folder for folder in folders if naming.is_partition(folder.basename)]
     if is_folder and partitions and not sources:
-        inside = [found for each in partitions for found in walk.tree(each, [])]
-        sources = [source for source in open_each(leftovers.without_copies(inside)) if source]
+        inside = [found for each in partitions for found in _tree(each, [])]
+        sources = [source for source in open_each(naming.without_copies(inside)) if source]
         folders = [folder for folder in folders if folder not in partitions]
     everything = f'"{(given / "**").name}"'
     if not sources:
@@ -131,17 +136,17 @@ def _shards_among(
             f'them too, or "{(given / "*").name}" to leave them out.',
             stacklevel=1,
         )
-    sources = leftovers.without_aliases(sources)
-    leftovers.warn_of_copies(sources)
+    sources = naming.without_aliases(sources)
+    naming.warn_of_copies(sources)
     _warn_of_gaps(sources)
     return sources
 
 
 def _has_shards(folder: Location) -> bool:
-    if leftovers.is_partition(folder.basename):
+    if naming.is_partition(folder.basename):
         return True
     try:
-        return any(leftovers.resembles_shard(child.basename) for child in folder.children() or ())
+        return any(naming.resembles_shard(child.basename) for child in folder.children() or ())
     except OSError:
         return False
 
@@ -178,3 +183,61 @@ def _warn_of_gaps(sources: list[Source]) -> None:
 
 def _abbreviated(names: list[str]) -> str:
     return ", ".join([*names[:3], "..."] if len(names) > 3 else names)
+
+
+def _glob(pattern: Location) -> Iterator[Location]:
+    if not _WILDCARD.search(pattern.name) or pattern.parent.name == pattern.name:
+        return
+    name, parent = pattern.basename, pattern.parent
+    listing = parent.children()
+    folders = (
+        [(parent, listing)]
+        if listing is not None
+        else [(folder, folder.children()) for folder in _glob(parent)]
+    )
+    for folder, children in folders:
+        if children is None:
+            continue
+        if name == "**":
+            yield folder
+            yield from _descendants(folder, children, [])
+        elif not name:
+            yield from children
+        else:
+            for child in children:
+                if child.basename == name or (
+                    fnmatchcase(child.basename, name) and (name[0] in "._" or _is_visible(child))
+                ):
+                    yield child
+
+
+def _is_visible(location: Location) -> bool:
+    return not location.basename.startswith(".") and not naming.is_tool_folder(location)
+
+
+def _tree(location: Location, ancestors: list[str]) -> Iterator[Location]:
+    """Yield a location and everything visible below it."""
+    if (children := location.children()) is None:
+        yield location
+    elif not _is_link_cycle(location, ancestors):
+        yield location
+        yield from _descendants(location, children, ancestors)
+
+
+def _descendants(
+    folder: Location, children: list[Location], ancestors: list[str]
+) -> Iterator[Location]:
+    """Yield all below a folder, following links. `ancestors` has the real paths entered so far."""
+    if isinstance(folder, LocalPath):
+        ancestors = [*ancestors, os.path.realpath(folder.path)]
+    for child in filter(_is_visible, children):
+        yield from _tree(child, ancestors)
+
+
+def _is_link_cycle(folder: Location, ancestors: list[str]) -> bool:
+    """Whether a folder is a link to one that the walk is already inside."""
+    if not isinstance(folder, LocalPath) or not os.path.islink(folder.path):
+        return False
+    target = os.path.realpath(folder.path)
+    inside = [*ancestors, os.path.realpath(folder.parent.path)]
+    return any(Path(each).is_relative_to(target) for each in inside)

@@ -1,7 +1,8 @@
-"""Recognising sidecars, work folders and duplicates that tools leave beside shards.
+"""What file names say: which are shards, and which are the leftovers of tools.
 
-Only names and links decide what is left out, never the content, so a damaged shard is not mistaken
-for a leftover.
+A set of shards is named `train-00000-of-00010` and so on, or `train@10` for all. Leftovers are
+sidecars, work folders and duplicates. Only names and links decide what is left out, never the
+content, so a damaged shard is not mistaken for a leftover.
 """
 
 import os
@@ -12,7 +13,10 @@ from functools import cache
 from pathlib import Path
 
 from ..files import LocalPath, Location, Source
-from .shard_names import NUMBERING
+
+NUMBERING = re.compile(r"-(\d{5,})-of-(\d{5,})")
+COUNTED = re.compile(r"(.*)@(\d+)(\..*)?")
+"""The groups are the prefix, the count, and any suffix."""
 
 _SIDECAR = re.compile(
     r"\..*|_(SUCCESS|DONE|started_.*|committed_.*|(common_)?metadata)|.*_\$folder\$"
@@ -40,6 +44,10 @@ _BACKUP = re.compile(r"(.+?)(~|\.(bak|backup|orig|old))", re.IGNORECASE)
 _COPY = re.compile(
     r" ?\(\d+\)| - Copy| copy( \d+)?|\.[0-9a-fA-F]{8}$|\.\d$|\.(?P<compressed>gz|gzip|zlib|zz)$"
 )
+
+
+def shard_name(prefix: str, number: int, count: int) -> str:
+    return f"{prefix}-{number:05d}-of-{count:05d}"
 
 
 def _is_sidecar(name: str) -> bool:
