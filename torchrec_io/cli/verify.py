@@ -20,7 +20,7 @@ from ..features import contents, explain
 from ..features.explain import Name
 from ..features.image import Image
 from ..features.tensor import SerializedTensor
-from ..records.index.checks import raise_if_truncated
+from ..records.index.format import raise_if_truncated
 from ..records.records import without_advice
 from ..records.scanner import Scanner
 from ..storage.files import Source

@@ -12,8 +12,7 @@ from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.discovery.patterns import Selection
 from ..storage.threads import Executor, Prefetch
-from .index.checks import raise_if_truncated
-from .index.format import Index
+from .index.format import Index, raise_if_truncated
 from .records import Records, warn_of
 from .scanner import Scanner
 from .source import ShardFiles

@@ -15,9 +15,7 @@ from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
 from ..scanner import MAX_RECORD_BYTES, Scanner
 from . import format as index_format
-from .checks import first_crc, is_current
-from .format import Index
-from .locations import by_name, in_folder, open_cached, open_index
+from .format import Index, by_name, first_crc, in_folder, is_current, open_cached, open_index
 from .steps import build as step_index
 from .steps.format import StepIndex
 from .text import TEXT_SUFFIX, to_text

@@ -18,9 +18,19 @@ from ...storage.progress import Report, with_progress
 from ...storage.threads import each_file
 from . import format as index_format
 from .build import encode, scan
-from .checks import headers_match, is_current, is_valid_for, raise_if_truncated
-from .format import Index
-from .locations import FOLDER, by_name, digest, in_folder, open_cached, open_index
+from .format import (
+    FOLDER,
+    Index,
+    by_name,
+    digest,
+    headers_match,
+    in_folder,
+    is_current,
+    is_valid_for,
+    open_cached,
+    open_index,
+    raise_if_truncated,
+)
 from .text import TEXT_SUFFIX, from_text
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None

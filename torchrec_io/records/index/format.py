@@ -1,20 +1,29 @@
-"""The native file format of one shard's index (docs/formats.md)."""
+"""One shard's index file: its format (docs/formats.md), its names, and whether it is valid."""
 
+import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from crc32c import crc32c
 
-from ...codec.interface import Array
-from ...storage.files import Source
+from ...codec.interface import FOOTER, FRAMING, HEADER, Array
+from ...codec.reference import payload_length
+from ...errors import CorruptRecordError, place
+from ...storage import cache, compression
+from ...storage.files import LocalPath, Location, Source
 
 MAGIC, VERSION = b"TIOINDEX", 1
 _FIELDS = struct.Struct("<8sIIQQQqIII")
 BODY = _FIELDS.size + 4
 """Where the offsets begin: one for each record's start, and one for the end of the last."""
+
+_SPOT_CHECKS = 32
+
+FOLDER = ".torchrec_io"
 
 
 class Header(NamedTuple):
@@ -102,3 +111,110 @@ def pack(magic: bytes, shard: Source, header: Header) -> bytes:
     """Return a header's bytes, with the version of `shard` as its `file_version`."""
     fields = _FIELDS.pack(magic, VERSION, *header._replace(file_version=shard.version))
     return fields + crc32c(fields).to_bytes(4, "little")
+
+
+def _has_same_fingerprint(index: Index, shard: Source) -> bool:
+    return index.header.file_size == shard.size and index.header.fingerprint == shard.fingerprint
+
+
+def is_current(index: Index, shard: Source) -> bool:
+    """Whether an index was built from this very version of the shard, not from a copy."""
+    return index.header.file_version == shard.version and _has_same_fingerprint(index, shard)
+
+
+def fingerprint_suffices(index: Index, shard: Source) -> bool:
+    """Whether a matching size and fingerprint validate an index, without reading any record.
+
+    They do for the very file that was indexed. They also do for a compressed file, which ends with
+    a checksum of all its content.
+    """
+    return index.header.file_version == shard.version or compression.detect(shard.head) is not None
+
+
+def is_valid_for(index: Index, shard: Source) -> bool:
+    """Whether an index is valid for a shard, which may be a copy of the one that was indexed."""
+    if not _has_same_fingerprint(index, shard):
+        return False
+    if fingerprint_suffices(index, shard):
+        return True
+    return headers_match(shard, lambda i: index.offsets(i, 2), index.header.records)
+
+
+def headers_match(shard: Source, bounds: Callable[[int], Array], count: int) -> bool:
+    """Spot-check record headers against an index. Reading a record checks its header anyway.
+
+    `bounds(i)` gives the start and end of record `i`, of `count`. Remote shards are not checked.
+    """
+    if shard.location.is_remote:
+        return True
+    # Thousands of small shards should not take longer to check than to index.
+    checks = min(count, _SPOT_CHECKS, 2 + shard.size // 4096)
+    for number in range(checks):
+        start, end = bounds((2 * number + 1) * count // (2 * checks)).tolist()
+        if start < 0 or payload_length(shard.read(start, HEADER)) != end - start - FRAMING:
+            return False
+    return True
+
+
+def first_crc(shard: Source, first_end: Array) -> int:
+    """Return the first record's stored payload CRC, or 0 for an empty or compressed shard."""
+    if not len(first_end) or first_end[0] < FRAMING or compression.detect(shard.head):
+        return 0
+    return int.from_bytes(shard.read(int(first_end[0]) - FOOTER, FOOTER), "little")
+
+
+def raise_if_truncated(shard: Source, index: Index | None = None) -> None:
+    """Raise if an index shows that a shard was truncated between two records."""
+    # Such a file is well-formed, so nothing else can tell that records are lost.
+    if (index := index or open_index(by_name(shard, Index.suffix))) is None:
+        return
+    header = index.header
+    if shard.size >= header.file_size or not index.is_intact():
+        return
+    offsets = index.offsets(0, header.records + 1)
+    kept = int(offsets.searchsorted(shard.size))
+    if shard.size == 0 or (
+        header.content_size == header.file_size
+        and offsets[kept] == shard.size
+        and first_crc(shard, offsets[1:2]) == header.first_crc
+    ):
+        raise CorruptRecordError(
+            f"{place(shard.name, kept, shard.size)}: the file ends here, but its index "
+            f"{index.file.name} has {header.records:,} records. Restore the file or, if it was "
+            "shortened on purpose, run build_index again."
+        )
+
+
+def _stem(shard: Source) -> str:
+    """Return the stem of an index's name: the shard's name, shortened if it is near the limit."""
+    name = shard.location.basename
+    return name if len(os.fsencode(name)) < 200 else f"{name[:40]}-{digest(name)}"
+
+
+def digest(text: str) -> str:
+    return cache.digest(text)[:16]
+
+
+def by_name(shard: Source, suffix: str, folder: Location | None = None) -> Location:
+    """Return the location of an index named after its shard, by default in `FOLDER` beside it."""
+    return (folder or shard.location.parent / FOLDER) / f"{_stem(shard)}.{suffix}"
+
+
+def in_folder(folder: Location, shard: Source, kind: type[Index] = Index) -> Location:
+    """Return an index's location in a shared folder. The fingerprint separates equal names."""
+    return folder / f"{_stem(shard)}.{shard.fingerprint:08x}.{kind.suffix}"
+
+
+def open_index(location: Location, kind: type[Index] = Index) -> Index | None:
+    try:
+        file = location.open()
+        return kind.open(file) if file else None
+    except OSError:  # A server may answer in any way for a file that it does not have.
+        return None
+
+
+def open_cached(path: Path, kind: type[Index]) -> Index | None:
+    try:
+        return open_index(LocalPath(str(path)), kind)
+    except CorruptRecordError:  # Another process replaced it while it was read.
+        return None

@@ -11,9 +11,8 @@ from ....storage.progress import Report
 from ....storage.threads import in_threads
 from ...spans import gathered
 from .. import format as index_format
-from ..checks import fingerprint_suffices, is_valid_for
 from ..find import Indexer
-from ..format import BODY, Index
+from ..format import BODY, Index, fingerprint_suffices, is_valid_for
 from .build import build
 from .format import StepIndex
 
