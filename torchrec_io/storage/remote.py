@@ -20,9 +20,18 @@ from .cache.mirror import BLOCK, Mirror, MirrorGroup, array_sink
 from .discovery import naming
 from .files import Location, Source, StorageOptions
 from .stores import store_for
-from .stores.base import Info, Store, without_user
+from .stores.base import (
+    FileChanged,
+    Info,
+    Range,
+    RangeIgnored,
+    Sink,
+    Store,
+    UnknownVersion,
+    Version,
+    without_user,
+)
 from .stores.http import Http
-from .stores.ranges import FileChanged, Range, RangeIgnored, Sink, UnknownVersion, Version
 from .threads import each_file, in_threads
 
 _R = TypeVar("_R")

@@ -7,8 +7,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from . import failures, http
-from .base import Info, Store
-from .ranges import Range, Version
+from .base import Info, Range, Store, Version
 
 
 class Gcs(Store):

@@ -14,8 +14,7 @@ from urllib.request import getproxies
 
 from fsspec.asyn import sync
 
-from .base import Info, Store
-from .ranges import FileChanged, Range, Version, range_header
+from .base import FileChanged, Info, Range, Store, Version, range_header
 
 
 class Http(Store):

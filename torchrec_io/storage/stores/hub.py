@@ -14,8 +14,7 @@ from urllib.parse import quote
 
 from ..files import StorageOptions
 from . import http
-from .base import Info, Store
-from .ranges import Range, Version
+from .base import Info, Range, Store, Version
 
 _LISTING_SECONDS = 30
 

@@ -5,8 +5,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from . import failures
-from .base import Info, Store
-from .ranges import FileChanged, Range, Version, range_header
+from .base import FileChanged, Info, Range, Store, Version, range_header
 
 _CHUNK = 1 << 20
 
