@@ -21,7 +21,7 @@ from ..features.explain import Name
 from ..features.image import Image
 from ..features.tensor import SerializedTensor
 from ..records.index.format import raise_if_truncated
-from ..records.records import without_advice
+from ..records.records import Records, without_advice
 from ..records.scanner import Scanner
 from ..storage.files import Source
 from ..storage.progress import Report, with_progress
@@ -134,30 +134,28 @@ def _verify(
         message = without_advice(error)
         result["damage"].append({"record": record, "offset": offset, "message": message})
 
+    def check(records: Records) -> None:
+        good, damaged = records.sift()
+        for i in damaged:
+            note(records.damage(i), int(records.numbers[i]), int(records.offsets[i]))
+        result["records"] += len(good)
+        if checker:
+            for record in decode(good, errors="replace"):
+                problems = list(checker.check(record, result["decoded"]))
+                result["records"] -= bool(problems)
+                for problem in problems:
+                    note(f"{record.place}: {problem}", record.number, record.offset)
+
     number = offset = 0
     try:
         scanner = Scanner(shard, limit)
-        while True:
+        for found in scanner.walk(lambda _: scanner.take(4096, 1 << 22), allow_damage=True):
+            if isinstance(found, CorruptRecordError):
+                note(found, number, offset)
+            else:
+                check(found)
+            report(scanner.offset - offset)
             number, offset = scanner.number, scanner.offset
-            try:
-                records = scanner.take(4096, 1 << 22)
-            except CorruptRecordError as error:
-                scanner.recover(error)
-                note(error, number, offset)
-                continue
-            if records is None:
-                break
-            good, damaged = records.sift()
-            for i in damaged:
-                note(records.damage(i), int(records.numbers[i]), int(records.offsets[i]))
-            result["records"] += len(good)
-            if checker:
-                for record in decode(good, errors="replace"):
-                    problems = list(checker.check(record, result["decoded"]))
-                    result["records"] -= bool(problems)
-                    for problem in problems:
-                        note(f"{record.place}: {problem}", record.number, record.offset)
-            report(records.nbytes)
         raise_if_truncated(shard)
         if expected not in (None, number):
             has = f"{shard.name} has {counted(number, 'record')}"

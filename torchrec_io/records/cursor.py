@@ -55,13 +55,6 @@ class Shards:
         return None if self.indexes is None else self.indexes[shard].header.records
 
 
-class Place(NamedTuple):
-    """A record in a shard."""
-
-    number: int
-    offset: int
-
-
 class Cursor:
     """Yields a piece's records. How reads happen to fall never changes what `take` returns."""
 
@@ -69,7 +62,8 @@ class Cursor:
         self._shards, self._piece = shards, piece
         self._scanner: Scanner | None = None
         self._reading: Prefetch[Scanner] | None = None
-        self.position = Place(*position) if position else None
+        self.position = tuple(position) if position else None
+        """The number and offset of the next record."""
         self.ended = False
 
     def read_ahead(self, count: int, max_bytes: int, is_lazy: bool, executor: Executor) -> None:
@@ -126,39 +120,30 @@ class Cursor:
                 count, max_bytes = count - len(records), max_bytes - records.nbytes
         if not self.ended and stop is not None and scanner.number >= stop:
             self._end(scanner)
-        self.position = Place(scanner.number, scanner.offset)
+        self.position = scanner.number, scanner.offset
         return parts
 
     def _next(self, scanner: Scanner, count: int, max_bytes: int, is_lazy: bool) -> Records | None:
-        shards, shard = self._shards, self._piece.shard
-        if (is_lazy or scanner.seems_cached) and shards.can_defer(shard):
-            records = scanner.take_cached(count, max_bytes, shards.names, shard)
-            if records is None and is_lazy:
-                records = scanner.take_headers(count, max_bytes, shards.names, shard)
-            if records is not None:
-                return Records.unread(records.table, shards.names, shards.source, Check.NOTHING)
-        return scanner.take(count, max_bytes, shards.names, shard)
+        shards = self._shards
+        may_defer = (is_lazy or scanner.seems_cached) and shards.can_defer(self._piece.shard)
+        if may_defer and (records := scanner.take_unread(count, max_bytes, is_lazy)):
+            return Records.unread(records.table, shards.names, shards.source, Check.NOTHING)
+        return scanner.take(count, max_bytes)
 
     def _open(self) -> Scanner:
-        shard, start = self._piece[:2]
+        shards, (shard, start) = self._shards, self._piece[:2]
         number, offset = self.position or (0, 0)
-        source = self._shards.selection.shards[shard]
-        if self._shards.count(shard) is None:
+        source, limit = shards.selection.shards[shard], shards.max_record_bytes
+        if shards.count(shard) is None:
             try:
                 raise_if_truncated(source)
             except CorruptRecordError as error:
                 self._warn_or_raise(error)
         elif self.position is None and start and (known := self._offsets(start, 1)) is not None:
             number, offset = start, int(known[0])
-        scanner = Scanner(source, self._shards.max_record_bytes, number=number, offset=offset)
-        while scanner.number < start:
-            try:
-                if not len(scanner.skip(start - scanner.number)):
-                    break
-            except CorruptRecordError as error:
-                if not self._shards.skip_damage:
-                    raise
-                scanner.recover(error)
+        scanner = Scanner(source, limit, number, offset, names=shards.names, file=shard)
+        for _ in scanner.walk(scanner.skip, shards.skip_damage, stop=start):
+            pass
         return scanner
 
     def _offsets(self, first: int, count: int) -> Array | None:

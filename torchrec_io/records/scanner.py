@@ -1,7 +1,8 @@
 """Reading one file from front to back."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ..storage.files import LocalFile, Source
 from . import resync
 from .records import BUFFER, FILE, NUMBER, OFFSET, ROWS, SIZE, START, WAY_OUT, Records, too_large
 
+_T = TypeVar("_T")
+
 MAX_RECORD_BYTES = 2**31
 
 _SEARCH = 1 << 24  # How far past a damaged header to look at once.
@@ -27,23 +30,24 @@ class Scanner:
 
     Payload checksums are left to the caller, who may never need the record. Where the framing is
     damaged, `take` and `skip` first return the records before the damage and then raise; `recover`
-    moves on. A damaged stretch counts as one record.
+    moves on. A damaged stretch counts as one record. The records call this file `names[file]`.
 
     Attributes:
         number: The number of the next record.
         offset: Where it begins, after inflating.
-        seems_cached: Whether `take_cached` is still worth trying.
+        seems_cached: Whether `take_unread` should still try the page cache.
     """
 
     def __init__(
         self,
         source: Source,
         max_record_bytes: int = MAX_RECORD_BYTES,
-        *,
         number: int = 0,
         offset: int = 0,
+        names: Sequence[str] | None = None,
+        file: int = 0,
     ) -> None:
-        self.source = source
+        self.source, self._names, self._file = source, names or [source.name], file
         self.number, self.offset = number, offset
         self.compression = compression.detect(source.head)
         is_large = (payload_length(source.head) or 0) >= _WORTH_A_CALL
@@ -55,20 +59,11 @@ class Scanner:
         self._ended = False
         self._damage_report: str | None = None
         self._failure: str | None = None  # Why inflating ended early.
-        self._inflated = self._inflate(self.compression) if self.compression else None
+        self._inflated = _inflate(source, self.compression, offset) if self.compression else None
         self._spare = NO_DATA  # Inflated, but not yet in the buffer.
 
-    def take(
-        self,
-        count: int,
-        max_bytes: int = sys.maxsize,
-        names: Sequence[str] | None = None,
-        file: int = 0,
-    ) -> Records | None:
-        """Return 1 to `count` records, stopping once they reach `max_bytes`; None at the end.
-
-        The records call this file `names[file]`.
-        """
+    def take(self, count: int, max_bytes: int = sys.maxsize) -> Records | None:
+        """Return 1 to `count` records, stopping once they reach `max_bytes`; None at the end."""
         self._fill_for(count, max_bytes)
         while not len(ends := self._scan(count)):
             if (size := self._next_size(self.source.read_size)) is None:
@@ -76,11 +71,10 @@ class Scanner:
             self._require(size)
         if ends[-1] > max_bytes:
             ends = ends[: ends.searchsorted(max_bytes) + 1]
-        size = int(ends[-1])
-        records = self._records(self._buffer, ends, self.number, self.offset, names, file)
+        size, data = int(ends[-1]), self._buffer
         self._typical = (size + size // 16) // len(ends) + 1
         self._advance(size, len(ends))
-        return records
+        return self._just_passed(ends, data)
 
     def read_ahead(self, count: int, max_bytes: int) -> None:
         """Do the reading and inflating that such a `take` is likely to need."""
@@ -90,7 +84,7 @@ class Scanner:
         self._fill_for(count, max_bytes)
 
     def read_headers_ahead(self, count: int, max_bytes: int) -> None:
-        """Read the headers that such a `take_headers` is likely to need."""
+        """Read the headers that such a `take_unread` is likely to need."""
         offset, stop = self.offset, min(self.offset + max_bytes, self.source.size)
         while count > 0 and offset < stop:
             if offset not in self._headers:
@@ -103,54 +97,37 @@ class Scanner:
         # The record that reaches `max_bytes` is taken whole.
         self._fill(min(count * self._typical, max_bytes + self._typical, 1 << 26))
 
-    def take_headers(
-        self, count: int, max_bytes: int, names: Sequence[str], file: int
-    ) -> Records | None:
-        """Like `take` on a plain file, but reads only headers. The records have no `data`."""
-        number, offset, ends = self.number, self.offset, [0]
+    def take_unread(self, count: int, max_bytes: int, is_lazy: bool) -> Records | None:
+        """Like `take` on a plain file, but reads only headers. None leaves the records to `take`.
+
+        This suits large records in the page cache, which then serves as the buffer: whoever parses
+        a record reads it. Anything else is better read from front to back, unless `is_lazy`.
+        """
+        if self.seems_cached and isinstance(self.source, LocalFile):
+            most = min(count, _MAX_CACHED)
+            cached = codec.active().scan_cached(self.source.table, self.offset, most, max_bytes)
+            cached = self._within_limit(cached)
+            self.seems_cached = len(cached) > 0 and cached[-1] >= _WORTH_A_CALL * len(cached)
+            if len(cached):
+                self._advance(int(cached[-1]), len(cached))
+                return self._just_passed(cached, NO_DATA)
+        if not is_lazy:
+            return None
+        ends = [0]
         while len(ends) <= count and ends[-1] < max_bytes and (size := self._next_size(HEADER)):
             self._advance(size, 1)
-            ends.append(self.offset - offset)
-        if len(ends) == 1:
-            return None
-        return self._records(NO_DATA, np.array(ends[1:]), number, offset, names, file)
+            ends.append(ends[-1] + size)
+        return self._just_passed(np.array(ends[1:]), NO_DATA) if ends[-1] else None
 
-    def take_cached(
-        self, count: int, max_bytes: int, names: Sequence[str], file: int
-    ) -> Records | None:
-        """Like `take_headers`, for large records in the page cache. None leaves it to `take`.
-
-        The page cache then serves as the buffer, and whoever parses a record reads it. Anything
-        else is better read from front to back.
-        """
-        if not self.seems_cached or not isinstance(self.source, LocalFile):
-            return None
-        most = min(count, _MAX_CACHED)
-        ends = codec.active().scan_cached(self.source.table, self.offset, most, max_bytes)
-        ends = self._within_limit(ends)
-        self.seems_cached = len(ends) > 0 and ends[-1] >= _WORTH_A_CALL * len(ends)
-        if not len(ends):
-            return None
-        records = self._records(NO_DATA, ends, self.number, self.offset, names, file)
-        self._advance(int(ends[-1]), len(ends))
-        return records
-
-    def _records(
-        self,
-        data: Array,
-        ends: Array,
-        number: int,
-        offset: int,
-        names: Sequence[str] | None,
-        file: int,
-    ) -> Records:
+    def _just_passed(self, ends: Array, data: Array) -> Records:
+        """Return the last records that were passed, given where each ends in `data`."""
         table = np.empty((len(ROWS), len(ends)), np.int64)
         table[START, 0], table[START, 1:] = 0, ends[:-1]
         table[SIZE] = ends - table[START]
-        table[FILE], table[BUFFER] = file, 0
-        table[NUMBER] = np.arange(number, number + len(ends))
-        table[OFFSET] = table[START] + offset
-        return Records(table, names or [self.source.name], [data])
+        table[FILE], table[BUFFER] = self._file, 0
+        table[NUMBER] = np.arange(self.number - len(ends), self.number)
+        table[OFFSET] = table[START] + (self.offset - ends[-1])
+        return Records(table, self._names, [data])
 
     def skip(self, count: int = sys.maxsize) -> Array:
         """Pass 1 to `count` records, or none at the end, and return the offsets of their ends."""
@@ -168,6 +145,26 @@ class Scanner:
         offsets = ends + self.offset
         self._advance(int(ends[-1]), len(ends))
         return offsets
+
+    def walk(
+        self, step: Callable[[int], _T | None], allow_damage: bool, stop: int = sys.maxsize
+    ) -> Iterator[_T | CorruptRecordError]:
+        """Yield the results of `step(most)`, a `take` or `skip`, until record `stop` or the end.
+
+        With `allow_damage`, it recovers from each damaged stretch and yields the error instead.
+        """
+        while (number := self.number) < stop:
+            try:
+                found = step(stop - number)
+            except CorruptRecordError as error:
+                if not allow_damage:
+                    raise
+                self.recover(error)
+                yield error
+                continue
+            if found is None or self.number == number:
+                return
+            yield found
 
     def recover(self, error: CorruptRecordError) -> None:
         """Move past the damage that `error` reports.
@@ -246,18 +243,6 @@ class Scanner:
             self.source.read_into(buffer[held:], self.offset + held)
         self._buffer = buffer
 
-    def _inflate(self, kind: str) -> Iterator[Array]:
-        # Holds no reference to `self`, so a scanner that is dropped frees its buffers at once.
-        pieces, unwanted = compression.inflate(self.source, kind), self.offset
-
-        def from_offset() -> Iterator[Array]:
-            nonlocal unwanted
-            for piece in pieces:
-                yield np.frombuffer(piece, np.uint8)[unwanted:]
-                unwanted = max(0, unwanted - len(piece))
-
-        return from_offset()
-
     def _inflate_into(self, out: Array, pieces: Iterator[Array]) -> int:
         filled = 0
         try:
@@ -291,3 +276,10 @@ class Scanner:
             raise CorruptRecordError(
                 f"{self._place()}: this is no TFRecord file; {inside}it seems to be {seems}."
             )
+
+
+def _inflate(source: Source, kind: str, offset: int) -> Iterator[Array]:
+    # Holds no reference to the scanner, so one that is dropped frees its buffers at once.
+    for piece in compression.inflate(source, kind):
+        yield np.frombuffer(piece, np.uint8)[offset:]
+        offset = max(0, offset - len(piece))

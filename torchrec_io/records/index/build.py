@@ -114,19 +114,11 @@ def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> tuple
     """Return a shard's offsets, and how many of its records are damaged stretches."""
     scanner = Scanner(shard, limit)
     offsets, damaged = [np.zeros(1, np.int64)], 0
-    while True:
-        before = scanner.offset
-        try:
-            ends = scanner.skip()
-        except CorruptRecordError as error:
-            if not allow_damage:
-                raise
-            scanner.recover(error)
-            ends, damaged = np.array([scanner.offset], np.int64), damaged + 1
-        if not len(ends):
-            return np.concatenate(offsets), damaged
-        offsets.append(ends)
-        report(scanner.offset - before)
+    for found in scanner.walk(scanner.skip, allow_damage):
+        report(scanner.offset - int(offsets[-1][-1]))
+        damaged += isinstance(found, CorruptRecordError)
+        offsets.append(found if isinstance(found, np.ndarray) else np.array([scanner.offset]))
+    return np.concatenate(offsets), damaged
 
 
 def encode(shard: Source, offsets: Array, damaged: int) -> bytes:

@@ -65,38 +65,24 @@ class Outline(NamedTuple):
 def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes:
     """Return a shard's step index. A damaged record, if allowed, has the footer 0 and no keys."""
     scanner, heap = Scanner(shard, limit), _Heap()
-    offsets, footers, episodes = [np.zeros(1, np.int64)], [np.zeros(0, "<u4")], [np.zeros(0, PIECE)]
-    damaged = 0
-    while True:
-        before = scanner.offset
-        try:
-            records = scanner.take(_CHUNK_RECORDS, _CHUNK_BYTES)
-        except CorruptRecordError as error:
-            if not allow_damage:
-                raise
-            scanner.recover(error)
-            ends, sound = np.array([scanner.offset]), np.zeros(1, bool)
-        else:
-            if records is None:
-                break
-            ends, sound = before + records.ends, np.ones(len(records), bool)
-            if allow_damage:
-                records, bad = records.sift()
-                sound[bad] = False
-            else:
-                records.verify()
-        offsets.append(ends)
-        footers.append(np.zeros(len(ends), "<u4"))
-        episodes.append(np.zeros(len(ends), PIECE))
-        episodes[-1]["in_shard"] = ~sound
-        if records is not None and sound.any():
-            crcs = gathered(records.data, records.ends - FOOTER, records.ends)
-            footers[-1][sound] = crcs.view("<u4")
-            episodes[-1][sound] = _add_records(heap, records, before)
-        damaged += int((~sound).sum())
-        report(scanner.offset - before)
-    bounds = np.concatenate(offsets)
-    rest = [np.concatenate(footers).tobytes(), np.concatenate(episodes).tobytes(), *heap.parts]
+    offsets, sound = [np.zeros(1, np.int64)], []
+    for records in scanner.walk(lambda _: scanner.take(_CHUNK_RECORDS, _CHUNK_BYTES), allow_damage):
+        report(scanner.offset - int(offsets[-1][-1]))
+        if isinstance(records, CorruptRecordError):
+            offsets.append(np.array([scanner.offset]))
+            continue
+        offsets.append(records.offsets + records.sizes)
+        if not allow_damage:
+            records.verify()
+        if good := (records.sift()[0] if allow_damage else records):
+            crcs = gathered(good.data, good.ends - FOOTER, good.ends).view("<u4")
+            sound.append((good.numbers.copy(), crcs.copy(), _add_records(heap, good)))
+    footers, episodes = np.zeros(scanner.number, "<u4"), np.zeros(scanner.number, PIECE)
+    episodes["in_shard"] = True
+    for numbers, crcs, pieces in sound:
+        footers[numbers], episodes[numbers] = crcs, pieces
+    bounds, damaged = np.concatenate(offsets), int(episodes["in_shard"].sum())
+    rest = [footers.tobytes(), episodes.tobytes(), *heap.parts]
     return index_format.encode(
         shard, bounds, first_crc(shard, bounds[1:2]), damaged, StepIndex.magic, rest
     )
@@ -116,8 +102,8 @@ class _Heap:
         return self._size - array.nbytes
 
 
-def _add_records(heap: _Heap, records: Records, offset: int) -> Array:
-    """Index records whose buffer lies at `offset` in the shard. Return a piece for each."""
+def _add_records(heap: _Heap, records: Records) -> Array:
+    """Index records that lie in their buffer as in the shard. Return a piece for each."""
     try:
         records.parse(Query([], sequence=True), np.empty)
     except ParseError as error:
@@ -129,13 +115,15 @@ def _add_records(heap: _Heap, records: Records, offset: int) -> Array:
         found = outline(records.data, records.starts + HEADER, records.ends - FOOTER)
     except RareEncoding:
         if len(records) > 1:
-            singly = [_add_records(heap, records[i : i + 1], offset) for i in range(len(records))]
+            singly = [_add_records(heap, records[i : i + 1]) for i in range(len(records))]
             return np.concatenate(singly)
         message = messages.SequenceExample.FromString(records.payload(0))
         message.DiscardUnknownFields()
         data = np.frombuffer(message.SerializeToString(), np.uint8)
         return _add(heap, data, outline(data, np.array([0]), np.array([len(data)])), 1, None)
-    return _add(heap, records.data, found, len(records), offset)
+    return _add(
+        heap, records.data, found, len(records), int(records.offsets[0] - records.starts[0])
+    )
 
 
 def _add(heap: _Heap, data: Array, found: Outline, count: int, offset: int | None) -> Array:
