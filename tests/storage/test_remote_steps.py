@@ -104,5 +104,5 @@ def test_a_step_index_that_is_built_in_a_bucket_serves_another_machine(
     assert built == ["s3://robots/.torchrec_io/episodes.steps"]
 
     monkeypatch.setenv("TORCHREC_IO_CACHE", str(tmp_path / "another cache"))
-    monkeypatch.delattr("torchrec_io.records.index.steps.find.build")  # A scan would now fail.
+    monkeypatch.delattr("torchrec_io.records.index.steps.build.build")  # A scan would now fail.
     check_epoch(tio.Loader(open_steps("s3://robots/episodes", s3_options), 3, shuffle=True))

@@ -2,35 +2,36 @@
 
 import errno
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from ...errors import CorruptRecordError
 from ...storage import cache, compression
 from ...storage.cache import quota
 from ...storage.cache.retry import with_retries
-from ...storage.files import Location, Source, StorageOptions, StrPath, open_each
+from ...storage.files import LocalPath, Location, Source, StorageOptions, StrPath, open_each
 from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
 from ...storage.threads import each_file
-from . import format as index_format
-from .build import encode, scan
+from ..scanner import Scanner
 from .format import (
     FOLDER,
     Index,
     by_name,
     digest,
+    encode,
     headers_match,
     in_folder,
-    is_current,
-    is_valid_for,
-    open_cached,
     open_index,
     raise_if_truncated,
 )
+from .steps import build as steps
+from .steps.format import StepIndex
 from .text import TEXT_SUFFIX, from_text
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
@@ -88,6 +89,12 @@ class Indexer:
             )
         self._given_files = [file for file in files if file]
 
+    def for_steps(self, allow_damage: bool) -> "Indexer":
+        """Return an indexer of step indexes. It shares the folder, but not any given files."""
+        indexer = Indexer(self.shards, None, self._limit, None, allow_damage=allow_damage)
+        indexer.kind, indexer._folder = StepIndex, self._folder
+        return indexer
+
     def find(self, *, cached: bool = True) -> list[Index] | None:
         """Return every shard's index if all exist already. Never scans a shard."""
         found: list[Index] = []
@@ -112,11 +119,11 @@ class Indexer:
             return self._open_given(shard, self._given_files[number])
         for location in self._candidates(shard):
             if index := open_index(location, self.kind):
-                if self._is_valid_for(index, shard) and self._is_usable(index):
+                if index.is_valid_for(shard) and self._is_usable(index):
                     return index
                 raise_if_truncated(shard, index)
                 if not (cached and self._find_cached(shard)):
-                    warnings.warn(self._outdated(index), stacklevel=1)
+                    self._warn_outdated(index)
         folder = self._folder
         if folder and self.kind is Index and (text := by_name(shard, TEXT_SUFFIX, folder).open()):
             return self._open_given(shard, text)
@@ -134,13 +141,10 @@ class Indexer:
             by_name(shard, suffix),
         ]
 
-    def _is_valid_for(self, index: Index, shard: Source) -> bool:
-        return is_valid_for(index, shard)
-
-    def _outdated(self, index: Index) -> str:
+    def _warn_outdated(self, index: Index) -> None:
         again = "build_index again" + ("" if self.kind is Index else ", with steps=True")
         problem = "is out of date or damaged, so it is not used"
-        return f"The index {index.file.name} {problem}. Run {again}."
+        warnings.warn(f"The index {index.file.name} {problem}. Run {again}.", stacklevel=1)
 
     def _is_usable(self, index: Index) -> bool:
         if index.header.damaged and not self._allow_damage:
@@ -158,39 +162,39 @@ class Indexer:
         return None
 
     def _open_current(self, path: Path, shard: Source) -> Index | None:
-        index = open_cached(path, self.kind)
-        if index and is_current(index, shard):
+        index = _open_cached(path, self.kind)
+        if index and index.is_current(shard):
             with suppress(OSError, CorruptRecordError):  # The index was just deleted or replaced.
                 return index if self._is_usable(index) else None
         return None
 
-    def _build(self, shard: Source, report: Report) -> Index:
-        return self._cached_or_made(shard, lambda: self._scan(shard, report))
-
-    def _scan(self, shard: Source, report: Report) -> bytes:
-        return encode(shard, *scan(shard, self._limit, self._allow_damage, report))
-
     def ensure_local(self, shard: Source, index: Index) -> Index:
         """Return an index as a local file, copying it into the cache if necessary."""
-        if not self._belongs_in_cache(index, shard):
-            return index
-        return self._cached_or_made(
-            shard, lambda: self._downloaded(index, shard) or self._scan(shard, lambda size: None)
-        )
+        return self._build(shard, lambda _: None, index) if index.belongs_in_cache(shard) else index
 
-    def _belongs_in_cache(self, index: Index, shard: Source) -> bool:
-        return index.file.location.is_remote
-
-    def _downloaded(self, index: Index, shard: Source) -> bytes | None:
-        if not index.is_intact():
-            return None
-        offsets = index.offsets(0, index.header.records + 1)
-        return index_format.encode(shard, offsets, index.header.first_crc)
-
-    def _cached_or_made(self, shard: Source, make: Callable[[], bytes]) -> Index:
+    def _build(self, shard: Source, report: Report, original: Index | None = None) -> Index:
+        """Put a shard's index into the cache: a copy of `original` if that is fit, or a new one."""
         with cache.locked_entry(shard.identity) as folder:
-            # Another rank may have built it while this one waited.
-            return self._find_cached(shard) or _store(folder / self.kind.suffix, make(), self.kind)
+            if index := self._find_cached(shard):  # Another rank built it while this one waited.
+                return index
+            content = original.content_for(shard) if original else None
+            if isinstance(original, StepIndex) and not content:
+                self._warn_outdated(original)
+            return _store(
+                folder / self.kind.suffix, content or self._scan(shard, report), self.kind
+            )
+
+    def content(self, shard: Source, report: Report) -> bytes:
+        """Return a shard's index file from the cache, or else from a scan that is not cached."""
+        if index := self._find_cached(shard):
+            with suppress(OSError, CorruptRecordError):
+                if content := index.content_for(shard):
+                    return content
+        return self._scan(shard, report)
+
+    def _scan(self, shard: Source, report: Report) -> bytes:
+        build = steps.build if self.kind is StepIndex else scan
+        return build(shard, self._limit, self._allow_damage, report)
 
     def _open_given(self, shard: Source, file: Source) -> Index:
         """Open an index, native or text, that `index=` names. Raises if it does not fit."""
@@ -204,9 +208,9 @@ class Indexer:
             if offsets[-1] == shard.size and headers_match(
                 shard, lambda i: offsets[i : i + 2], len(offsets) - 1
             ):
-                return _store(path, encode(shard, offsets, 0))
+                return _store(path, encode(shard, offsets, 0), Index)
             size = int(offsets[-1])
-        elif is_valid_for(index, shard) and self._is_usable(index):
+        elif index.is_valid_for(shard) and self._is_usable(index):
             return index
         else:
             size = index.header.file_size
@@ -222,7 +226,24 @@ class Indexer:
         )
 
 
-def _store(path: Path, content: bytes, kind: type[Index] = Index) -> Index:
+def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes:
+    """Return a shard's index file, by scanning it for the offsets of its records."""
+    scanner = Scanner(shard, limit)
+    offsets, damaged = [np.zeros(1, np.int64)], 0
+    for found in scanner.walk(scanner.skip, allow_damage):
+        report(scanner.offset - int(offsets[-1][-1]))
+        damaged += isinstance(found, CorruptRecordError)
+        offsets.append(found if isinstance(found, np.ndarray) else np.array([scanner.offset]))
+    return encode(shard, np.concatenate(offsets), damaged)
+
+
+def _open_cached(path: Path, kind: type[Index]) -> Index | None:
+    with suppress(CorruptRecordError):  # Another process replaced it while it was read.
+        return open_index(LocalPath(str(path)), kind)
+    return None
+
+
+def _store(path: Path, content: bytes, kind: type[Index]) -> Index:
     """Write an index into the cache, or else into the fallback cache, and open it."""
 
     def write(folder: Path) -> Index:
@@ -230,7 +251,7 @@ def _store(path: Path, content: bytes, kind: type[Index] = Index) -> Index:
         with cache.replacing(folder / path.name) as file:
             quota.reserve(file, folder, len(content), quota.Kind.INDEX, quota.Tenant())
             file.write(content)
-        if index := open_cached(folder / path.name, kind):
+        if index := _open_cached(folder / path.name, kind):
             return index
         raise FileNotFoundError(errno.ENOENT, "it was removed or damaged as soon as it was written")
 

@@ -4,7 +4,6 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from ...codec.interface import FOOTER, FRAMING, HEADER, Array
 from ...codec.reference import payload_length
 from ...errors import CorruptRecordError, place
 from ...storage import cache, compression
-from ...storage.files import LocalPath, Location, Source
+from ...storage.files import Location, Source
 
 MAGIC, VERSION = b"TIOINDEX", 1
 _FIELDS = struct.Struct("<8sIIQQQqIII")
@@ -69,10 +68,8 @@ class Index:
     def offsets(self, first: int, count: int) -> Array:
         return np.frombuffer(self.file.read(BODY + 8 * first, 8 * count), "<i8")
 
-    def is_intact(self, content: bytes | None = None) -> bool:
-        """Whether the body passes its checksum. Pass `content` if the file is already read."""
-        if content is not None:
-            return crc32c(memoryview(content)[BODY:]) == self.header.body_crc
+    def is_intact(self) -> bool:
+        """Whether the body passes its checksum."""
         crc, buffer = 0, np.empty(min(4 * self.file.read_size, self.file.size), np.uint8)
         for offset in range(BODY, self.file.size, len(buffer)):
             piece = buffer[: self.file.size - offset]
@@ -80,14 +77,42 @@ class Index:
             crc = crc32c(piece.data, crc)
         return crc == self.header.body_crc
 
+    def content_for(self, shard: Source) -> bytes | None:
+        """Return the file as an index of this version of a shard, or None if it is unfit."""
+        body = memoryview(self.file.read())[BODY:]
+        if crc32c(body) != self.header.body_crc:
+            return None
+        return _pack(self.magic, self.header._replace(file_version=shard.version)) + body
+
+    def belongs_in_cache(self, shard: Source) -> bool:
+        """Whether the index must be copied into the cache before it is used."""
+        return self.file.location.is_remote
+
+    def _has_fingerprint_of(self, shard: Source) -> bool:
+        return self.header.file_size == shard.size and self.header.fingerprint == shard.fingerprint
+
+    def is_current(self, shard: Source) -> bool:
+        """Whether the index was built from this very version of the shard, not from a copy."""
+        return self.header.file_version == shard.version and self._has_fingerprint_of(shard)
+
+    def _fingerprint_suffices(self, shard: Source) -> bool:
+        """Whether a matching size and fingerprint validate the index, without reading any record.
+
+        They do for the very file that was indexed. They also do for a compressed file, which ends
+        with a checksum of all its content.
+        """
+        return self.header.file_version == shard.version or bool(compression.detect(shard.head))
+
+    def is_valid_for(self, shard: Source) -> bool:
+        """Whether the index is valid for a shard, which may be a copy of the one indexed."""
+        return self._has_fingerprint_of(shard) and (
+            self._fingerprint_suffices(shard)
+            or headers_match(shard, lambda i: self.offsets(i, 2), self.header.records)
+        )
+
 
 def encode(
-    shard: Source,
-    offsets: Array,
-    first_crc: int,
-    damaged: int = 0,
-    magic: bytes = MAGIC,
-    rest: Sequence[bytes] = (),
+    shard: Source, offsets: Array, damaged: int, magic: bytes = MAGIC, rest: Sequence[bytes] = ()
 ) -> bytes:
     """Return an index file. A step index has another `magic`, and `rest` after the offsets."""
     body = offsets.astype("<i8", copy=False).data
@@ -101,43 +126,22 @@ def encode(
         file_size=shard.size,
         file_version=shard.version,
         fingerprint=shard.fingerprint,
-        first_crc=first_crc,
+        first_crc=_first_crc(shard, offsets),
         body_crc=body_crc,
     )
-    return b"".join([pack(magic, shard, header), body, *rest])
+    return b"".join([_pack(magic, header), body, *rest])
 
 
-def pack(magic: bytes, shard: Source, header: Header) -> bytes:
-    """Return a header's bytes, with the version of `shard` as its `file_version`."""
-    fields = _FIELDS.pack(magic, VERSION, *header._replace(file_version=shard.version))
+def _pack(magic: bytes, header: Header) -> bytes:
+    fields = _FIELDS.pack(magic, VERSION, *header)
     return fields + crc32c(fields).to_bytes(4, "little")
 
 
-def _has_same_fingerprint(index: Index, shard: Source) -> bool:
-    return index.header.file_size == shard.size and index.header.fingerprint == shard.fingerprint
-
-
-def is_current(index: Index, shard: Source) -> bool:
-    """Whether an index was built from this very version of the shard, not from a copy."""
-    return index.header.file_version == shard.version and _has_same_fingerprint(index, shard)
-
-
-def fingerprint_suffices(index: Index, shard: Source) -> bool:
-    """Whether a matching size and fingerprint validate an index, without reading any record.
-
-    They do for the very file that was indexed. They also do for a compressed file, which ends with
-    a checksum of all its content.
-    """
-    return index.header.file_version == shard.version or compression.detect(shard.head) is not None
-
-
-def is_valid_for(index: Index, shard: Source) -> bool:
-    """Whether an index is valid for a shard, which may be a copy of the one that was indexed."""
-    if not _has_same_fingerprint(index, shard):
-        return False
-    if fingerprint_suffices(index, shard):
-        return True
-    return headers_match(shard, lambda i: index.offsets(i, 2), index.header.records)
+def _first_crc(shard: Source, offsets: Array) -> int:
+    """Return the first record's stored payload CRC, or 0 for an empty or compressed shard."""
+    if len(offsets) < 2 or offsets[1] < FRAMING or compression.detect(shard.head):
+        return 0
+    return int.from_bytes(shard.read(int(offsets[1]) - FOOTER, FOOTER), "little")
 
 
 def headers_match(shard: Source, bounds: Callable[[int], Array], count: int) -> bool:
@@ -156,13 +160,6 @@ def headers_match(shard: Source, bounds: Callable[[int], Array], count: int) -> 
     return True
 
 
-def first_crc(shard: Source, first_end: Array) -> int:
-    """Return the first record's stored payload CRC, or 0 for an empty or compressed shard."""
-    if not len(first_end) or first_end[0] < FRAMING or compression.detect(shard.head):
-        return 0
-    return int.from_bytes(shard.read(int(first_end[0]) - FOOTER, FOOTER), "little")
-
-
 def raise_if_truncated(shard: Source, index: Index | None = None) -> None:
     """Raise if an index shows that a shard was truncated between two records."""
     # Such a file is well-formed, so nothing else can tell that records are lost.
@@ -176,7 +173,7 @@ def raise_if_truncated(shard: Source, index: Index | None = None) -> None:
     if shard.size == 0 or (
         header.content_size == header.file_size
         and offsets[kept] == shard.size
-        and first_crc(shard, offsets[1:2]) == header.first_crc
+        and _first_crc(shard, offsets) == header.first_crc
     ):
         raise CorruptRecordError(
             f"{place(shard.name, kept, shard.size)}: the file ends here, but its index "
@@ -210,11 +207,4 @@ def open_index(location: Location, kind: type[Index] = Index) -> Index | None:
         file = location.open()
         return kind.open(file) if file else None
     except OSError:  # A server may answer in any way for a file that it does not have.
-        return None
-
-
-def open_cached(path: Path, kind: type[Index]) -> Index | None:
-    try:
-        return open_index(LocalPath(str(path)), kind)
-    except CorruptRecordError:  # Another process replaced it while it was read.
         return None

@@ -18,8 +18,7 @@ from ....storage.progress import Report
 from ...records import Records
 from ...scanner import Scanner
 from ...spans import gathered, ramp
-from .. import format as index_format
-from ..format import first_crc
+from ..format import encode
 from .format import ENTRY, PIECE, StepIndex, key_id
 
 _CHUNK_BYTES, _CHUNK_RECORDS = 1 << 22, 4096
@@ -81,11 +80,8 @@ def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> byte
     episodes["in_shard"] = True
     for numbers, crcs, pieces in sound:
         footers[numbers], episodes[numbers] = crcs, pieces
-    bounds, damaged = np.concatenate(offsets), int(episodes["in_shard"].sum())
-    rest = [footers.tobytes(), episodes.tobytes(), *heap.parts]
-    return index_format.encode(
-        shard, bounds, first_crc(shard, bounds[1:2]), damaged, StepIndex.magic, rest
-    )
+    rest, damaged = [footers.tobytes(), episodes.tobytes(), *heap.parts], episodes["in_shard"].sum()
+    return encode(shard, np.concatenate(offsets), int(damaged), StepIndex.magic, rest)
 
 
 class _Heap:

@@ -12,7 +12,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from ....codec.interface import Array
+from .... import codec
+from ....codec.interface import FOOTER, READ_OK, Array, Check, FileTable
+from ....storage.files import LocalFile, Source
+from ....storage.threads import in_threads
+from ...spans import gathered
 from ..format import BODY, Index
 
 PIECE = np.dtype([("offset", "<i8"), ("size", "<u4"), ("crc", "<u4"), ("in_shard", "u1")])
@@ -31,6 +35,8 @@ ENTRY = np.dtype(
     ]
 )
 
+_CONCURRENT_REQUESTS = 4  # For each shard, of which many are checked at once.
+
 
 @lru_cache(maxsize=4096)
 def key_id(name: bytes, is_list: bool) -> int:
@@ -40,6 +46,12 @@ def key_id(name: bytes, is_list: bool) -> int:
 
 @dataclass(frozen=True)
 class StepIndex(Index):
+    """An index that also compares every record's CRC in a copied shard.
+
+    It holds values, so equal sizes do not show that it fits a copy. The comparison takes a read for
+    each record, so for a remote shard it waits until the index is copied into the cache.
+    """
+
     magic = b"TIOSTEPS"
     suffix = "steps"
 
@@ -59,6 +71,43 @@ class StepIndex(Index):
     def has_expected_size(self) -> bool:
         return self.file.size >= self.heap_at
 
-    def footers(self) -> Array:
-        """Return each record's stored payload CRC."""
-        return np.frombuffer(self.file.read(self._footers_at, 4 * self.header.records), "<u4")
+    def is_valid_for(self, shard: Source) -> bool:
+        if not super().is_valid_for(shard):
+            return False
+        return self.belongs_in_cache(shard) or self._has_payloads_of(shard)
+
+    def belongs_in_cache(self, shard: Source) -> bool:
+        is_copy = self.header.file_version != shard.version
+        return self.file.location.is_remote or (is_copy and shard.location.is_remote)
+
+    def content_for(self, shard: Source) -> bytes | None:
+        content = super().content_for(shard)
+        return content if content and self._has_payloads_of(shard) else None
+
+    def _has_payloads_of(self, shard: Source) -> bool:
+        """Whether each record of the shard has the payload CRC that the index has stored."""
+        if self._fingerprint_suffices(shard):
+            return True
+        places = self.offsets(1, self.header.records) - FOOTER
+        if ((places < 0) | (places > shard.size - FOOTER)).any():
+            return False
+        return _footers(shard, places) == self.file.read(self._footers_at, FOOTER * len(places))
+
+
+def _footers(shard: Source, places: Array) -> bytes | None:
+    """Read the payload CRCs at these offsets. Returns None if a local shard cannot be read."""
+    if isinstance(shard, LocalFile):
+        table = FileTable([(shard.location.path, shard.size, -1)])
+        files, sizes = np.zeros_like(places), np.full_like(places, FOOTER)
+        out = np.empty(FOOTER * len(places), np.uint8)
+        status, _ = codec.active().read(table, files, places, sizes, Check.NOTHING, out)
+        return out.tobytes() if status == READ_OK else None
+
+    def fetch(group: Array) -> bytes:
+        starts = group - group.min()
+        span = shard.read(int(group.min()), int(starts.max()) + FOOTER)
+        return gathered(np.frombuffer(span, np.uint8), starts, starts + FOOTER).tobytes()
+
+    # Footers in the same megabyte share a request.
+    groups = np.split(places, 1 + np.flatnonzero(np.diff(places >> 20))) if len(places) else []
+    return b"".join(in_threads(fetch, groups, _CONCURRENT_REQUESTS))

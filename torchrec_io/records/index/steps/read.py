@@ -31,7 +31,6 @@ from ...reader import Reader
 from ...records import Records
 from ...spans import gathered, ramp
 from ..offsets import index_gone, read_indexes
-from .find import StepIndexer
 from .format import ENTRY, PIECE, StepIndex, key_id
 
 _POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
@@ -87,7 +86,7 @@ class StepReader:
         self._open()
 
     def _open(self) -> None:
-        indexer, shards = StepIndexer(self._reader.indexer, self._allow_damage), self._reader.shards
+        indexer, shards = self._reader.indexer.for_steps(self._allow_damage), self._reader.shards
         found = list(zip(shards, indexer.ensure(), strict=True))
         remote = any(shard.location.is_remote for shard in shards)
         stamps, places = [], []
