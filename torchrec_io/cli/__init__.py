@@ -12,15 +12,9 @@ from typing import Any
 from ..errors import TFRecordError, printable
 from ..records.scanner import MAX_RECORD_BYTES
 from . import head, index, inspect, show, verify
-from .command import BAD_DATA, BAD_USE, Command, positive
+from .command import BAD_DATA, BAD_USE, positive
 
-_COMMANDS: dict[str, Command] = {
-    "inspect": inspect,
-    "head": head,
-    "show": show,
-    "verify": verify,
-    "index": index,
-}
+_COMMANDS = {"inspect": inspect, "head": head, "show": show, "verify": verify, "index": index}
 _EPILOG = """\
 examples:
   torchrec-io inspect 'data/train-*'
@@ -89,6 +83,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument("files", nargs="+", metavar="FILES", help="paths, folders, globs or URLs")
         command.add_arguments(sub)
+        if command is not index:
+            splits = "of a TFDS folder, as from_tfds takes it (default: all)"
+            sub.add_argument("--split", help=splits)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         sub.add_argument("--storage-options", type=_json_object, metavar="JSON", help="for fsspec")
         sub.add_argument(

@@ -1,22 +1,14 @@
-"""The interface of a command, exit codes, and helpers for arguments and output."""
+"""Exit codes, and helpers for the commands' arguments and output.
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+A command is a module, whose docstring is its help: a summary, then examples. It has
+`add_arguments(parser)`; `run(args)`, which returns a JSON-safe report and the exit code; and
+`lines(report)`, which formats the report as text. The caller escapes control characters.
+"""
+
+from argparse import ArgumentTypeError
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
 
 OK, BAD_DATA, BAD_USE = 0, 1, 2
-
-
-class Command(Protocol):
-    """A command is a module. Its docstring is its help: a summary, then examples."""
-
-    def add_arguments(self, parser: ArgumentParser) -> None: ...
-
-    def run(self, args: Namespace) -> tuple[Any, int]:
-        """Return a JSON-safe report, and the exit code."""
-
-    def lines(self, report: Any) -> Iterator[str]:
-        """Format a report as lines of text. The caller escapes control characters."""
 
 
 def positive(text: str) -> int:

@@ -1,7 +1,7 @@
 """Opening a command's FILES, which may be TFDS folders, and reading their records."""
 
 import warnings
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,10 +18,6 @@ from ..storage.files import Location, Source, open_each
 from ..storage.locate import locate
 from ..storage.threads import each_file
 from .command import counted
-
-
-def add_split(parser: ArgumentParser) -> None:
-    parser.add_argument("--split", help="of a TFDS folder, as from_tfds takes it (default: all)")
 
 
 @dataclass

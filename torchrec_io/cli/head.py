@@ -24,7 +24,6 @@ _VALUES, _STEPS, _CHARACTERS = 8, 3, 60
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-n", "--count", type=positive, default=3, help="records (default: 3)")
     parser.add_argument("--at", type=position, default=0, metavar="N", help="start at record N")
-    data.add_split(parser)
 
 
 def run(args: Namespace) -> tuple[Any, int]:

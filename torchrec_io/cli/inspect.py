@@ -38,7 +38,6 @@ _CLASSES = 3
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, metavar="N", help="read only the first N records")
-    data.add_split(parser)
 
 
 def run(args: Namespace) -> tuple[Any, int]:

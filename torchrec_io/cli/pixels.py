@@ -22,7 +22,7 @@ from .record import BARE, Record, label_text
 
 _DTYPE_OF_WIDTH = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
 
-_MASK = re.compile(r"mask|segm|annotation|trimap|label", re.IGNORECASE)
+MASK_NAME = re.compile(r"mask|segm|annotation|trimap|label", re.IGNORECASE)
 _BOXES = re.compile(r"(b?box|b?boxes)$", re.IGNORECASE)
 _CORNERS = re.compile(r"(.*)x(_?)min(s?)")
 _MAX_NORMALISED = 1.5  # Coordinates up to this are fractions of the image. Some overshoot a little.
@@ -94,20 +94,14 @@ def _as_picture(array: Array, shape: list[int], name: str) -> Array:
 
 def guess_shape(key: str, integers: Mapping[str, Sequence[int]]) -> tuple[list[int], list[str]]:
     """Return the likely shape of the feature `key`, and the integer features that give it."""
-    names = _shape_features(key, integers)
-    return [dim for name in names for dim in integers[name]], names
-
-
-def _shape_features(key: str, integers: Mapping[str, Sequence[int]]) -> list[str]:
     folder = key[: key.rfind("/") + 1]
     for prefix in (f"{key}/", f"{key}_", folder, ""):
-        if integers.get(f"{prefix}shape"):
-            return [f"{prefix}shape"]
-        for names in (["height", "width"], ["rows", "cols"]):
-            if all(integers.get(prefix + name) for name in names):
-                depth = [name for name in ("depth", "channels") if integers.get(prefix + name)]
-                return [prefix + name for name in names + depth[:1]]
-    return []
+        depth = [name for name in ("depth", "channels") if integers.get(prefix + name)][:1]
+        for parts in (["shape"], ["height", "width", *depth], ["rows", "cols", *depth]):
+            names = [prefix + part for part in parts]
+            if all(map(integers.get, names)):
+                return [dim for name in names for dim in integers[name]], names
+    return [], []
 
 
 def raw_layout(size: int, shape: Sequence[int]) -> tuple[str, tuple[int, ...]] | None:
@@ -129,10 +123,6 @@ class Box(NamedTuple):
     bottom: float
     """The four edges are fractions of the image's size."""
     label: str
-
-
-def is_named_as_mask(name: str) -> bool:
-    return bool(_MASK.search(name))
 
 
 def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str]]) -> list[Box]:
@@ -180,7 +170,7 @@ def _labels(record: Record, name: str, count: int, class_names: dict[str, list[s
 def find_mask(record: Record, image: str) -> str | None:
     """Return the name of the mask feature for the feature `image`, if there is one."""
     # An image that is itself a mask of ids would be nearly black, so it is its own mask.
-    for name in [image] if is_named_as_mask(image) else filter(is_named_as_mask, record.features):
+    for name in [image] if MASK_NAME.search(image) else filter(MASK_NAME.search, record.features):
         header = record.get(name).image_header()
         if header and (name != image or header.format == "PNG"):
             return name

@@ -39,7 +39,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("-n", "--count", type=positive, default=16, help="records (default: 16)")
     add("--at", type=position, default=0, metavar="N", help="start at record N")
     add("-o", "--output", default="contact-sheet.png", help="default: contact-sheet.png")
-    data.add_split(parser)
 
 
 def run(args: Namespace) -> tuple[Any, int]:
@@ -126,18 +125,16 @@ class _Renderer:
         if self.args.plain:
             return picture, caption
         if self.mask:
-            picture = sheet.masked(picture, ids := self._mask(record, self.mask, image))
-            self.masks += ids is not None
+            try:
+                ids = pixels.mask(record, self.mask, image.shape)
+            except ValueError as error:
+                warnings.warn(f"{record.place}: {error}", stacklevel=1)
+            else:
+                picture = sheet.masked(picture, ids)
+                self.masks += ids is not None
         boxes = pixels.boxes(record, image.shape, self.class_names)
         self.boxes += len(boxes)
         return sheet.boxed(picture, boxes), caption
-
-    def _mask(self, record: Record, name: str, image: Array) -> Array | None:
-        try:
-            return pixels.mask(record, name, image.shape)
-        except ValueError as error:
-            warnings.warn(f"{record.place}: {error}", stacklevel=1)
-            return None
 
     def caption(self, record: Record) -> str:
         if self.label is None:
@@ -197,7 +194,7 @@ def _is_encoded(records: list[Record], name: str) -> bool:
 def _choose_image(records: list[Record], args: Namespace) -> str:
     def rank(name: str) -> tuple[bool, ...]:
         kind = next(each.features[name].kind for each in records if name in each.features)
-        is_mask, is_bytes = pixels.is_named_as_mask(name), kind is Kind.BYTES
+        is_mask, is_bytes = bool(pixels.MASK_NAME.search(name)), kind is Kind.BYTES
         return not _is_encoded(records, name), not is_bytes, is_mask, "im" not in name
 
     names = _names(records)

@@ -94,7 +94,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--decode", action="store_true", help="also decode every image and serialized tensor"
     )
-    data.add_split(parser)
 
 
 def run(args: Namespace) -> tuple[Any, int]:
