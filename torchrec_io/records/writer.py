@@ -12,15 +12,14 @@ import threading
 import warnings
 import weakref
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from .. import codec
-from ..storage.cache import partial_path
+from ..storage.cache import locks, partial_path
 from ..storage.compression import WINDOW_BITS
 from ..storage.discovery.naming import NUMBERING, shard_name
 from ..storage.files import LocalPath, StrPath
@@ -33,11 +32,6 @@ _BUFFER = 1 << 18
 _process = SimpleNamespace(pid=os.getpid())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(_process, "pid", os.getpid()))
-
-try:
-    import fcntl
-except ImportError:  # Windows
-    fcntl = None  # type: ignore[assignment]
 
 
 class ShardWriter:
@@ -172,21 +166,18 @@ class ShardWriter:
         if self._window_bits:
             self._compressor = zlib.compressobj(wbits=self._window_bits)
 
-    def _flush(self) -> None:
-        data, self._buffer = self._buffer, bytearray()
-        self._write_all(self._compressor.compress(data) if self._compressor else data)
-
-    def _write_all(self, data: bytes | bytearray) -> None:
+    def _flush(self, mode: int = zlib.Z_NO_FLUSH) -> None:
         assert self._file is not None
+        data, self._buffer = self._buffer, bytearray()
+        if self._compressor:
+            data = self._compressor.compress(data) + self._compressor.flush(mode)
         rest = memoryview(data)
         while rest:
             rest = rest[self._file.write(rest) :]
 
     def _end_shard(self) -> None:
         assert self._file is not None
-        self._flush()
-        if self._compressor:
-            self._write_all(self._compressor.flush())
+        self._flush(zlib.Z_FINISH)
         os.fsync(self._file.fileno())
         self._file.close()
 
@@ -231,7 +222,7 @@ def _replace_all(partials: list[Path], paths: list[Path]) -> None:
     if len(targets) == 1:
         os.replace(partials[0], targets[0])
     else:
-        with _folder_lock(paths[0].parent):
+        with locks.holding(paths[0].parent, timeout=None):  # Against other writers' renames.
             _swap(partials, targets)
 
 
@@ -262,19 +253,6 @@ def _swap(partials: list[Path], targets: list[Path]) -> None:
         else:
             for aside in old.values():
                 aside.unlink()
-
-
-@contextmanager
-def _folder_lock(folder: Path) -> Iterator[None]:
-    """Keep other writers from renaming in this folder, where the file system has locks."""
-    with ExitStack() as stack:
-        if fcntl is not None:
-            with suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A fork may have a copy.
-        yield
 
 
 def _warn_of_leftovers(prefix: Path, paths: list[Path]) -> None:

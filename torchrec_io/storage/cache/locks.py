@@ -1,4 +1,4 @@
-"""Best-effort locks between processes. They only save duplicate work, so failing to lock is fine.
+"""Best-effort locks between processes. Their users carry on where a file system has none.
 
 They are kernel locks, which die with their holder. A lock that is a file's existence would not.
 """
@@ -8,7 +8,7 @@ import math
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,22 +35,24 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def holding(
-    path: Path, timeout: float = math.inf, span: tuple[int, int] | None = None
+    path: Path, timeout: float | None = math.inf, span: tuple[int, int] | None = None
 ) -> Iterator[bool]:
-    """Lock a file against other processes and threads, and yield whether that succeeded.
+    """Lock a file or folder against other processes and threads, and yield whether that succeeded.
 
-    `span` is the start and stop of a byte range to lock instead. The file must then exist.
+    `span` is the start and stop of a byte range to lock instead. The file must then exist. A
+    `timeout` of None waits in the kernel, so even if the work is stopped or Python is exiting.
     """
     descriptor = None
     if fcntl is not None and (span is None or sys.platform == "linux"):
         with suppress(OSError):
-            descriptor = os.open(path, os.O_RDWR | (0 if span else os.O_CREAT), 0o666)
+            flags = os.O_RDWR if span else os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT
+            descriptor = os.open(path, flags, 0o666)
     if descriptor is None:
         yield False
         return
     try:
         _descriptors.add(descriptor)
-        yield _wait_for(lambda: _set(descriptor, span, is_locked=True), timeout)
+        yield _acquire(descriptor, span, timeout)
     finally:
         with suppress(OSError):  # Closing is not enough if a fork came before `add`.
             _set(descriptor, span, is_locked=False)
@@ -68,11 +70,16 @@ def _set(descriptor: int, span: tuple[int, int] | None, is_locked: bool) -> None
         fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
 
 
-def _wait_for(lock: Callable[[], None], timeout: float) -> bool:
+def _acquire(descriptor: int, span: tuple[int, int] | None, timeout: float | None) -> bool:
+    if timeout is None:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            return True
+        return False
     wait = 0.0005
     while timeout > 0:  # The holder may be stopped, or in a debugger.
         try:
-            lock()
+            _set(descriptor, span, is_locked=True)
             return True
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.EACCES):
