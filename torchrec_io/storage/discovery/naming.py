@@ -9,12 +9,14 @@ import os
 import re
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from ..files import LocalPath, Location, Source
 
 NUMBERING = re.compile(r"-(\d{5,})-of-(\d{5,})")
+_SHARD_NAME = re.compile(rf"(.*){NUMBERING.pattern}([^/\\]*)")
 COUNTED = re.compile(r"(.*)@(\d+)(\..*)?")
 """The groups are the prefix, the count, and any suffix."""
 
@@ -50,17 +52,19 @@ def shard_name(prefix: str, number: int, count: int) -> str:
     return f"{prefix}-{number:05d}-of-{count:05d}"
 
 
-def _is_sidecar(name: str) -> bool:
-    return bool(_SIDECAR.fullmatch(name))
-
-
 def is_partition(name: str) -> bool:
     """Whether a folder is named as Hive and Spark name a partition: `day=2`."""
     return "=" in name[1:]
 
 
-def resembles_shard(name: str) -> bool:
-    return not _is_sidecar(name) and bool(".tfrec" in name or NUMBERING.search(name))
+def has_shards(folder: Location) -> bool:
+    """Whether a folder is a partition, or has a file that is named like a shard."""
+    with suppress(OSError):
+        return is_partition(folder.basename) or any(
+            (".tfrec" in name or NUMBERING.search(name)) and not _SIDECAR.fullmatch(name)
+            for name in (child.basename for child in folder.children() or ())
+        )
+    return False
 
 
 def is_tool_folder(location: Location) -> bool:
@@ -70,7 +74,7 @@ def is_tool_folder(location: Location) -> bool:
     if not _WORK_FOLDER.fullmatch(location.basename) or location.children() is None:
         return False
     if file := _first_file(location, depth=8):
-        _warn(
+        warn(
             f"{file.name} is passed over, with all else in {location.basename}: it is from a job "
             "that is running or did not finish, so the shards beside it may not be complete."
         )
@@ -79,7 +83,7 @@ def is_tool_folder(location: Location) -> bool:
 
 def _first_file(location: Location, depth: int) -> Location | None:
     if (children := location.children()) is None:
-        return None if _is_sidecar(location.basename) else location
+        return None if _SIDECAR.fullmatch(location.basename) else location
     if depth:
         for child in children:
             if file := _first_file(child, depth - 1):
@@ -89,20 +93,20 @@ def _first_file(location: Location, depth: int) -> Location | None:
 
 def without_copies(matches: list[Location]) -> list[Location]:
     """Leave out sidecars, and each temporary copy or backup of another match."""
-    matches = [match for match in matches if not _is_sidecar(match.basename)]
+    matches = [match for match in matches if not _SIDECAR.fullmatch(match.basename)]
     names, kept = {match.name for match in matches}, []
     for match in matches:
         unfinished = _UNFINISHED.fullmatch(match.name)
         copy = unfinished or _BACKUP.fullmatch(match.name)
         if copy and copy[1] in names:
             kind = "a temporary copy" if unfinished else "a backup"
-            _warn(
+            warn(
                 f"{match.name} is passed over, as {kind} of {copy[1]}. Delete it, or give it by "
                 "name to read it."
             )
             continue
         if unfinished and match.children() is None:
-            _warn(
+            warn(
                 f"{match.name} is named as an unfinished download or copy, so it may lack records. "
                 "It is read all the same. Rename it if it is complete."
             )
@@ -121,14 +125,10 @@ def without_aliases(sources: list[Source]) -> list[Source]:
             by_file[real].append((Path(path), source))
     aliases: set[Source] = set()
     for names in (names for names in by_file.values() if len(names) > 1):
-        names.sort(key=lambda each: _count_links(each[0]))
+        names.sort(key=lambda each: sum(map(Path.is_symlink, (each[0], *each[0].parents))))
         (first, _), *others = names
         aliases.update(source for path, source in others if not _are_sibling_shards(first, path))
     return [source for source in sources if source not in aliases]
-
-
-def _count_links(path: Path) -> int:
-    return sum(part.is_symlink() for part in (path, *path.parents))
 
 
 def _are_sibling_shards(a: Path, b: Path) -> bool:
@@ -148,11 +148,38 @@ def warn_of_copies(sources: list[Source]) -> None:
         if other := by_name.get(original):
             begins_alike = source.size and other.head.startswith(source.head)
             if begins_alike or mark["compressed"]:
-                _warn(
+                warn(
                     f"{source.name} seems to be a copy of {original}. Both are read, so its "
                     "records may come twice. Delete one, or use a pattern that matches only one."
                 )
 
 
-def _warn(message: str) -> None:
+def warn_of_gaps(sources: list[Source]) -> None:
+    """Warn of numbered sets of shards that are incomplete, or mixed with another run's."""
+    sets: dict[tuple[str, str], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for source in sources:
+        if match := _SHARD_NAME.fullmatch(source.name):
+            sets[match[1], match[4]][int(match[3])].add(int(match[2]))
+    names = {source.name for source in sources}
+    for (prefix, suffix), by_count in sets.items():
+        if prefix + suffix in names:
+            warn(
+                f"{prefix}{suffix} lies beside the shards {prefix}-*. If either is left over from "
+                "an earlier run, its records are read too."
+            )
+        if len(by_count) > 1:
+            warn(
+                f"{prefix}-* holds sets of {' and of '.join(map(str, by_count))} shards. If one "
+                "is left over from an earlier run, its records are read too."
+            )
+        for count, present in by_count.items():
+            if len(present) < count:  # Some writers count from 1.
+                first = min(set(range(len(present) + 1)) - present)
+                warn(
+                    f"Only {len(present)} of {count} shards were found; the first one missing is "
+                    f"{shard_name(prefix, first, count)}{suffix}."
+                )
+
+
+def warn(message: str) -> None:
     warnings.warn(message, stacklevel=1)

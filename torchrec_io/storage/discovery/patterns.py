@@ -2,8 +2,6 @@
 
 import os
 import re
-import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from os import PathLike
@@ -21,7 +19,6 @@ from .naming import shard_name
 Files: TypeAlias = StrPath | Iterable[StrPath]
 
 _MAX_FOLDERS = 20  # The most subfolders to search for shards, only to warn of them.
-_SHARD_NAME = re.compile(rf"(.*){naming.NUMBERING.pattern}([^/\\]*)")
 
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -118,7 +115,7 @@ def _shards_among(
     folders = [folder for folder in folders if not naming.is_tool_folder(folder)]
     partitions = [folder for folder in folders if naming.is_partition(folder.basename)]
     if is_folder and partitions and not sources:
-        inside = [found for each in partitions for found in _tree(each, [])]
+        inside = list(_descendants(given, partitions, []))
         sources = [source for source in open_each(naming.without_copies(inside)) if source]
         folders = [folder for folder in folders if folder not in partitions]
     everything = f'"{(given / "**").name}"'
@@ -130,55 +127,15 @@ def _shards_among(
         if folders:
             problem += f" To read what is in folders, use {everything}; or, for TFDS, from_tfds."
         raise FileNotFoundError(problem)
-    if is_folder and (unread := next(filter(_has_shards, folders[:_MAX_FOLDERS]), None)):
-        warnings.warn(
+    if is_folder and (unread := next(filter(naming.has_shards, folders[:_MAX_FOLDERS]), None)):
+        naming.warn(
             f"{unread.name} is a folder, so its shards are not read. Use {everything} to read "
-            f'them too, or "{(given / "*").name}" to leave them out.',
-            stacklevel=1,
+            f'them too, or "{(given / "*").name}" to leave them out.'
         )
     sources = naming.without_aliases(sources)
     naming.warn_of_copies(sources)
-    _warn_of_gaps(sources)
+    naming.warn_of_gaps(sources)
     return sources
-
-
-def _has_shards(folder: Location) -> bool:
-    if naming.is_partition(folder.basename):
-        return True
-    try:
-        return any(naming.resembles_shard(child.basename) for child in folder.children() or ())
-    except OSError:
-        return False
-
-
-def _warn_of_gaps(sources: list[Source]) -> None:
-    """Warn of numbered sets of shards that are incomplete, or mixed with another run's."""
-    sets: dict[tuple[str, str], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
-    for source in sources:
-        if match := _SHARD_NAME.fullmatch(source.name):
-            sets[match[1], match[4]][int(match[3])].add(int(match[2]))
-    names = {source.name for source in sources}
-    for (prefix, suffix), by_count in sets.items():
-        if prefix + suffix in names:
-            warnings.warn(
-                f"{prefix}{suffix} lies beside the shards {prefix}-*. If either is left over from "
-                "an earlier run, its records are read too.",
-                stacklevel=1,
-            )
-        if len(by_count) > 1:
-            warnings.warn(
-                f"{prefix}-* holds sets of {' and of '.join(map(str, by_count))} shards. If one "
-                "is left over from an earlier run, its records are read too.",
-                stacklevel=1,
-            )
-        for count, present in by_count.items():
-            if len(present) < count:  # Some writers count from 1.
-                first = min(set(range(len(present) + 1)) - present)
-                warnings.warn(
-                    f"Only {len(present)} of {count} shards were found; the first one missing is "
-                    f"{shard_name(prefix, first, count)}{suffix}.",
-                    stacklevel=1,
-                )
 
 
 def _abbreviated(names: list[str]) -> str:
@@ -215,23 +172,18 @@ def _is_visible(location: Location) -> bool:
     return not location.basename.startswith(".") and not naming.is_tool_folder(location)
 
 
-def _tree(location: Location, ancestors: list[str]) -> Iterator[Location]:
-    """Yield a location and everything visible below it."""
-    if (children := location.children()) is None:
-        yield location
-    elif not _is_link_cycle(location, ancestors):
-        yield location
-        yield from _descendants(location, children, ancestors)
-
-
 def _descendants(
     folder: Location, children: list[Location], ancestors: list[str]
 ) -> Iterator[Location]:
-    """Yield all below a folder, following links. `ancestors` has the real paths entered so far."""
+    """Yield all that is visible below a folder. `ancestors` has the real paths entered so far."""
     if isinstance(folder, LocalPath):
         ancestors = [*ancestors, os.path.realpath(folder.path)]
     for child in filter(_is_visible, children):
-        yield from _tree(child, ancestors)
+        if (below := child.children()) is None:
+            yield child
+        elif not _is_link_cycle(child, ancestors):
+            yield child
+            yield from _descendants(child, below, ancestors)
 
 
 def _is_link_cycle(folder: Location, ancestors: list[str]) -> bool:
@@ -239,5 +191,4 @@ def _is_link_cycle(folder: Location, ancestors: list[str]) -> bool:
     if not isinstance(folder, LocalPath) or not os.path.islink(folder.path):
         return False
     target = os.path.realpath(folder.path)
-    inside = [*ancestors, os.path.realpath(folder.parent.path)]
-    return any(Path(each).is_relative_to(target) for each in inside)
+    return any(Path(each).is_relative_to(target) for each in ancestors)
