@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if args.json:
             print(json.dumps({"error": str(error)}))
         return BAD_DATA if isinstance(error, TFRecordError) else BAD_USE
-    return status
+    return int(status)
 
 
 def _print_problem(kind: str, message: object) -> None:

@@ -38,10 +38,21 @@ def detect(head: bytes) -> str | None:
 
 def inflate(source: Source, compression: str) -> Iterator[bytes]:
     """Yield the inflated content in pieces of bounded size, up to any `InflateError`."""
-    delivered = 0
-    inflater = _Inflater(source, compression, _fast_zlib)
+    delivered = fed = 0
+
+    def inputs(bytewise: range) -> Iterator[bytes]:
+        """Yield the file's bytes, singly at the offsets in `bytewise`. `fed` counts them."""
+        nonlocal fed
+        fed = 0
+        for offset in range(0, source.size, source.read_size):
+            piece = source.read(offset, source.read_size)
+            while (at := fed - offset) < len(piece):
+                part = piece[at : at + (1 if fed in bytewise else _INPUT)]
+                fed += len(part)
+                yield part
+
     try:
-        for piece in inflater.run():
+        for piece in _inflate(inputs(range(0)), compression, _fast_zlib):
             delivered += len(piece)
             yield piece
         return
@@ -49,9 +60,9 @@ def inflate(source: Source, compression: str) -> Iterator[bytes]:
         pass
     # The call that failed lost its output. Start again, feeding a byte at a time near the damage,
     # and use zlib, which is the authority on what is valid.
-    bytewise = range(inflater.fed - 2 * _INPUT, inflater.fed + _INPUT)
+    bytewise = range(fed - 2 * _INPUT, fed + _INPUT)
     try:
-        for piece in _Inflater(source, compression, zlib).run(bytewise):
+        for piece in _inflate(inputs(bytewise), compression, zlib):
             if len(piece) > delivered:
                 yield piece[delivered:]
             delivered = max(0, delivered - len(piece))
@@ -59,42 +70,24 @@ def inflate(source: Source, compression: str) -> Iterator[bytes]:
         raise InflateError(f"the {compression} data is damaged ({error})") from None
 
 
-class _Inflater:
-    """One pass over a compressed file, with zlib or isal. `fed` counts the compressed bytes."""
-
-    def __init__(self, source: Source, compression: str, library: Any) -> None:
-        self.source, self.compression, self.library = source, compression, library
-        self.fed = 0
-
-    def _inputs(self, bytewise: range) -> Iterator[bytes]:
-        for offset in range(0, self.source.size, self.source.read_size):
-            piece = self.source.read(offset, self.source.read_size)
-            at = 0
-            while at < len(piece):
-                part = piece[at : at + (1 if self.fed in bytewise else _INPUT)]
-                at += len(part)
-                self.fed += len(part)
-                yield part
-
-    def run(self, bytewise: range = range(0)) -> Iterator[bytes]:
-        """Yield inflated pieces. Input at the offsets in `bytewise` is fed a byte at a time."""
-        member: Any = None  # A file may be several streams joined, any of them empty.
-        inputs = self._inputs(bytewise)
-        for data in inputs:
-            while True:
-                if member is None:
-                    data = data.lstrip(b"\0")  # Padding, as tape and block devices leave it.
-                    if not data:
-                        break
-                    if len(data) < _INPUT // 2:  # isal can misread a header that comes in parts.
-                        data += next(inputs, b"")
-                    member = self.library.decompressobj(WINDOW_BITS[self.compression])
-                output = member.decompress(data, _OUTPUT)
-                if output:
-                    yield output
-                if member.eof:
-                    data, member = member.unused_data, None
-                elif not (data := member.unconsumed_tail) and len(output) < _OUTPUT:
+def _inflate(inputs: Iterator[bytes], compression: str, library: Any) -> Iterator[bytes]:
+    """Make one pass over a compressed file, with zlib or isal."""
+    member: Any = None  # A file may be several streams joined, any of them empty.
+    for data in inputs:
+        while True:
+            if member is None:
+                data = data.lstrip(b"\0")  # Padding, as tape and block devices leave it.
+                if not data:
                     break
-        if member is not None:
-            raise InflateError(f"the {self.compression} data is cut short")
+                if len(data) < _INPUT // 2:  # isal can misread a header that comes in parts.
+                    data += next(inputs, b"")
+                member = library.decompressobj(WINDOW_BITS[compression])
+            output = member.decompress(data, _OUTPUT)
+            if output:
+                yield output
+            if member.eof:
+                data, member = member.unused_data, None
+            elif not (data := member.unconsumed_tail) and len(output) < _OUTPUT:
+                break
+    if member is not None:
+        raise InflateError(f"the {compression} data is cut short")

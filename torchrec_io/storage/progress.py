@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from tqdm import tqdm
 
@@ -13,13 +13,8 @@ from .threads import cpu_count, in_threads
 Report: TypeAlias = Callable[[int], object]
 _R = TypeVar("_R")
 
-if TYPE_CHECKING:
-    _Base = tqdm[NoReturn]
-else:
-    _Base = tqdm
 
-
-class Progress(_Base):
+class Progress(tqdm):  # type: ignore[type-arg]
     """A progress bar that counts bytes."""
 
     # tqdm would otherwise leave a thread running, and create a multiprocessing lock.

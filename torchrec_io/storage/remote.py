@@ -16,26 +16,28 @@ from ..codec.interface import Array
 from ..errors import printable
 from . import cache
 from .cache import quota
-from .cache.mirror import BLOCK, Mirror, MirrorGroup, array_sink
+from .cache.mirror import BLOCK, Mirror, MirrorGroup, Sink, array_sink
 from .discovery import naming
 from .files import Location, Source, StorageOptions
-from .stores import store_for
 from .stores.base import (
     FileChanged,
     Info,
     Range,
     RangeIgnored,
-    Sink,
     Store,
     UnknownVersion,
     Version,
     without_user,
 )
+from .stores.gcs import Gcs
 from .stores.http import Http
+from .stores.hub import Hub
+from .stores.s3 import S3
 from .threads import each_file, in_threads
 
 _R = TypeVar("_R")
 
+_STORES = {"http": Http, "https": Http, "s3": S3, "s3a": S3, "gs": Gcs, "gcs": Gcs, "hf": Hub}
 _REQUEST = 16 * BLOCK  # A longer read is split into concurrent requests of this size.
 _REQUESTS_AT_ONCE = 8
 _RECHECK_SECONDS = 60
@@ -61,7 +63,7 @@ class RemotePath(Location):
         host = re.split("[/?#]", url.partition("://")[2])[0].rpartition("@")[2]
         if "@" in url and not re.fullmatch(r"(\[.*\]|[^:]*)(:\d+)?", host):
             raise ValueError("A URL's password has a `/`, `?` or `#`. Percent-encode it.")
-        store = store_for(url, options)
+        store = _STORES.get(url.partition("://")[0], Store)(url, options)
         # Outside HTTP, a question mark is a wildcard unless a name and a value follow it.
         query = re.search(r"\?.*" if isinstance(store, Http) else r"\?[\w-]+=.*", url)
         return cls(store, url[: query.start()], query[0]) if query else cls(store, url)

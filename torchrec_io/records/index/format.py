@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from crc32c import crc32c
@@ -112,7 +112,7 @@ class Index:
 
 
 def encode(
-    shard: Source, offsets: Array, damaged: int, magic: bytes = MAGIC, rest: Sequence[bytes] = ()
+    shard: Source, offsets: Array, damaged: int, magic: bytes = MAGIC, rest: Sequence[Any] = ()
 ) -> bytes:
     """Return an index file. A step index has another `magic`, and `rest` after the offsets."""
     body = offsets.astype("<i8", copy=False).data

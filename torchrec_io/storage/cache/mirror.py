@@ -29,7 +29,8 @@ BLOCK = 1 << 18
 _CRC = np.dtype("<u4")
 _BACKOFF_SECONDS = 10
 
-Download: TypeAlias = Callable[[int, int, Callable[[bytes], object]], None]
+Sink: TypeAlias = Callable[[bytes], object]
+Download: TypeAlias = Callable[[int, int, Sink], None]
 """`download(start, stop, sink)` passes that range of the remote file to `sink`, in order."""
 
 
@@ -144,10 +145,34 @@ class Mirror:
         edges = first + np.flatnonzero(np.diff(is_cached, prepend=True, append=True))
         for start, stop in (PAGE * edges).reshape(-1, 2).tolist():
             stop = min(stop, self._size)
-            writer = _PageWriter(file, self.shift, start, stop, array_sink(out, offset - start))
-            download(start, stop, writer.receive)
-            if writer.has_failed:
-                self._group.broken_until = time.time() + _BACKOFF_SECONDS
+            sink = array_sink(out, offset - start)
+            download(start, stop, self._caching(file, start, stop, sink))
+
+    def _caching(self, file: io.FileIO, at: int, stop: int, sink: Sink) -> Sink:
+        """Return a sink that writes pages to the mirror, and feeds `sink` even if that fails."""
+        pending, has_failed = bytearray(), False
+
+        def receive(piece: bytes) -> None:
+            nonlocal at, has_failed
+            sink(piece)
+            if has_failed:
+                return
+            pending.extend(piece)
+            size = len(pending)
+            if at + size < stop:
+                size -= size % BLOCK
+            if size:
+                data = memoryview(pending[:size])
+                del pending[:size]
+                crcs = [crc32c(data[i : i + PAGE]) | 1 for i in range(0, size, PAGE)]
+                try:
+                    _write(file, data, self.shift + at)
+                    _write(file, np.array(crcs, _CRC).view("u1").data, at // PAGE * _CRC.itemsize)
+                except OSError:
+                    has_failed, self._group.broken_until = True, time.time() + _BACKOFF_SECONDS
+                at += size
+
+        return receive
 
     def _stored_crcs(self, file: io.FileIO, first: int, end: int) -> Array:
         stored = np.zeros(end - first, _CRC)
@@ -172,37 +197,7 @@ class Mirror:
         return (crcs | 1) == stored  # type: ignore[no-any-return]
 
 
-class _PageWriter:
-    """Writes downloaded pages to a mirror, and passes them to `sink` even if writing fails."""
-
-    def __init__(
-        self, file: io.FileIO, shift: int, start: int, stop: int, sink: Callable[[bytes], object]
-    ) -> None:
-        self._file, self._shift, self._at, self._stop, self._sink = file, shift, start, stop, sink
-        self._pending = bytearray()
-        self.has_failed = False
-
-    def receive(self, piece: bytes) -> None:
-        self._sink(piece)
-        if self.has_failed:
-            return
-        self._pending += piece
-        size = len(self._pending)
-        if self._at + size < self._stop:
-            size -= size % BLOCK
-        if size:
-            data = memoryview(self._pending[:size])
-            del self._pending[:size]
-            stored = np.array([crc32c(data[i : i + PAGE]) | 1 for i in range(0, size, PAGE)], _CRC)
-            try:
-                _write(self._file, data, self._shift + self._at)
-                _write(self._file, stored.view(np.uint8).data, self._at // PAGE * _CRC.itemsize)
-            except OSError:
-                self.has_failed = True
-            self._at += size
-
-
-def array_sink(out: Array, skip: int = 0) -> Callable[[bytes], None]:
+def array_sink(out: Array, skip: int = 0) -> Sink:
     """Return a sink that copies consecutive pieces into `out`, less their first `skip` bytes."""
     at = -skip
 

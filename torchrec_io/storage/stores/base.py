@@ -4,18 +4,18 @@ import os
 import re
 import threading
 from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import parse_qsl
 
 import fsspec
 import fsspec.asyn
 
 from ...errors import printable
+from ..cache.mirror import Sink
 from ..files import StorageOptions
 from . import failures
-
-Sink: TypeAlias = Callable[[bytes], object]
 
 _R = TypeVar("_R")
 
@@ -51,26 +51,22 @@ class UnknownVersion(UnusableResponse):
     """A response has the new `Version` in `args[0]`. The content may still be the same."""
 
 
+@dataclass
 class Range:
     """A byte range being downloaded into a sink. After a failure, a retry resumes from `at`."""
 
-    def __init__(
-        self,
-        start: int,
-        stop: int,
-        size: int,
-        tags: Container[str] | None,
-        sink: Sink,
-        may_skip: bool,
-    ) -> None:
-        self.at, self.stop = start, stop
-        self._size, self._tags = size, tags
-        self._sink: Sink | None = sink
+    at: int
+    stop: int
+    _size: int
+    _tags: Container[str] | None
+    _sink: Sink | None
+    may_skip: bool
+    """Whether to read through a whole file, if that is all that the server sends."""
+    has_tag: bool = False
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self.has_tag = False
-        self.may_skip = may_skip
-        """Whether to read through a whole file, if that is all that the server sends."""
-        self.step = stop - start
+        self.step = self.stop - self.at
         """How much to ask for at once, of a backend that delivers all or nothing."""
 
     def validate(self, size: int | None, version: Version) -> None:

@@ -1,7 +1,5 @@
 """The store for gs://, which uses gcsfs's credentials, session and listings."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 from fsspec.asyn import sync
@@ -57,13 +55,11 @@ class Gcs(Store):
     def write(self, url: str, content: bytes) -> None:
         self.fs.pipe_file(url, content)
 
-    @asynccontextmanager
-    async def _get(self, url: str, headers: dict[str, str], inflate: bool) -> AsyncIterator[Any]:
+    def _get(self, url: str, headers: dict[str, str], inflate: bool) -> http.Response:
         options = {
             # Unless gzip is accepted, a gzip-encoded object comes inflated and whole.
             "headers": self.fs._get_headers({"Accept-Encoding": "gzip", **headers}),
             "params": self.fs._get_params({}),
             "auto_decompress": inflate,
         }
-        async with http.request(await self.fs._set_session(), url, options) as response:
-            yield response
+        return http.request(self.fs._set_session, url, options)

@@ -8,13 +8,15 @@ import re
 import string
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import quote, unquote
 from urllib.request import getproxies
 
 from fsspec.asyn import sync
 
 from .base import FileChanged, Info, Range, Store, Version, range_header
+
+Response: TypeAlias = AbstractAsyncContextManager[Any]
 
 
 class Http(Store):
@@ -58,13 +60,10 @@ class Http(Store):
     def write(self, url: str, content: bytes) -> None:
         raise PermissionError("HTTP is read-only")
 
-    @asynccontextmanager
-    async def get(self, url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+    def get(self, url: str, headers: dict[str, str]) -> Response:
         options = dict(self.fs.kwargs)
         options["headers"] = options.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
-        session = await self.fs.set_session()
-        async with request(session, self.fs.encode_url(_quote_url(url)), options) as response:
-            yield response
+        return request(self.fs.set_session, self.fs.encode_url(_quote_url(url)), options)
 
 
 def proxies() -> dict[str, bool]:
@@ -74,9 +73,10 @@ def proxies() -> dict[str, bool]:
 
 
 @asynccontextmanager
-async def request(session: Any, url: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
+async def request(get_session: Any, url: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
     from aiohttp import ClientTimeout
 
+    session = await get_session()
     options = {"timeout": ClientTimeout(sock_connect=30, sock_read=60), **options}
     # A store may label a .gz file as gzip-encoded; its bytes are wanted as they are.
     async with session.get(url, **{"auto_decompress": False, **options}) as response:
@@ -87,9 +87,9 @@ async def request(session: Any, url: Any, options: dict[str, Any]) -> AsyncItera
 
 def read(
     fs: Any,
-    get: Callable[[dict[str, str]], AbstractAsyncContextManager[Any]],
+    get: Callable[[dict[str, str]], Response],
     wanted: Range,
-    version: Callable[[Any], Version],
+    version: Callable[[Any], Version] = lambda response: Version(""),
 ) -> None:
     """Read a range from the response to `get(headers)`, on the client's event loop."""
 

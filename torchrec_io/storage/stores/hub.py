@@ -94,9 +94,7 @@ class Hub(Store):
             sent = credentials if redirect.startswith(f"{self.fs.endpoint}/") else {}
             try:
                 # The target serves one version, which was checked when the Hub redirected.
-                http.read(
-                    self._http.fs, lambda h: self._http.get(redirect, sent | h), wanted, _no_version
-                )
+                http.read(self._http.fs, lambda h: self._http.get(redirect, sent | h), wanted)
                 return
             except Exception as error:
                 if self.classify(error).kind is ConnectionError:
@@ -110,12 +108,4 @@ class Hub(Store):
                 if any("X-Linked-ETag" in each.headers for each in response.history):
                     self._redirects[url] = str(response.url)
 
-        http.read(self._http.fs, get, wanted, _version)
-
-
-def _version(response: Any) -> Version:
-    return Version(http.version_of(response).tag.strip('"'))
-
-
-def _no_version(response: Any) -> Version:
-    return Version("")
+        http.read(self._http.fs, get, wanted, lambda r: Version(http.version_of(r).tag.strip('"')))

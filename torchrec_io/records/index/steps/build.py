@@ -63,7 +63,8 @@ class Outline(NamedTuple):
 
 def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes:
     """Return a shard's step index. A damaged record, if allowed, has the footer 0 and no keys."""
-    scanner, heap = Scanner(shard, limit), _Heap()
+    # The heap is the last section of the index: entries, tables of pieces, and small values.
+    scanner, heap = Scanner(shard, limit), bytearray()
     offsets, sound = [np.zeros(1, np.int64)], []
     for records in scanner.walk(lambda _: scanner.take(_CHUNK_RECORDS, _CHUNK_BYTES), allow_damage):
         report(scanner.offset - int(offsets[-1][-1]))
@@ -80,25 +81,17 @@ def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> byte
     episodes["in_shard"] = True
     for numbers, crcs, pieces in sound:
         footers[numbers], episodes[numbers] = crcs, pieces
-    rest, damaged = [footers.tobytes(), episodes.tobytes(), *heap.parts], episodes["in_shard"].sum()
+    rest, damaged = [footers.tobytes() + episodes.tobytes(), heap], episodes["in_shard"].sum()
     return encode(shard, np.concatenate(offsets), int(damaged), StepIndex.magic, rest)
 
 
-class _Heap:
-    """The last section of the index: entries, tables of pieces, and small values."""
-
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
-        self._size = 0
-
-    def add(self, array: Array) -> int:
-        """Append an array's bytes, and return where they begin."""
-        self.parts.append(array.tobytes())
-        self._size += array.nbytes
-        return self._size - array.nbytes
+def _append(heap: bytearray, array: Array) -> int:
+    """Append an array's bytes to the heap, and return where they begin."""
+    heap += array.tobytes()
+    return len(heap) - array.nbytes
 
 
-def _add_records(heap: _Heap, records: Records) -> Array:
+def _add_records(heap: bytearray, records: Records) -> Array:
     """Index records that lie in their buffer as in the shard. Return a piece for each."""
     try:
         records.parse(Query([], sequence=True), np.empty)
@@ -122,7 +115,7 @@ def _add_records(heap: _Heap, records: Records) -> Array:
     )
 
 
-def _add(heap: _Heap, data: Array, found: Outline, count: int, offset: int | None) -> Array:
+def _add(heap: bytearray, data: Array, found: Outline, count: int, offset: int | None) -> Array:
     """Add the values, tables and entries of `count` records. With no `offset`, copy all values."""
     entries = np.zeros(len(found.keys), ENTRY)
     entries["key"], entries["kinds"], entries["per_piece"] = found.keys, found.kinds, 1
@@ -148,9 +141,9 @@ def _add(heap: _Heap, data: Array, found: Outline, count: int, offset: int | Non
         heap, data, parts.where(~in_shard), pieces["crc"][~in_shard]
     )
     firsts = parts.owners.searchsorted(np.arange(len(entries)))
-    entries["table"] = heap.add(pieces) + PIECE.itemsize * firsts
+    entries["table"] = _append(heap, pieces) + PIECE.itemsize * firsts
     bounds = ENTRY.itemsize * found.records.searchsorted(np.arange(count + 1))
-    return _pieces(entries.view(np.uint8), bounds[:-1], bounds[1:], heap.add(entries))
+    return _pieces(entries.view(np.uint8), bounds[:-1], bounds[1:], _append(heap, entries))
 
 
 def _pieces(data: Array, starts: Array, ends: Array, offset: int) -> Array:
@@ -186,14 +179,14 @@ def _cut(data: Array, runs: Fields, per_piece: Array) -> tuple[Fields, Array]:
     return Fields(owners, runs.numbers[owners], byte_of(low), byte_of(high)), counts
 
 
-def _copy(heap: _Heap, data: Array, parts: Fields, crcs: Array) -> Array:
+def _copy(heap: bytearray, data: Array, parts: Fields, crcs: Array) -> Array:
     """Copy parts into the heap, and return their offsets. Equal neighbours share one copy."""
     sizes = parts.ends - parts.starts
     alike = 1 + np.flatnonzero((crcs[1:] == crcs[:-1]) & (sizes[1:] == sizes[:-1]))
     these, previous = (gathered(data, parts.starts[i], parts.ends[i]) for i in (alike, alike - 1))
     is_new = np.ones(len(sizes), bool)
     is_new[alike] = not np.array_equal(these, previous)  # Equal checksums are no proof.
-    start = heap.add(gathered(data, parts.starts[is_new], parts.ends[is_new]))
+    start = _append(heap, gathered(data, parts.starts[is_new], parts.ends[is_new]))
     return start + np.cumsum(sizes * is_new) - sizes  # type: ignore[no-any-return]
 
 

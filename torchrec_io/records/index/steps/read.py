@@ -161,24 +161,15 @@ class StepReader:
         ends = np.empty_like(sizes)
         ends[layout] = np.cumsum(sizes[layout])
         data, middle = memory.empty_bytes(int(sizes.sum())), int(sizes[heap_pieces].sum())
-        read_indexes(
-            indexes.table,
-            files[heap_pieces],
-            offsets[heap_pieces],
-            sizes[heap_pieces],
-            data[:middle],
-        )
+        ranges = np.array([files, offsets, sizes])
+        own = ranges.take(heap_pieces, axis=1)
+        read_indexes(indexes.table, own[0], own[1], own[2], data[:middle])
         if shards is not None:
             # Reading nothing of a shard still shows whether it has changed.
             unread = np.setdiff1d(shards, files[shard_pieces])
-            ranges = np.zeros((3, len(shard_pieces) + len(unread)), np.int64)
-            ranges[:, : len(shard_pieces)] = (
-                files[shard_pieces],
-                offsets[shard_pieces],
-                sizes[shard_pieces],
-            )
-            ranges[0, len(shard_pieces) :] = unread
-            self._reader.read_ranges(ranges[0], ranges[1], ranges[2], data[middle:])
+            empty = [unread, np.zeros_like(unread), np.zeros_like(unread)]
+            rest = np.concatenate([ranges.take(shard_pieces, axis=1), empty], axis=1)
+            self._reader.read_ranges(rest[0], rest[1], rest[2], data[middle:])
 
         bad = np.flatnonzero(codec.active().checksums(data, ends - sizes, ends) != listed["crc"])
         if len(bad) and shards is not None and in_shard[bad[0]]:
