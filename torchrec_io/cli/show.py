@@ -8,23 +8,34 @@ examples:
 """
 
 import io
+import math
 import re
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import PIL.Image
+from PIL import ImageDraw
 
 from ..codec.interface import Array, Kind
 from ..errors import FeatureError
 from ..storage.locate import locate
-from . import data, pixels, sheet
+from . import data, pixels
 from .command import OK, counted, position, positive
 from .record import BARE, Feature, Record, decode, label_text
 
 _SAMPLE_RECORDS = 16  # The number of records that decide which feature is the image.
+
+Tile: TypeAlias = tuple[PIL.Image.Image | None, str]
+"""A picture, and its caption."""
+
+_TILE, _CAPTION, _MARGIN = 192, 18, 6
+_HUES = "ff3b30 34e05a 3d9bff ffd60a ff5ce1 2fe6e0 ff9500 b08cff b6f03c ffb3a7"
+_COLOURS = np.array([list(bytes.fromhex(hue)) for hue in _HUES.split()], np.uint8)
+_IGNORED = 255  # By convention, the class id of pixels to ignore.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -68,8 +79,8 @@ def run(args: Namespace) -> tuple[Any, int]:
     if renderer.bad and not renderer.images:
         raise FeatureError(renderer.bad[0])
     content = io.BytesIO()
-    rows = rows if has_frames else sheet.square([row[0] for row in rows], args.at)
-    sheet.draw(rows).save(content, "PNG")
+    rows = rows if has_frames else _square([row[0] for row in rows], args.at)
+    _draw(rows).save(content, "PNG")
     locate(args.output).write(content.getvalue())
     return {
         "output": args.output,
@@ -111,7 +122,7 @@ class _Renderer:
     masks: int = 0
     bad: list[str] = field(default_factory=list)
 
-    def tile(self, record: Record, step: int | None) -> sheet.Tile:
+    def tile(self, record: Record, step: int | None) -> Tile:
         caption = self.caption(record) if step is None else f"{step}  {self.caption(record)}"
         image = _picture(record, self.name, self.args, self.is_encoded)
         if image is None:
@@ -119,9 +130,9 @@ class _Renderer:
         if isinstance(image, ValueError):
             where = "" if step is None else f"in frame {step}, "
             self.bad.append(f"{record.place}: {where}{image}")
-            return sheet.cross(), caption
+            return _cross(), caption
         self.images += 1
-        picture = sheet.scaled(image)
+        picture = _scaled(image)
         if self.args.plain:
             return picture, caption
         if self.mask:
@@ -130,11 +141,11 @@ class _Renderer:
             except ValueError as error:
                 warnings.warn(f"{record.place}: {error}", stacklevel=1)
             else:
-                picture = sheet.masked(picture, ids)
+                picture = _masked(picture, ids)
                 self.masks += ids is not None
         boxes = pixels.boxes(record, image.shape, self.class_names)
         self.boxes += len(boxes)
-        return sheet.boxed(picture, boxes), caption
+        return _boxed(picture, boxes), caption
 
     def caption(self, record: Record) -> str:
         if self.label is None:
@@ -234,3 +245,77 @@ def _picture(
         return pixels.extract(record, name, args, is_encoded and not args.dtype and not args.shape)
     except ValueError as error:
         return error
+
+
+def _cross() -> PIL.Image.Image:
+    """Return the placeholder for an image that cannot be decoded."""
+    picture = PIL.Image.new("RGB", (_TILE // 2, _TILE // 2), "#eeeeee")
+    for line in ((0, 0, *picture.size), (0, picture.height, picture.width, 0)):
+        ImageDraw.Draw(picture).line(line, "red", 5)
+    return picture
+
+
+def _scaled(image: Array) -> PIL.Image.Image:
+    """Scale `[H, W, C]` to fit a cell."""
+    image = image[..., :3] if image.shape[2] >= 3 else image[..., 0]
+    if image.dtype != np.uint8:  # The range of values is unknown, so stretch it to 0..255.
+        image = np.nan_to_num(image.astype(np.float64), posinf=0, neginf=0) / 2
+        image = np.rint((image - image.min()) / (np.ptp(image) or 1) * 255).astype(np.uint8)
+    picture = PIL.Image.fromarray(image).convert("RGB")
+    scale = _TILE / max(picture.size)
+    method = PIL.Image.Resampling.NEAREST if scale > 1 else PIL.Image.Resampling.LANCZOS
+    return picture.resize([max(1, round(side * scale)) for side in picture.size], method)
+
+
+def _masked(picture: PIL.Image.Image, mask: Array | None) -> PIL.Image.Image:
+    """Tint a picture by a mask of ids `[H, W]` or of colours `[H, W, 3]`. Zero stays clear."""
+    if mask is None:
+        return picture
+    if mask.ndim == 3:
+        colours, is_set = mask, mask.any(axis=2)
+    else:
+        colours, is_set = _COLOURS[(mask.astype(np.int64) - 1) % len(_COLOURS)], mask != 0
+        # Otherwise the mask is binary, and 255 is its class.
+        if (is_set & (mask != _IGNORED)).any():
+            colours[mask == _IGNORED] = 255
+    tint = PIL.Image.fromarray(np.dstack([colours, is_set * np.uint8(140)]))
+    tint = tint.resize(picture.size, PIL.Image.Resampling.NEAREST)
+    return PIL.Image.alpha_composite(picture.convert("RGBA"), tint).convert("RGB")
+
+
+def _boxed(picture: PIL.Image.Image, boxes: list[pixels.Box]) -> PIL.Image.Image:
+    """Draw boxes onto a picture, in one colour for each label."""
+    pen, labels = ImageDraw.Draw(picture), list(dict.fromkeys(box.label for box in boxes))
+    for box in boxes:
+        colour = tuple(_COLOURS[labels.index(box.label) % len(_COLOURS)].tolist())
+        left, right = sorted(x * (picture.width - 1) for x in (box.left, box.right))
+        top, bottom = sorted(y * (picture.height - 1) for y in (box.top, box.bottom))
+        pen.rectangle((left, top, right, bottom), outline=colour, width=2)
+        if box.label:
+            corner = left + 2, top
+            pen.rectangle(pen.textbbox(corner, f"{box.label} ", font_size=10), colour)
+            pen.text(corner, box.label, "black", font_size=10)
+    return picture
+
+
+def _square(tiles: list[Tile], first_number: int) -> list[list[Tile]]:
+    """Arrange tiles in a roughly square grid. A tile without a caption gets its record number."""
+    tiles = [
+        (picture, caption or f"#{i}") for i, (picture, caption) in enumerate(tiles, first_number)
+    ]
+    columns = math.ceil(math.sqrt(len(tiles)))
+    return [tiles[first : first + columns] for first in range(0, len(tiles), columns)]
+
+
+def _draw(rows: list[list[Tile]]) -> PIL.Image.Image:
+    width, height = _TILE + _MARGIN, _TILE + _CAPTION + _MARGIN
+    size = max(map(len, rows)) * width + _MARGIN, len(rows) * height + _MARGIN
+    sheet = PIL.Image.new("RGB", size, "white")
+    for y, row in enumerate(rows):
+        for x, (picture, caption) in enumerate(row):
+            cell = PIL.Image.new("RGB", (_TILE, _TILE + _CAPTION), "#eeeeee")
+            if picture is not None:
+                cell.paste(picture, ((_TILE - picture.width) // 2, (_TILE - picture.height) // 2))
+            ImageDraw.Draw(cell).text((3, _TILE + 2), caption, "black", font_size=12)
+            sheet.paste(cell, (_MARGIN + x * width, _MARGIN + y * height))
+    return sheet

@@ -1,19 +1,22 @@
-"""Reading one file from front to back."""
+"""Reading one file from front to back, and finding the next record after a damaged header."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
+from crc32c import crc32c
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import codec
 from ..codec import memory
-from ..codec.interface import FRAMING, HEADER, NO_DATA, Array
-from ..codec.reference import payload_length
+from ..codec.interface import FOOTER, FRAMING, HEADER, NO_DATA, Array
+from ..codec.reference import mask, payload_length
 from ..errors import CorruptRecordError, place
 from ..storage import compression, kinds
 from ..storage.files import LocalFile, Source
-from . import resync
 from .records import BUFFER, FILE, NUMBER, OFFSET, ROWS, SIZE, START, WAY_OUT, Records, too_large
 
 _T = TypeVar("_T")
@@ -23,6 +26,9 @@ MAX_RECORD_BYTES = 2**31
 _SEARCH = 1 << 24  # How far past a damaged header to look at once.
 _WORTH_A_CALL = 1 << 14  # Smaller records are read more quickly many at a time.
 _MAX_CACHED = 4096
+
+_STEP = 1 << 18
+_MAX_CANDIDATES = 4096
 
 
 class Scanner:
@@ -179,7 +185,7 @@ class Scanner:
             self._advance(rest, 0)
         while len(self._buffer):
             self._fill(_SEARCH + 1)
-            found = resync.next_record(self._buffer[:_SEARCH], len(self._buffer) <= _SEARCH)
+            found = _next_record(self._buffer[:_SEARCH], len(self._buffer) <= _SEARCH)
             self._advance(_SEARCH - HEADER if found is None else found, 0)
             if found is not None:
                 break
@@ -283,3 +289,53 @@ def _inflate(source: Source, kind: str, offset: int) -> Iterator[Array]:
     for piece in compression.inflate(source, kind):
         yield np.frombuffer(piece, np.uint8)[offset:]
         offset = max(0, offset - len(piece))
+
+
+@functools.cache
+def _length_crcs() -> Array:
+    """Return a table whose `[i, b]` is what byte `i`, with value `b`, adds to a length's CRC."""
+    zero = crc32c(bytes(8))
+    return np.array(
+        [[crc32c((b << 8 * i).to_bytes(8, "little")) ^ zero for b in range(256)] for i in range(5)],
+        np.uint32,
+    )
+
+
+def _sound_headers(data: Array) -> Iterator[int]:
+    """Yield each position after the first where a header with a sound CRC begins."""
+    for first in range(1, len(data) - HEADER + 1, _STEP):
+        windows = sliding_window_view(data[first : first + _STEP + HEADER - 1], HEADER)
+        # No record has a terabyte, so the top three bytes of a length are zero.
+        positions = np.flatnonzero((windows[:, 5] | windows[:, 6] | windows[:, 7]) == 0)
+        headers = windows[positions]
+        crcs = np.full(len(headers), crc32c(bytes(8)), np.uint32)
+        for i, contributions in enumerate(_length_crcs()):
+            crcs ^= contributions[headers[:, i]]
+        masked = (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)
+        stored = np.ascontiguousarray(headers[:, 8:]).view("<u4")[:, 0]
+        yield from (first + positions[masked == stored]).tolist()
+
+
+def _next_record(data: Array, at_end: bool) -> int | None:
+    """Return the offset at which to resume, in `data` that begins with a damaged header.
+
+    A payload may itself hold TFRecords, whose headers must not be taken for the file's. So an
+    offset that the damaged record's own payload CRC confirms wins over an earlier one. None means
+    that `data` has no header, and is not `at_end` of the file.
+    """
+    first, crc, done = None, 0, HEADER
+
+    def ends_record(at: int) -> bool:
+        nonlocal crc, done
+        if at < FRAMING:
+            return False
+        crc, done = crc32c(data[done : at - FOOTER].data, crc), at - FOOTER
+        return mask(crc) == int.from_bytes(data[done:at].data, "little")
+
+    for at in islice(_sound_headers(data), _MAX_CANDIDATES):
+        if ends_record(at):
+            return at
+        first = first or at
+    if at_end and (ends_record(len(data)) or first is None):
+        return len(data)
+    return first
