@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from . import images_report, robots_report
-from .contenders import CONTENDERS, LIMIT
+from .contenders import CONTENDERS, DEVICE, LIMIT
 from .measure import RESULTS, load
 from .speed import BUSY_STEP
 from .workloads import PLAIN
@@ -64,6 +64,7 @@ def targets() -> str:
 
     large, shapes = ["spectrograms", "tensors"], ["ragged", "sequences", "random keys"]
     limit = {name: rate(name, "Loader") / rate(name, LIMIT) for name in large}
+    device = {name: rate(name, DEVICE) / rate(name, "Loader, shuffled") for name in PLAIN}
     bound = PLAIN["tokens"].batch_size / BUSY_STEP
     busy = {"tokens": rate("tokens", "Loader, shuffled", "busy_runs") / bound}
     memory = {
@@ -73,8 +74,9 @@ def targets() -> str:
     rows = [
         ("`Loader`, in order", 3, on("Loader")),
         ("The same, geometric mean", 5.5, mean("Loader")),
-        ("`Loader`, shuffled", 3, on("Loader, shuffled")),
+        ("`Loader`, shuffled", 3.3, on("Loader, shuffled")),
         ("The same, geometric mean", 4.5, mean("Loader, shuffled")),
+        ("`Loader`, shuffled, to a device, over without one", 0.9, device),
         ("DataLoader, shuffled, 2 workers", 1.5, on(WORKERS)),
         ("DataLoader, shuffled, no workers", 1.3, on("DataLoader, shuffled")),
         ("DataLoader, batched stream, 2 workers", 2, on(STREAM, [*PLAIN, "GZIP"])),
@@ -166,7 +168,15 @@ def cache() -> str:
     return table(["", "Target", *found], cells)
 
 
+def wide() -> str:
+    found = {name: median(runs) for name, runs in load("wide")["microseconds"].items()}
+    rows = [[name, f"{cost:.0f}", f"{cost / found['plain']:.1f}"] for name, cost in found.items()]
+    return table(["", "CPU time, µs a record", "Over plain"], rows)
+
+
 def gpu() -> str:
+    if not (RESULTS / "gpu.json").exists():
+        return ""
     found = load("gpu")["workloads"]
     ways = next(iter(found.values()))["ways"]
 
@@ -219,6 +229,7 @@ def tables() -> dict[str, str]:
         "profiles": profiles(),
         "threads": threads(),
         "mixing": table(["", "Classes in a batch of 256"], scale["mixing"].items()),
+        "wide": wide(),
         "gpu": gpu(),
         "writing": writing(),
         "cache": cache(),
