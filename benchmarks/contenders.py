@@ -159,8 +159,8 @@ def tfrecord_package(workload: Workload, files: list[str], workers: int) -> Iter
 
 def read_and_crc(workload: Workload, files: list[str]) -> Iterable[Any]:
     """The limit: `pread` and both checksums, into a buffer that stays in the CPU's cache."""
-    from torchrec_io.codec import native
-    from torchrec_io.codec.interface import Check, FileTable
+    from torchrec_io.codec.framing import Check, FileTable, Ranges
+    from torchrec_io.codec.native import NativeEngine
 
     table, plans = FileTable((file, -1, -1) for file in files), []
     for number, file in enumerate(files):
@@ -173,7 +173,7 @@ def read_and_crc(workload: Workload, files: list[str]) -> Iterable[Any]:
     def read(plan: list[Any]) -> dict[str, Any]:
         out = np.empty(room, np.uint8)
         for ranges in plan:
-            if native.read(table, *ranges, Check.PAYLOADS, out)[0]:
+            if NativeEngine().read(Ranges(table, *ranges), Check.PAYLOADS, out)[0]:
                 raise OSError("A record is damaged.")
         return {"records": np.empty((sum(len(ranges[0]) for ranges in plan), 1), np.uint8)}
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import torchrec_io as tio
 from tests.support import example, floats, ints, plain, strings, write
 from torchrec_io import codec
-from torchrec_io.codec import reference
+from torchrec_io.codec.reference import Engine
 
-native = pytest.importorskip("torchrec_io.codec.native")
+native, reference = pytest.importorskip("torchrec_io.codec.native").NativeEngine(), Engine()
 
 
 @given(st.integers(1, 2**62), st.lists(st.integers(0, 2**64 - 1), min_size=8, max_size=8))

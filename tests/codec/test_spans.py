@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support import field
 from torchrec_io import codec
-from torchrec_io.codec import reference
+from torchrec_io.codec.reference import Engine
 
 
 def spans(parts):
@@ -32,7 +32,7 @@ def test_messages_are_split_into_their_fields(engine):
 
 @given(st.lists(st.lists(st.sampled_from(b"\0\1\2\x08\x0a\x12\x80\x81"), max_size=9).map(bytes)))
 def test_the_engines_split_any_bytes_alike(parts):
-    native = pytest.importorskip("torchrec_io.codec.native")
+    native = pytest.importorskip("torchrec_io.codec.native").NativeEngine()
     for message in [parts, *([part] for part in parts)]:
-        found, expected = (each.split_fields(*spans(message)) for each in (native, reference))
+        found, expected = (each.split_fields(*spans(message)) for each in (native, Engine()))
         assert found is expected is None or found.tolist() == expected.tolist()

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import torchrec_io as tio
 from tests.support import example, strings, write
-from torchrec_io.codec import reference
+from torchrec_io.codec.reference import Engine
 
-native = pytest.importorskip("torchrec_io.codec.native")
+native, reference = pytest.importorskip("torchrec_io.codec.native").NativeEngine(), Engine()
 
 
 @given(st.lists(st.binary(max_size=400)), st.integers(1, 2**63 - 1))

@@ -5,7 +5,7 @@ import pytest
 
 import torchrec_io as tio
 from tests.support import FIXTURES, example, ints, write
-from torchrec_io.codec import reference
+from torchrec_io.codec import messages
 
 pytestmark = pytest.mark.filterwarnings("error")
 INTS = tio.VarLen("int64")
@@ -55,8 +55,8 @@ def test_a_near_match_that_is_asked_for_too_does_not_warn(path):
 def test_looking_ends_soon(path, monkeypatch, name, looks):
     pytest.importorskip("torchrec_io.codec._native")
     monkeypatch.setenv("TORCHREC_IO_ENGINE", "native")
-    dataset, entries, calls = tio.TFRecordDataset(path, {name: INTS}), reference.entries, []
-    monkeypatch.setattr(reference, "entries", lambda *a: calls.append(1) or entries(*a))
+    dataset, entries, calls = tio.TFRecordDataset(path, {name: INTS}), messages.entries, []
+    monkeypatch.setattr(messages, "entries", lambda *a: calls.append(1) or entries(*a))
     assert len(list(tio.Loader(dataset, 50, threads=0))) == 6 and len(calls) == looks
 
 

@@ -22,8 +22,9 @@ import numpy as np
 from crc32c import crc32c
 
 import torchrec_io as tio
-from torchrec_io.codec import native, reference
-from torchrec_io.codec.interface import Check, FileTable
+from torchrec_io.codec.framing import Check, FileTable
+from torchrec_io.codec.native import NativeEngine
+from torchrec_io.codec.reference import Engine
 from torchrec_io.features import wire
 from torchrec_io.features.decoder import SpecDecoder
 from torchrec_io.features.values import Misfit, rows_of
@@ -96,7 +97,7 @@ def steps(name):
 
 
 def frame(payloads):
-    return b"".join(payload.join(reference.frame(payload)) for payload in payloads)
+    return b"".join(map(Engine().framed, payloads))
 
 
 def comparable(value):
@@ -193,8 +194,12 @@ def framing(folder):
     for found in (on_both_engines(salvage), whole := on_both_engines(lambda: read_all(path))):
         assert isinstance(found, tuple) or set(found) <= set(payloads)
     data, limit = np.frombuffer(path.read_bytes(), np.uint8), rng.randrange(20)
-    cached = native.scan_cached(FileTable([(str(path), len(data), -1)]), 0, limit, 1 << 30).tolist()
-    assert cached == reference.scan(data, limit).tolist()[: len(cached)]
+    cached = (
+        NativeEngine()
+        .scan_cached(FileTable([(str(path), len(data), -1)]), 0, limit, 1 << 30)
+        .tolist()
+    )
+    assert cached == Engine().scan(data, limit).tolist()[: len(cached)]
     shutil.rmtree(folder / "cache", ignore_errors=True)
     return isinstance(whole, list)
 

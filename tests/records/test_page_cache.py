@@ -9,10 +9,11 @@ import torch
 
 import torchrec_io as tio
 from tests.support import example, flip, framed, ids, ints, strings, write
-from torchrec_io.codec.interface import Check, FileTable
+from torchrec_io import codec
+from torchrec_io.codec.framing import Check, FileTable, Ranges
 from torchrec_io.records.scanner import Scanner
 
-native = pytest.importorskip("torchrec_io.codec.native")
+native = pytest.importorskip("torchrec_io.codec.native").NativeEngine()
 
 FEATURES = {"id": tio.Fixed(torch.int64), "blob": tio.Fixed(bytes)}
 
@@ -84,7 +85,7 @@ def test_the_order_is_the_same_however_much_is_cached(paths, monkeypatch, shuffl
             ends = scan_cached(table, offset, *bounds)
             return ends[ends + offset < limit]
 
-        monkeypatch.setattr(native, "scan_cached", partly)
+        monkeypatch.setattr(codec.active(), "scan_cached", partly)
         assert run() == cached
 
 
@@ -119,6 +120,6 @@ def test_a_cold_read_fails_at_a_missing_file_only_after_those_before_it(paths):
     table = FileTable([(str(paths[0]), -1, -1), (str(paths[0]) + "-missing", -1, -1)])
     out = np.zeros(sizes.sum(), np.uint8)
     drop(paths[0])
-    found = native.read(table, files, offsets, sizes[order], Check.PAYLOADS, out)
+    found = native.read(Ranges(table, files, offsets, sizes[order]), Check.PAYLOADS, out)
     assert found == (errno.ENOENT, 19)
     assert out[: -sizes[0]].tobytes() == framed(*payloads(range(19, 0, -1)))

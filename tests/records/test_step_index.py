@@ -149,7 +149,7 @@ def test_a_sample_reads_its_frames_and_little_else_in_few_calls(tmp_path, monkey
     assert len(pickle.dumps(steps)) < 5000
     sizes, engine = [], codec.active()
     real = engine.read
-    monkeypatch.setattr(engine, "read", lambda *a: sizes.append(a[3].sum()) or real(*a))
+    monkeypatch.setattr(engine, "read", lambda *a: sizes.append(a[0].sizes.sum()) or real(*a))
     assert steps[5::20]["frame"] == frames[5::20] * 3
     assert 300_000 < sum(sizes) < 330_000 and len(sizes) <= 6
 

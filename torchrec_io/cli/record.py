@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..codec import reference
+from ..codec import messages
 from ..codec.interface import Kind
 from ..errors import printable
 from ..features import contents, explain
@@ -57,8 +57,8 @@ def decode(records: Records, errors: str = "backslashreplace") -> Iterator[Recor
         if is_bare := explain.is_foreign(payload):
             features[BARE] = Feature(Kind.BYTES, [payload])
         else:
-            for (key, is_list), messages in sorted(explain.entries(payload).items()):
-                steps = [Feature(*reference.contents(message)) for message in messages]
+            for (key, is_list), stored in sorted(explain.entries(payload).items()):
+                steps = [Feature(*messages.contents(message)) for message in stored]
                 if is_list:
                     lists[key.decode(errors=errors)] = steps
                 else:

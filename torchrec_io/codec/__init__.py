@@ -4,8 +4,7 @@ import functools
 import os
 import warnings
 
-from . import reference
-from .interface import Engine
+from .reference import Engine
 
 
 @functools.cache
@@ -13,9 +12,9 @@ def _select(choice: str) -> Engine:
     if choice not in ("", "native", "python"):
         raise ValueError(f'TORCHREC_IO_ENGINE must be "native" or "python", not {choice!r}.')
     if choice == "python":
-        return reference
+        return Engine()
     try:
-        from . import native
+        from .native import NativeEngine
     except ImportError as error:
         if choice == "native":
             raise
@@ -26,8 +25,8 @@ def _select(choice: str) -> Engine:
             RuntimeWarning,
             stacklevel=2,
         )
-        return reference
-    return native
+        return Engine()
+    return NativeEngine()
 
 
 def active() -> Engine:
@@ -42,4 +41,4 @@ def engine() -> str:
         >>> tio.engine() in ("native", "python")
         True
     """
-    return active().NAME
+    return active().name

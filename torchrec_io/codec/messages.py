@@ -9,7 +9,11 @@ about a map entry that holds an unknown field.
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
+from .interface import Array, Kind
+
+_KINDS = {str(kind): kind for kind in Kind}
 # Each field is "[repeated] type name number". In Feature, the three lists are a oneof.
 _SCHEMA = {
     "BytesList": ["repeated bytes value 1"],
@@ -70,3 +74,24 @@ Example = _CLASSES["Example"]
 Int64List = _CLASSES["Int64List"]
 SequenceExample = _CLASSES["SequenceExample"]
 TensorProto = _CLASSES["TensorProto"]
+
+
+def entries(payload: Array | bytes, sequence: bool) -> dict[tuple[bytes, bool], Any] | None:
+    """Map each `(name, is_list)` in a payload to its Feature messages: one, or one a step.
+
+    Returns None for a malformed payload.
+    """
+    try:
+        message = (SequenceExample if sequence else Example).FromString(bytes(payload))
+    except DecodeError:
+        return None
+    found = {(entry.key, False): [entry.value] for entry in message.features.entry}
+    if sequence:
+        found |= {(entry.key, True): entry.value.feature for entry in message.feature_lists.entry}
+    return found
+
+
+def contents(feature: Any) -> tuple[Kind | None, Any]:
+    """Return a Feature message's kind and values."""
+    field = feature.WhichOneof("kind")
+    return (None, ()) if field is None else (_KINDS[field], getattr(feature, field).value)

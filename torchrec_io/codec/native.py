@@ -1,4 +1,8 @@
-"""The native engine: allocates outputs for the C extension, and hands it whole batches."""
+"""The native engine: allocates outputs for the C extension, and hands it whole batches.
+
+A batch is parsed as it is read, while its bytes are still in the CPU's cache, so the outputs must
+exist before their sizes are known. A guess that is too small costs a second read and nothing else.
+"""
 
 import math
 from functools import partial
@@ -7,112 +11,84 @@ from typing import Any
 import numpy as np
 
 from . import _native, memory
-from .forecast import Forecast
-from .interface import (
-    FRAMING,
-    NO_DATA,
-    Allocate,
-    Array,
-    Check,
-    Column,
-    FileTable,
-    InFiles,
-    InMemory,
-    Key,
-    Kind,
-    Parsed,
-    Query,
-    common_count,
-)
-
-NAME = "native"
+from .framing import FRAMING, Check, FileTable, Ranges, Spans
+from .interface import NO_DATA, Allocate, Array, Column, Key, Kind, Parsed, Query, common_count
+from .reference import Engine
 
 _ARRAY_TYPES = frozenset({np.ndarray, np.int32, np.int64, np.float32, np.float64})
-_INT64 = np.dtype(np.int64)
-_DTYPES: dict[Kind, np.dtype[Any]] = {
-    Kind.BYTES: np.dtype(np.uint8),
-    Kind.FLOAT: np.dtype(np.float32),
-    Kind.INT64: _INT64,
-}
-
-# These need no wrapper, and some are called for each record.
-collect = _native.collect
-locate = _native.locate
-map_file = _native.map_file
-permute = _native.permute
-split = _native.split
-framed = _native.framed
-try_encode = partial(_native.encode, _ARRAY_TYPES)
+_BYTE, _FLOAT32, _INT64 = map(np.dtype, (np.uint8, np.float32, np.int64))
+_DTYPES: dict[Kind, Any] = {Kind.BYTES: _BYTE, Kind.FLOAT: _FLOAT32, Kind.INT64: _INT64}
+_MARGIN, _DECAY = 1.125, 0.99
 
 
-def scan(data: Array, limit: int) -> Array:
-    ends = np.empty(min(limit, len(data) // FRAMING), np.int64)
-    return ends[: _native.scan(data, ends)]
+class NativeEngine(Engine):
+    name = "native"
 
+    # These need no wrapper, and some are called for each record.
+    collect = staticmethod(_native.collect)
+    locate = staticmethod(_native.locate)
+    map_file = staticmethod(_native.map_file)
+    permute = staticmethod(_native.permute)
+    split = staticmethod(_native.split)
+    framed = staticmethod(_native.framed)
+    try_encode = staticmethod(partial(_native.encode, _ARRAY_TYPES))
 
-def scan_cached(table: FileTable, offset: int, limit: int, max_bytes: int) -> Array:
-    ends = np.empty(limit, np.int64)
-    path, size = table.paths[: table.paths.index(0)], int(table.stamps[0, 1])
-    return ends[: _native.scan_cached(path, offset, size, max_bytes, ends)]
+    def scan(self, data: Array, limit: int) -> Array:
+        ends = np.empty(min(limit, len(data) // FRAMING), np.int64)
+        return ends[: _native.scan(data, ends)]
 
+    def scan_cached(self, table: FileTable, offset: int, limit: int, max_bytes: int) -> Array:
+        ends = np.empty(limit, np.int64)
+        path, size = table.paths[: table.paths.index(0)], int(table.stamps[0, 1])
+        return ends[: _native.scan_cached(path, offset, size, max_bytes, ends)]
 
-def check(data: Array, starts: Array, ends: Array, level: Check) -> int | None:
-    bad = _native.check(data, starts, ends, level)
-    return None if bad < 0 else bad
+    def check(self, data: Array, starts: Array, ends: Array, level: Check) -> int | None:
+        bad = _native.check(data, starts, ends, level)
+        return None if bad < 0 else bad
 
+    def read(self, ranges: Ranges, level: Check, out: Array) -> tuple[int, int]:
+        return _native.read(ranges.table.paths, ranges.table.stamps, *ranges[1:], out, level)
 
-def read(
-    table: FileTable, files: Array, offsets: Array, sizes: Array, level: Check, out: Array
-) -> tuple[int, int]:
-    return _native.read(table.paths, table.stamps, files, offsets, sizes, out, level)
+    def gather(self, data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
+        _native.gather(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out, stride)
 
+    def checksums(self, data: Array, starts: Array, ends: Array) -> Array:
+        out = np.empty(len(starts), np.uint32)
+        _native.checksums(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out)
+        return out
 
-def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
-    _native.gather(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out, stride)
+    def split_fields(self, data: Array, starts: Array, ends: Array) -> Array | None:
+        spans = np.ascontiguousarray(starts), np.ascontiguousarray(ends)
+        out = np.empty((2 * len(starts), 4), np.int64)
+        while (count := _native.split_fields(data, *spans, out)) > len(out):
+            out = np.empty((count, 4), np.int64)
+        return None if count < 0 else out[:count]
 
+    def hash_buckets(self, data: Array, spans: Array, buckets: int, out: Array) -> None:
+        _native.hash_buckets(data, np.ascontiguousarray(spans), buckets, out)
 
-def checksums(data: Array, starts: Array, ends: Array) -> Array:
-    out = np.empty(len(starts), np.uint32)
-    _native.checksums(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out)
-    return out
+    def strings(self, data: Array, spans: Array, is_text: bool) -> list[Any]:
+        return _native.strings(data, np.ascontiguousarray(spans), is_text)
 
-
-def split_fields(data: Array, starts: Array, ends: Array) -> Array | None:
-    spans = np.ascontiguousarray(starts), np.ascontiguousarray(ends)
-    out = np.empty((2 * len(starts), 4), np.int64)
-    while (count := _native.split_fields(data, *spans, out)) > len(out):
-        out = np.empty((count, 4), np.int64)
-    return None if count < 0 else out[:count]
-
-
-def hash_buckets(data: Array, spans: Array, buckets: int, out: Array) -> None:
-    _native.hash_buckets(data, np.ascontiguousarray(spans), buckets, out)
-
-
-def strings(data: Array, spans: Array, is_text: bool) -> list[Any]:
-    return _native.strings(data, np.ascontiguousarray(spans), is_text)
-
-
-def try_parse(
-    records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
-) -> Parsed | None:
-    program = query.memo = query.memo or ParseProgram(query.keys, query.sequence)
-    if parsed := program.run(records, level, allocate):
-        return parsed
-    # Perhaps these records' values begin another way, or have other sizes.
-    general = tuple(key._replace(prefix=b"", form=None) for key in query.keys)
-    if general != program.keys:
-        program = ParseProgram(general, query.sequence)
+    def try_parse(
+        self, records: Spans | Ranges, level: Check, query: Query, allocate: Allocate
+    ) -> Parsed | None:
+        program = query.memo = query.memo or ParseProgram(query.keys, query.sequence)
         if parsed := program.run(records, level, allocate):
-            query.memo = program
-    return parsed
+            return parsed
+        # Perhaps these records' values begin another way, or have other sizes.
+        general = tuple(key._replace(prefix=b"", form=None) for key in query.keys)
+        if general != program.keys:
+            program = ParseProgram(general, query.sequence)
+            if parsed := program.run(records, level, allocate):
+                query.memo = program
+        return parsed
 
 
 class ParseProgram:
     """A query, in the form that the extension takes.
 
-    Keys with a `form` are parsed first, straight into their finished arrays. How much room the
-    other keys' outputs need has to be guessed.
+    Keys with a `form` are parsed first, straight into their finished arrays.
     """
 
     def __init__(self, keys: tuple[Key, ...], sequence: bool) -> None:
@@ -127,15 +103,15 @@ class ParseProgram:
             rows.append((len(text), *sizes, kind, is_list, buckets, min(row_bytes, 2**62)))
             text += name.encode() + prefix
             if not form:
-                self._dtypes.append(_INT64 if buckets else _DTYPES[kind])
+                self._dtypes.append(_DTYPES[Kind.INT64 if buckets else kind])
                 self._dtypes += [_INT64] * ((kind is Kind.BYTES and not buckets) + is_list)
         self._text, self._table = bytes(text), np.array(rows, np.int64)
         self._row_bytes = [row[-1] for row in rows[: len(self._forms)]]
         self._forecast = Forecast(len(self._dtypes))
 
-    def run(self, records: InMemory | InFiles, level: Check, allocate: Allocate) -> Parsed | None:
+    def run(self, records: Spans | Ranges, level: Check, allocate: Allocate) -> Parsed | None:
         source: tuple[Any, ...] = records
-        if isinstance(records, InFiles):
+        if isinstance(records, Ranges):
             source, sizes = (records.table.paths, records.table.stamps, *records[1:]), records.sizes
         else:
             sizes = records.ends - records.starts
@@ -182,7 +158,6 @@ class ParseProgram:
                 column.is_hashed = True
             elif key.kind is Kind.BYTES:
                 column.data, column.values = column.values, take().reshape(-1, 2)
-                column.is_stripped = bool(key.prefix)
             if key.is_list:
                 column.steps, column.counts = rows, take()
                 column.width = common_count(column.counts)
@@ -193,3 +168,34 @@ class ParseProgram:
 def _trimmed(output: Array, size: int) -> Array:
     part = output[: size // output.itemsize]
     return part if 2 * size >= output.nbytes else part.copy()  # So as not to hold on to the rest.
+
+
+class Forecast:
+    """Guesses the outputs' sizes. Threads may share one, since any state is a usable guess."""
+
+    def __init__(self, outputs: int) -> None:
+        # The last batch's records and output sizes; and for each output that has varied, its recent
+        # peak in bytes for each byte of input.
+        self._last: tuple[int, list[int], dict[int, float]] = 0, [0] * outputs, {}
+
+    def room(self, sizes: Array) -> list[int]:
+        """Return the bytes to allocate for each output, in whole items, for these records."""
+        records, used, shares = self._last
+        if records == len(sizes) and not shares:
+            return used
+        room = [-(-size * len(sizes) // (16 * max(records, 1))) * 16 for size in used]
+        total = int(sizes.sum())
+        for output, share in shares.items():
+            room[output] = int(share * total * _MARGIN) // 16 * 16 + 256
+        # No output takes more than eight times the input, however large the last batch was.
+        return [min(size, 16 * (total // 2)) for size in room]
+
+    def learn(self, sizes: Array, used: list[int]) -> None:
+        records, last_used, last_shares = self._last
+        if not len(sizes) or (records == len(sizes) and last_used == used):
+            return
+        shares, total = {}, max(int(sizes.sum()), 1)
+        for output, (now, before) in enumerate(zip(used, last_used, strict=True)):
+            if output in last_shares or now * records != before * len(sizes):
+                shares[output] = max(now / total, last_shares.get(output, 0) * _DECAY)
+        self._last = len(sizes), used, shares

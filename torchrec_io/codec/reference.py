@@ -9,134 +9,233 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from crc32c import crc32c
-from google.protobuf.message import DecodeError
 
-from . import messages
+from . import framing, messages
 from .fingerprint import fingerprint64
-from .interface import (
-    FOOTER,
-    FRAMING,
-    HEADER,
-    NO_DATA,
-    READ_CHANGED,
-    READ_DAMAGED,
-    READ_OK,
-    Allocate,
-    Array,
-    Check,
-    Column,
-    FileTable,
-    InFiles,
-    InMemory,
-    Key,
-    Kind,
-    Parsed,
-    ParseError,
-    Query,
-    common_count,
-)
+from .framing import FOOTER, FRAMING, HEADER, Check, FileTable, Ranges, Spans
+from .interface import NO_DATA, Allocate, Array, Column, Key, Kind, Parsed, ParseError, Query
 
-NAME = "python"
-
-_KINDS = {str(kind): kind for kind in Kind}
+EncodeValue = Callable[[int, Any], bytes]
 
 
-def mask(crc: int) -> int:
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+class Engine:
+    """All that is done to a batch's bytes. The native engine overrides it with faster code."""
 
+    name = "python"
 
-def frame(payload: bytes) -> tuple[bytes, bytes]:
-    """Return the header and the footer that make a payload a record."""
-    length = struct.pack("<Q", len(payload))
-    header = length + struct.pack("<I", mask(crc32c(length)))
-    return header, struct.pack("<I", mask(crc32c(payload)))
+    def scan(self, data: Array, limit: int) -> Array:
+        """Return the ends of up to `limit` whole records with sound headers at the start."""
+        ends: list[int] = []
+        at = 0
+        while len(ends) < limit:
+            length = framing.payload_length(data, at)
+            if length is None or at + length + FRAMING > len(data):
+                break
+            at += length + FRAMING
+            ends.append(at)
+        return np.array(ends, np.int64)
 
+    def scan_cached(self, table: FileTable, offset: int, limit: int, max_bytes: int) -> Array:
+        """Like `scan`, from an offset in the table's first file, and reading only headers.
 
-def framed(payload: bytes) -> bytes:
-    return payload.join(frame(payload))
+        It stops once the records reach `max_bytes`, and at one that may not be in the page cache.
+        """
+        return np.empty(0, np.int64)  # It cannot tell what is cached.
 
-
-def payload_length(data: Array | bytes, at: int = 0) -> int | None:
-    """Return the length in the header at `at`, or None if that is cut short or fails its CRC."""
-    header = bytes(data[at : at + HEADER])
-    if len(header) < HEADER:
+    def check(self, data: Array, starts: Array, ends: Array, level: Check) -> int | None:
+        """Return the first record that fails the check."""
+        for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+            if not _is_sound(data[start:end], level):
+                return i
         return None
-    length, crc = struct.unpack("<QI", header)
-    return int(length) if crc == mask(crc32c(header[:8])) else None
+
+    def read(self, ranges: Ranges, level: Check, out: Array) -> tuple[int, int]:
+        """Read and check ranges, end to end into `out`. Return a status, and its range.
+
+        It opens only a few files at a time, and closes them, so any number can be read.
+        """
+        table, files, offsets, sizes = ranges
+        bounds = [0, *np.cumsum(sizes).tolist()]
+        for number, group in groupby(range(len(files)), files.tolist().__getitem__):
+            own = list(group)
+            try:
+                with open(table.path(number), "rb") as file:
+                    for i in own:
+                        status = _read_range(
+                            file, offsets[i], out[bounds[i] : bounds[i + 1]], level
+                        )
+                        if status:
+                            break
+                    now = os.fstat(file.fileno())
+            except OSError as error:
+                return error.errno or errno.EIO, own[0]
+            size, mtime_ns = table.stamps[number, 1:3].tolist()
+            if size not in (-1, now.st_size) or mtime_ns not in (-1, now.st_mtime_ns):
+                return framing.READ_CHANGED, own[0]
+            if status:
+                return status, i
+        return 0, len(files)
+
+    def map_file(self, path: bytes, size: int, mtime_ns: int, /) -> tuple[int, int, object] | None:
+        """Map a file for `FileTable.set_mapping`, if it has this size and time and can be mapped.
+
+        Returns the address, the file's inode, and an object that keeps the mapping alive.
+        """
+        return None  # This engine always opens files by name.
+
+    def permute(self, values: Array, size: int, bits: int, seeds: Array, /) -> None:
+        """Permute uint64s below `size` in place, by a Feistel network with a round a seed."""
+        # The network permutes a power of two. Walking its cycle until a value is back in range
+        # permutes the range.
+        outside = np.arange(len(values))
+        while len(outside):
+            values[outside] = again = _feistel(values[outside], bits, seeds)
+            outside = outside[again >= size]
+
+    def locate(self, indices: Array, spans: Array, entries: Array, out: Array, /) -> None:
+        """Fill the four rows of `out` with each index's file, number in that, offset and size.
+
+        A row of `spans` is a run of one file's records: the first one's index, the file, that
+        record's number, and its position in `entries`, which holds all files' offsets. Without
+        entries, the last two rows are left as they are.
+        """
+        chosen = spans[spans[:, 0].searchsorted(indices, "right") - 1]
+        first_indices, files, first_numbers, first_entries = chosen.T
+        within = indices - first_indices
+        out[0], out[1] = files, first_numbers + within
+        if len(entries):
+            out[2] = entries[first_entries + within]
+            out[3] = entries[first_entries + within + 1] - out[2]
+
+    def gather(self, data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
+        """Fill the bytes `out` with spans of `data`, each padded with zeros to any `stride`."""
+        flat, at = out.reshape(-1), 0
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            flat[at : at + end - start], flat[at + end - start : at + stride] = data[start:end], 0
+            at += stride or end - start
+
+    def checksums(self, data: Array, starts: Array, ends: Array) -> Array:
+        """Return the CRC32C of each span of `data`, as uint32."""
+        spans = zip(starts.tolist(), ends.tolist(), strict=True)
+        return np.array([crc32c(data[start:end].data) for start, end in spans], np.uint32)
+
+    def split_fields(self, data: Array, starts: Array, ends: Array) -> Array | None:
+        """Return a row for each field of these protobuf messages: message, number, start, end.
+
+        Returns None unless all are length-delimited, with a one-byte tag.
+        """
+        view, fields = data.data, []
+        for message, (at, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+            while at < end:
+                tag, size = view[at], 0
+                if tag & 0x87 != 2 or tag < 8:
+                    return None
+                for i, byte in enumerate(view[at + 1 : min(at + 6, end)]):
+                    size |= (byte & 127) << 7 * i
+                    if byte < 128:
+                        break
+                else:
+                    return None
+                start = at + 2 + i
+                if (at := start + size) > end:
+                    return None
+                fields.append((message, tag >> 3, start, at))
+        return np.array(fields, np.int64).reshape(-1, 4)
+
+    def hash_buckets(self, data: Array, spans: Array, buckets: int, out: Array) -> None:
+        """Fill `out` with the FarmHash Fingerprint64 of each span, modulo `buckets`."""
+        out[:] = [fingerprint64(string) % buckets for string in self.strings(data, spans, False)]
+
+    def strings(self, data: Array, spans: Array, is_text: bool) -> list[Any]:
+        """Return each span as bytes or as str. The first that is not UTF-8 raises its error."""
+        view = data.data
+        found = [view[start:end].tobytes() for start, end in spans.tolist()]
+        return [string.decode() for string in found] if is_text else found
+
+    def split(self, items: list[Any], offsets: Array, /) -> list[list[Any]]:
+        """Return each `items[offsets[i]:offsets[i + 1]]`."""
+        return [items[start:end] for start, end in pairwise(offsets.tolist())]
+
+    def collect(
+        self,
+        buffers: list[Array],
+        owners: Array,
+        starts: Array,
+        ends: Array,
+        out: Array,
+        unit: int,
+        /,
+    ) -> None:
+        """Fill `out` with each `buffers[owners[i]][starts[i]:ends[i]]`, in `unit`-byte items."""
+        as_bytes = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+        spans = zip(owners.tolist(), (starts * unit).tolist(), (ends * unit).tolist(), strict=True)
+        parts = [as_bytes[owner][start:end] for owner, start, end in spans]
+        np.concatenate([NO_DATA, *parts], out=np.frombuffer(out, np.uint8))
+
+    def try_encode(
+        self, keys: tuple[str, ...], values: tuple[Any, ...], rules: bytes, other: EncodeValue
+    ) -> bytes | None:
+        """Return an Example, or None to leave it all to the caller.
+
+        `rules` is a `Rule` for each key, as int64s, or is empty to go by the values' types. For a
+        value that is unusual or breaks its rule, `other(position, value)` gives the Feature.
+        """
+        return None  # This engine leaves every value to its spec.
+
+    def try_parse(
+        self, records: Spans | Ranges, level: Check, query: Query, allocate: Allocate
+    ) -> Parsed | None:
+        """Read, check and parse a batch in one go, to the result that `parse` gives.
+
+        Returns None if anything is wrong or unusual. The caller then takes those steps one at a
+        time, and so finds out which.
+        """
+        return None  # This engine always takes one step at a time.
+
+    def parse(self, records: Spans, query: Query, allocate: Allocate) -> Parsed:
+        """Return a column for each key, or raise `ParseError` for the first bad record."""
+        data, starts, ends = records
+        wanted = [(key.name.encode(), key.is_list) for key in query.keys]
+        rows: list[list[Any]] = [[] for _ in wanted]
+        steps: list[list[int]] = [[] for _ in wanted]
+        has_others = False
+        for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+            found = messages.entries(data[start + HEADER : end - FOOTER], query.sequence)
+            if found is None:
+                raise ParseError(i)
+            for k, key in enumerate(query.keys):
+                features = found.pop(wanted[k], ())
+                for kind, values in map(messages.contents, features):
+                    if kind not in (None, key.kind):
+                        raise ParseError(i, key, kind)
+                    rows[k].append(values)
+                if key.is_list:
+                    steps[k].append(len(features))
+                elif not features:
+                    rows[k].append(())
+            has_others |= bool(found)
+        columns = [_column(key, rows[k], steps[k], allocate) for k, key in enumerate(query.keys)]
+        return Parsed(columns, has_others)
+
+    def framed(self, payload: bytes, /) -> bytes:
+        """Return a payload as a record."""
+        length = struct.pack("<Q", len(payload))
+        crcs = [struct.pack("<I", framing.mask(crc32c(part))) for part in (length, payload)]
+        return b"".join([length, crcs[0], payload, crcs[1]])
 
 
 def _is_sound(record: Array, level: Check) -> bool:
-    if level >= Check.HEADERS and payload_length(record) != len(record) - FRAMING:
+    if level >= Check.HEADERS and framing.payload_length(record) != len(record) - FRAMING:
         return False
-    return level < Check.PAYLOADS or (
-        mask(crc32c(record[HEADER:-FOOTER].data)) == int.from_bytes(record[-FOOTER:].data, "little")
-    )
-
-
-def scan(data: Array, limit: int) -> Array:
-    ends: list[int] = []
-    at = 0
-    while len(ends) < limit:
-        length = payload_length(data, at)
-        if length is None or at + length + FRAMING > len(data):
-            break
-        at += length + FRAMING
-        ends.append(at)
-    return np.array(ends, np.int64)
-
-
-def scan_cached(table: FileTable, offset: int, limit: int, max_bytes: int) -> Array:
-    return np.empty(0, np.int64)  # It cannot tell what is cached.
-
-
-def check(data: Array, starts: Array, ends: Array, level: Check) -> int | None:
-    for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        if not _is_sound(data[start:end], level):
-            return i
-    return None
+    stored = int.from_bytes(record[-FOOTER:].data, "little")
+    return level < Check.PAYLOADS or framing.mask(crc32c(record[HEADER:-FOOTER].data)) == stored
 
 
 def _read_range(file: BinaryIO, offset: int, out: Array, level: Check) -> int:
     file.seek(offset)
     if file.readinto(out.data) < len(out):  # type: ignore[attr-defined]
-        return READ_CHANGED
-    return READ_OK if _is_sound(out, level) else READ_DAMAGED
-
-
-def read(
-    table: FileTable, files: Array, offsets: Array, sizes: Array, level: Check, out: Array
-) -> tuple[int, int]:
-    bounds = [0, *np.cumsum(sizes).tolist()]
-    for number, group in groupby(range(len(files)), files.tolist().__getitem__):
-        ranges = list(group)
-        try:
-            with open(table.path(number), "rb") as file:
-                for i in ranges:
-                    status = _read_range(file, offsets[i], out[bounds[i] : bounds[i + 1]], level)
-                    if status != READ_OK:
-                        break
-                now = os.fstat(file.fileno())
-        except OSError as error:
-            return error.errno or errno.EIO, ranges[0]
-        size, mtime_ns = table.stamps[number, 1:3].tolist()
-        if size not in (-1, now.st_size) or mtime_ns not in (-1, now.st_mtime_ns):
-            return READ_CHANGED, ranges[0]
-        if status != READ_OK:
-            return status, i
-    return READ_OK, len(files)
-
-
-def map_file(path: bytes, size: int, mtime_ns: int) -> tuple[int, int, object] | None:
-    return None  # This engine always opens files by name.
-
-
-def permute(values: Array, size: int, bits: int, seeds: Array) -> None:
-    # The network permutes a power of two. Walking its cycle until a value is back in range
-    # permutes the range.
-    outside = np.arange(len(values))
-    while len(outside):
-        values[outside] = again = _feistel(values[outside], bits, seeds)
-        outside = outside[again >= size]
+        return framing.READ_CHANGED
+    return 0 if _is_sound(out, level) else framing.READ_DAMAGED
 
 
 def _feistel(values: Array, bits: int, seeds: Array) -> Array:
@@ -151,131 +250,6 @@ def _feistel(values: Array, bits: int, seeds: Array) -> Array:
     return high << low_bits | low  # type: ignore[no-any-return]
 
 
-def locate(indices: Array, spans: Array, entries: Array, out: Array) -> None:
-    chosen = spans[spans[:, 0].searchsorted(indices, "right") - 1]
-    first_indices, files, first_numbers, first_entries = chosen.T
-    within = indices - first_indices
-    out[0], out[1] = files, first_numbers + within
-    if len(entries):
-        out[2] = entries[first_entries + within]
-        out[3] = entries[first_entries + within + 1] - out[2]
-
-
-def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
-    flat, at = out.reshape(-1), 0
-    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-        flat[at : at + end - start], flat[at + end - start : at + stride] = data[start:end], 0
-        at += stride or end - start
-
-
-def checksums(data: Array, starts: Array, ends: Array) -> Array:
-    spans = zip(starts.tolist(), ends.tolist(), strict=True)
-    return np.array([crc32c(data[start:end].data) for start, end in spans], np.uint32)
-
-
-def split_fields(data: Array, starts: Array, ends: Array) -> Array | None:
-    view, fields = data.data, []
-    for message, (at, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        while at < end:
-            tag, size = view[at], 0
-            if tag & 0x87 != 2 or tag < 8:
-                return None
-            for i, byte in enumerate(view[at + 1 : min(at + 6, end)]):
-                size |= (byte & 127) << 7 * i
-                if byte < 128:
-                    break
-            else:
-                return None
-            start = at + 2 + i
-            if (at := start + size) > end:
-                return None
-            fields.append((message, tag >> 3, start, at))
-    return np.array(fields, np.int64).reshape(-1, 4)
-
-
-def hash_buckets(data: Array, spans: Array, buckets: int, out: Array) -> None:
-    out[:] = [fingerprint64(string) % buckets for string in strings(data, spans, False)]
-
-
-def strings(data: Array, spans: Array, is_text: bool) -> list[Any]:
-    view = data.data
-    found = [view[start:end].tobytes() for start, end in spans.tolist()]
-    return [string.decode() for string in found] if is_text else found
-
-
-def split(items: list[Any], offsets: Array) -> list[list[Any]]:
-    return [items[start:end] for start, end in pairwise(offsets.tolist())]
-
-
-def collect(
-    buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, unit: int
-) -> None:
-    as_bytes = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
-    spans = zip(owners.tolist(), (starts * unit).tolist(), (ends * unit).tolist(), strict=True)
-    parts = [as_bytes[owner][start:end] for owner, start, end in spans]
-    np.concatenate([NO_DATA, *parts], out=np.frombuffer(out, np.uint8))
-
-
-def entries(payload: Array | bytes, sequence: bool) -> dict[tuple[bytes, bool], Any] | None:
-    """Map each `(name, is_list)` in a payload to its Feature messages: one, or one a step.
-
-    Returns None for a malformed payload.
-    """
-    try:
-        message = (messages.SequenceExample if sequence else messages.Example).FromString(
-            bytes(payload)
-        )
-    except DecodeError:
-        return None
-    found = {(entry.key, False): [entry.value] for entry in message.features.entry}
-    if sequence:
-        found |= {(entry.key, True): entry.value.feature for entry in message.feature_lists.entry}
-    return found
-
-
-def contents(feature: Any) -> tuple[Kind | None, Any]:
-    """Return a Feature message's kind and values."""
-    field = feature.WhichOneof("kind")
-    return (None, ()) if field is None else (_KINDS[field], getattr(feature, field).value)
-
-
-def try_encode(
-    keys: tuple[str, ...], values: tuple[Any, ...], rules: bytes, other: Callable[[int, Any], bytes]
-) -> bytes | None:
-    return None  # This engine leaves every value to its spec.
-
-
-def try_parse(
-    records: InMemory | InFiles, level: Check, query: Query, allocate: Allocate
-) -> Parsed | None:
-    return None  # This engine always takes one step at a time.
-
-
-def parse(data: Array, starts: Array, ends: Array, query: Query, allocate: Allocate) -> Parsed:
-    """Return a column for each key, or raise `ParseError` for the first bad record."""
-    wanted = [(key.name.encode(), key.is_list) for key in query.keys]
-    rows: list[list[Any]] = [[] for _ in wanted]
-    steps: list[list[int]] = [[] for _ in wanted]
-    has_others = False
-    for i, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        found = entries(data[start + HEADER : end - FOOTER], query.sequence)
-        if found is None:
-            raise ParseError(i)
-        for k, key in enumerate(query.keys):
-            features = found.pop(wanted[k], ())
-            for kind, values in map(contents, features):
-                if kind not in (None, key.kind):
-                    raise ParseError(i, key, kind)
-                rows[k].append(values)
-            if key.is_list:
-                steps[k].append(len(features))
-            elif not features:
-                rows[k].append(())
-        has_others |= bool(found)
-    columns = [_column(key, rows[k], steps[k], allocate) for k, key in enumerate(query.keys)]
-    return Parsed(columns, has_others)
-
-
 def _column(key: Key, rows: list[Any], steps: list[int], allocate: Allocate) -> Column:
     counts = np.array([len(row) for row in rows], np.int64)
     flat = [value for row in rows for value in row]
@@ -288,10 +262,4 @@ def _column(key: Key, rows: list[Any], steps: list[int], allocate: Allocate) -> 
     else:
         values = allocate((len(flat),), np.dtype("f4" if key.kind is Kind.FLOAT else "i8"))
         values[:] = flat
-    return Column(
-        values,
-        data,
-        counts,
-        common_count(counts),
-        np.array(steps, np.int64) if key.is_list else None,
-    )
+    return Column.of(values, data, counts, np.array(steps, np.int64) if key.is_list else None)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from .. import codec
-from ..codec.interface import FOOTER, HEADER, Allocate, Column
+from ..codec.framing import FOOTER, HEADER
+from ..codec.interface import Allocate, Column
 from ..records.records import Records
 from ..records.spans import gathered
 from . import explain

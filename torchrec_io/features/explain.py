@@ -3,7 +3,7 @@
 import difflib
 from typing import Any, TypeAlias
 
-from ..codec import reference
+from ..codec import messages
 from ..codec.images.formats import format_of
 from ..codec.interface import Kind, ParseError
 from ..errors import FeatureError, UndecodableError, printable
@@ -18,7 +18,7 @@ Name: TypeAlias = tuple[str, bool] | None
 
 def entries(payload: bytes) -> dict[tuple[bytes, bool], Any]:
     """Return all that can be read of a payload, as a SequenceExample or else as an Example."""
-    return reference.entries(payload, True) or reference.entries(payload, False) or {}
+    return messages.entries(payload, True) or messages.entries(payload, False) or {}
 
 
 def is_foreign(payload: bytes) -> bool:
@@ -27,7 +27,7 @@ def is_foreign(payload: bytes) -> bool:
     Many other protos do parse as one, with their fields unknown or taken for names.
     """
     found = entries(payload)
-    if any(reference.contents(feature)[0] for steps in found.values() for feature in steps):
+    if any(messages.contents(feature)[0] for steps in found.values() for feature in steps):
         return False
     if not found:
         return payload not in (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0")

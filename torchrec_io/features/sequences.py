@@ -30,7 +30,6 @@ class Container(Spec):
 
     _item: ClassVar[Spec]
     _kind = derived(lambda self: self._item._kind)
-    _prefix = derived(lambda self: self._item._prefix)
     _buckets = derived(lambda self: self._item._buckets)
     _siblings = derived(lambda self: self._item._siblings)
     _is_image = derived(lambda self: self._item._is_image)

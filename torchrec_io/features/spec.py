@@ -66,12 +66,12 @@ class Spec(ABC):
     """Whether samples of one shape batch as they would without a spec: not as a `Ragged`."""
     _is_list = False
     """Whether the spec reads a SequenceExample's feature list."""
-    _prefix = b""
-    """The bytes that each value is expected to begin with, which the parser may strip."""
     _buckets = 0
     """The number of buckets into which the parser may hash the values, or 0."""
     _form: ClassVar[tuple[np.dtype[Any], tuple[int, ...]] | None] = None
     """A sample's dtype and shape, if its stored values are that array byte for byte."""
+    _prefix = b""
+    """The bytes that are stored in front of an array of that `_form`."""
     _siblings: ClassVar[tuple[str, ...]] = ()
     """The names of other integer features that decoding needs, such as a stored shape."""
     _is_image = False

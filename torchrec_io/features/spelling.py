@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
-from ..codec import reference
+from ..codec import messages
 from ..codec.interface import Column
 from ..errors import printable
 from ..records.records import Records
@@ -65,7 +65,7 @@ class SpellingCheck:
                 break
             payload = records[row : row + 1].payload(0)
             self._records, self._bytes = self._records - 1, self._bytes - len(payload)
-            for name, is_list in reference.entries(payload, True) or ():
+            for name, is_list in messages.entries(payload, True) or ():
                 places.setdefault((name.decode(errors="replace"), is_list), row)
         new = places.keys() - self._names
         for position, field in list(self._unseen.items()):

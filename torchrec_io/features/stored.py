@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..codec import reference
+from ..codec import messages
 from ..codec.interface import Allocate, Kind, ParseError
 from ..errors import TFRecordError
 from ..records.records import Records
@@ -33,7 +33,7 @@ def survey(records: Records, after_examples: bool) -> Kinds:
     kinds: Kinds = {}
     for row in range(len(records)):
         payload = records.payload(row)
-        found = reference.entries(payload, True)
+        found = messages.entries(payload, True)
         # Among Examples, one that has only unknown fields is just an empty one.
         if found is None or (not after_examples and explain.is_foreign(payload)):
             raise explain.not_an_example(records, row)
@@ -42,7 +42,7 @@ def survey(records: Records, after_examples: bool) -> Kinds:
                 seen = kinds.setdefault((name.decode(), is_list), set())
             except UnicodeDecodeError:
                 raise explain.not_an_example(records, row) from None
-            seen.update(kind for kind, _ in map(reference.contents, steps) if kind)
+            seen.update(kind for kind, _ in map(messages.contents, steps) if kind)
             after_examples = after_examples or bool(seen)
     return kinds
 
@@ -125,12 +125,12 @@ class StoredDecoder:
 
 def _read_each(records: Records, name: str, is_list: bool) -> list[Any]:
     def read(feature: Any) -> Any:
-        kind, values = reference.contents(feature)
+        kind, values = messages.contents(feature)
         return list(values) if kind in (None, Kind.BYTES) else np.array(values, STORED_DTYPES[kind])
 
     samples = []
     for row in range(len(records)):
-        found = reference.entries(records.payload(row), True) or {}
+        found = messages.entries(records.payload(row), True) or {}
         steps = [read(feature) for feature in found.get((name.encode(), is_list), ())]
         samples.append(steps[0] if steps and not is_list else steps)
     return samples

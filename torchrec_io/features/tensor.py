@@ -3,19 +3,19 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ..codec.interface import Array, Column, Undecodable, common_count
+from ..codec.interface import Array, Undecodable, common_count
 from ..codec.messages import TensorProto
 from ..records.spans import gathered
 from . import dtypes, lists, wire
 from .blob import MAX_RANK, Blob, as_arrays, from_buffer, misfit
 from .spec import Context, as_shape, derived
-from .values import Values, collect, nested, offsets_of
+from .values import Values, collect, nested
 
 # TensorFlow's number for each dtype, and the field that holds its values outside tensor_content.
 _TYPES = {
@@ -84,22 +84,7 @@ class SerializedTensor(Blob):
 
     @derived
     def _prefix(self) -> bytes:
-        # With the header left out, a batch's numbers are parsed straight into their tensor.
-        is_fixed = self._dtype is not None and self.shape is not None and all(self.shape)
-        return _dense_header(self.dtype, self.shape) if is_fixed and self.default is None else b""
-
-    def _decode(self, column: Column, context: Context) -> Values:
-        if not column.is_stripped:
-            return super()._decode(column, context)
-        spans = column.values
-        size = _nbytes(self.dtype, self.shape)
-        if column.width == 1 and common_count(spans[:, 1] - spans[:, 0]) == size:
-            return as_arrays(column.data, self.dtype, (len(spans), *self.shape))
-        whole = [self._prefix + value for value in lists.read_strings(column, "bytes")]
-        bounds = offsets_of(list(map(len, whole)))
-        data = np.frombuffer(b"".join(whole), np.uint8)
-        spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
-        return super()._decode(replace(column, values=spans, data=data), context)
+        return _dense_header(self.dtype, self.shape) if self._form else b""
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         starts, ends = spans.T.copy()

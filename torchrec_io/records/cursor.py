@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..codec.interface import Array, Check
-from ..codec.reference import payload_length
+from ..codec.framing import Check, payload_length
+from ..codec.interface import Array
 from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.discovery.patterns import Selection

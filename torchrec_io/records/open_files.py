@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from .. import codec
-from ..codec.interface import NOT_OPEN, Array, FileTable
+from ..codec.framing import NOT_OPEN, FileTable
+from ..codec.interface import Array
 from .records import NUMBER, SIZE, Records
 
 try:

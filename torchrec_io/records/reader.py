@@ -3,7 +3,8 @@
 import numpy as np
 
 from .. import codec
-from ..codec.interface import FRAMING, Array, Check, InFiles
+from ..codec.framing import FRAMING, Check, Ranges
+from ..codec.interface import Array
 from ..errors import CorruptRecordError
 from ..storage import compression
 from ..storage.cache.retry import healing
@@ -84,7 +85,7 @@ class Reader:
                 raise too_large(records.place(i), int(lengths[i]), self._limit)
         self.sources.admit(records)
 
-    def in_files(self, records: Records) -> tuple[InFiles, Check] | None:
+    def in_files(self, records: Records) -> tuple[Ranges, Check] | None:
         return self.sources.in_files(records)
 
     def read_into(self, records: Records) -> None:

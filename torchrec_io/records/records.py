@@ -8,19 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from .. import codec
-from ..codec import memory, reference
-from ..codec.interface import (
-    FOOTER,
-    FRAMING,
-    HEADER,
-    Allocate,
-    Array,
-    Check,
-    InFiles,
-    InMemory,
-    Parsed,
-    Query,
-)
+from ..codec import memory
+from ..codec.framing import FOOTER, FRAMING, HEADER, Check, Ranges, Spans, payload_length
+from ..codec.interface import Allocate, Array, Parsed, Query
 from ..errors import CorruptRecordError, TFRecordError, place
 
 WAY_OUT = (
@@ -36,7 +26,7 @@ _UNREAD = -1
 class RecordSource(Protocol):
     """Reads records that are still in their files."""
 
-    def in_files(self, records: "Records") -> tuple[InFiles, Check] | None:
+    def in_files(self, records: "Records") -> tuple[Ranges, Check] | None:
         """Return where an engine can read the records by itself, and what it must check."""
 
     def admit(self, records: "Records") -> None:
@@ -117,17 +107,17 @@ class Records:
 
     def parse(self, query: Query, allocate: Allocate) -> Parsed:
         """Return the values of the query's keys. A sound record that misfits is a `ParseError`."""
-        found: tuple[InFiles | InMemory, Check] | None = None
+        found: tuple[Ranges | Spans, Check] | None = None
         if self.source is not None and not self.buffers:
             self.source.admit(self)
             found = self.source.in_files(self)
         if found is None:
             self._bring_together()
-            found = InMemory(self.data, self.starts, self.ends), self.pending
+            found = Spans(self.data, self.starts, self.ends), self.pending
         if parsed := codec.active().try_parse(*found, query, allocate):
             return parsed
         self.load()
-        return reference.parse(self.data, self.starts, self.ends, query, allocate)
+        return codec.active().parse(Spans(self.data, self.starts, self.ends), query, allocate)
 
     def load(self) -> None:
         """Have the records in `data`, checked."""
@@ -191,7 +181,7 @@ class Records:
     def damage(self, i: int) -> CorruptRecordError:
         """Return the error for a record that failed its check."""
         start, end = int(self.starts[i]), int(self.ends[i])
-        length, expected = reference.payload_length(self.data[start:end]), end - start - FRAMING
+        length, expected = payload_length(self.data[start:end]), end - start - FRAMING
         if length == expected:
             return CorruptRecordError(f"{self.place(i)}: the payload fails its checksum. {WAY_OUT}")
         found = "a header that fails its checksum" if length is None else f"one of {length:,}"

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import codec
 from ..codec import memory
-from ..codec.interface import FOOTER, FRAMING, HEADER, NO_DATA, Array
-from ..codec.reference import mask, payload_length
+from ..codec.framing import FOOTER, FRAMING, HEADER, mask, payload_length
+from ..codec.interface import NO_DATA, Array
 from ..errors import CorruptRecordError, place
 from ..storage import compression, kinds
 from ..storage.files import LocalFile, Source

@@ -12,7 +12,8 @@ import numpy as np
 
 from .. import codec
 from ..codec import memory
-from ..codec.interface import READ_DAMAGED, READ_OK, Array, Check, FileTable, InFiles
+from ..codec.framing import READ_DAMAGED, Check, FileTable, Ranges
+from ..codec.interface import Array
 from ..storage import cache
 from ..storage.cache import inflated, quota
 from ..storage.cache.retry import CacheGone
@@ -93,14 +94,14 @@ class ShardFiles:
             for entry in self._entries:
                 cache.touch(entry)
 
-    def in_files(self, records: Records) -> tuple[InFiles, Check] | None:
+    def in_files(self, records: Records) -> tuple[Ranges, Check] | None:
         if self.table is None:
             return None
         files, _, offsets, sizes = records.table[:4]
         if not self.has_mirrors:
-            return InFiles(self.table, files, offsets, sizes), records.pending
+            return Ranges(self.table, files, offsets, sizes), records.pending
         # Only a payload's checksum shows that a mirror has all of it.
-        return InFiles(self.table, files, offsets + self._shifts[files], sizes), Check.PAYLOADS
+        return Ranges(self.table, files, offsets + self._shifts[files], sizes), Check.PAYLOADS
 
     def read_into(self, records: Records) -> None:
         if (bad := self._fill(records, records.pending)) is not None:
@@ -111,11 +112,11 @@ class ShardFiles:
         """Fill `records.data`. Returns the first record that fails the check, if any does."""
         engine = codec.active()
         if self.table is not None and not self.has_mirrors:
-            ranges = records.files, records.offsets, records.sizes
-            status, at = engine.read(self.table, *ranges, level, records.data)
-            if status not in (READ_OK, READ_DAMAGED):
+            ranges = Ranges(self.table, records.files, records.offsets, records.sizes)
+            status, at = engine.read(ranges, level, records.data)
+            if status not in (0, READ_DAMAGED):
                 raise self._failure(records.files[at], status)
-            return None if status == READ_OK else at
+            return at if status else None
         if self._retry_at is not None and time.time() > self._retry_at:
             raise CacheGone("There may be room for the inflated copies by now.")
         # Parts of records have no checksum by which to tell a hole.
@@ -132,10 +133,9 @@ class ShardFiles:
         files, sizes = records.files, records.sizes
         offsets = records.offsets + self._shifts[files]
         while first < len(records):
-            ranges = files[first:], offsets[first:], sizes[first:]
-            out = records.data[records.starts[first] :]
-            status, at = read(self.table, *ranges, Check.PAYLOADS, out)
-            if status == READ_OK:
+            ranges = Ranges(self.table, files[first:], offsets[first:], sizes[first:])
+            status, at = read(ranges, Check.PAYLOADS, records.data[records.starts[first] :])
+            if not status:
                 break
             if status != READ_DAMAGED and isinstance(self._files[files[first + at]], LocalFile):
                 raise self._failure(files[first + at], status)

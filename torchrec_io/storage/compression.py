@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from ..codec.reference import payload_length
+from ..codec.framing import payload_length
 from .files import Source
 
 try:

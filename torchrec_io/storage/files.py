@@ -12,7 +12,8 @@ import numpy as np
 from crc32c import crc32c
 
 from .. import codec
-from ..codec.interface import READ_CHANGED, READ_OK, Array, Check, FileTable
+from ..codec.framing import READ_CHANGED, Check, FileTable, Ranges
+from ..codec.interface import Array
 from ..errors import CorruptRecordError, printable
 from . import cache
 from .cache.mirror import Mirror
@@ -191,13 +192,13 @@ class LocalFile(Source):
             raise self.changed()
 
     def read_into(self, out: Array, offset: int) -> None:
-        if (status := self.try_read_into(out, offset)) != READ_OK:
+        if status := self.try_read_into(out, offset):
             raise self.error_for(status)
 
     def try_read_into(self, out: Array, offset: int) -> int:
         """Like `read_into`, but return the engine's status, which is 0 for success."""
-        files, offsets, sizes = np.array([[0], [offset], [len(out)]], np.int64)
-        return codec.active().read(self.table, files, offsets, sizes, Check.NOTHING, out)[0]
+        ranges = Ranges(self.table, *np.array([[0], [offset], [len(out)]], np.int64))
+        return codec.active().read(ranges, Check.NOTHING, out)[0]
 
     def error_for(self, status: int) -> Exception:
         """Return the exception for a status that an engine's `read` gave for this file."""

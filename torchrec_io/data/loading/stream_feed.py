@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...codec import memory
-from ...codec.interface import Allocate, Array, Check
+from ...codec.framing import Check
+from ...codec.interface import Allocate, Array
 from ...features.seeds import Seeds, hashed, lazy_seeds, seeds_at
 from ...plan import order
 from ...plan.sharding import Share

@@ -26,7 +26,8 @@ import torch
 
 from ... import codec
 from ...codec import memory
-from ...codec.interface import READ_OK, Array, Check, FileTable
+from ...codec.framing import Check, FileTable, Ranges
+from ...codec.interface import Array
 from ...errors import TFRecordError, printable
 from ...features.fields import Path, nest
 from ...features.seeds import zero_seeds
@@ -204,9 +205,8 @@ class Memo:
     def _read(self, offsets: Array, sizes: Array) -> Array:
         assert self._path is not None
         table, out = FileTable([(self._path, -1, -1)]), memory.empty_bytes(int(sizes.sum()))
-        files = np.zeros_like(offsets)
-        status, _ = codec.active().read(table, files, offsets, sizes, Check.NOTHING, out)
-        if status != READ_OK:
+        ranges = Ranges(table, np.zeros_like(offsets), offsets, sizes)
+        if status := codec.active().read(ranges, Check.NOTHING, out)[0]:
             reason = os.strerror(status) if status > 0 else "it is cut short"
             raise OSError(f"Cannot read back the temporary file of what prepare made: {reason}.")
         return out

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from crc32c import crc32c
 
-from ...codec.interface import FOOTER, FRAMING, HEADER, Array
-from ...codec.reference import payload_length
+from ...codec.framing import FOOTER, FRAMING, HEADER, payload_length
+from ...codec.interface import Array
 from ...errors import CorruptRecordError, place
 from ...storage import cache, compression
 from ...storage.files import Location, Source

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from ... import codec
-from ...codec.interface import READ_OK, Array, Check, FileTable
+from ...codec.framing import Check, FileTable, Ranges
+from ...codec.interface import Array
 from ...storage.cache.retry import CacheGone
 from ...storage.files import LocalFile
 from .format import BODY, Index
@@ -19,11 +20,11 @@ def index_gone(table: FileTable, file: int) -> CacheGone:
     return CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")
 
 
-def read_indexes(table: FileTable, files: Array, offsets: Array, sizes: Array, out: Array) -> None:
+def read_indexes(ranges: Ranges, out: Array) -> None:
     """Fill `out` with these ranges of local index files, or raise `CacheGone`."""
-    status, at = codec.active().read(table, files, offsets, sizes, Check.NOTHING, out)
-    if status != READ_OK:
-        raise index_gone(table, files[at])
+    status, at = codec.active().read(ranges, Check.NOTHING, out)
+    if status:
+        raise index_gone(ranges.table, ranges.files[at])
 
 
 class Offsets:
@@ -74,7 +75,7 @@ class Offsets:
     def _read(self, files: Array, firsts: Array, counts: Array) -> Array:
         entries = np.empty(counts.sum(), "<i8")
         ranges = np.array([files, BODY + 8 * firsts, 8 * counts], np.int64)
-        read_indexes(self._table, ranges[0], ranges[1], ranges[2], entries.view(np.uint8))
+        read_indexes(Ranges(self._table, *ranges), entries.view(np.uint8))
         return entries
 
 

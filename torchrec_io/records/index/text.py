@@ -5,7 +5,8 @@ import json
 
 import numpy as np
 
-from ...codec.interface import FRAMING, Array
+from ...codec.framing import FRAMING
+from ...codec.interface import Array
 from ...errors import CorruptRecordError
 from ...storage.files import Source
 

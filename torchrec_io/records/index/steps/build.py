@@ -11,7 +11,8 @@ import numpy as np
 
 from .... import codec
 from ....codec import messages
-from ....codec.interface import FOOTER, HEADER, Array, Kind, ParseError, Query
+from ....codec.framing import FOOTER, HEADER
+from ....codec.interface import Array, Kind, ParseError, Query
 from ....errors import CorruptRecordError, FeatureError
 from ....storage.files import Source
 from ....storage.progress import Report

@@ -13,7 +13,8 @@ from functools import lru_cache
 import numpy as np
 
 from .... import codec
-from ....codec.interface import FOOTER, READ_OK, Array, Check, FileTable
+from ....codec.framing import FOOTER, Check, FileTable, Ranges
+from ....codec.interface import Array
 from ....storage.files import LocalFile, Source
 from ....storage.threads import in_threads
 from ...spans import gathered
@@ -98,10 +99,10 @@ def _footers(shard: Source, places: Array) -> bytes | None:
     """Read the payload CRCs at these offsets. Returns None if a local shard cannot be read."""
     if isinstance(shard, LocalFile):
         table = FileTable([(shard.location.path, shard.size, -1)])
-        files, sizes = np.zeros_like(places), np.full_like(places, FOOTER)
+        ranges = Ranges(table, np.zeros_like(places), places, np.full_like(places, FOOTER))
         out = np.empty(FOOTER * len(places), np.uint8)
-        status, _ = codec.active().read(table, files, places, sizes, Check.NOTHING, out)
-        return out.tobytes() if status == READ_OK else None
+        status, _ = codec.active().read(ranges, Check.NOTHING, out)
+        return None if status else out.tobytes()
 
     def fetch(group: Array) -> bytes:
         starts = group - group.min()

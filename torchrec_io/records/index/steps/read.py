@@ -6,22 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from .... import codec
-from ....codec import memory, reference
+from ....codec import memory
+from ....codec.framing import FOOTER, HEADER, Check, FileTable, Ranges, Spans
 from ....codec.interface import (
-    FOOTER,
-    HEADER,
     NO_DATA,
     Allocate,
     Array,
-    Check,
     Column,
-    FileTable,
-    InMemory,
     Key,
     Kind,
     ParseError,
     Query,
-    common_count,
 )
 from ....errors import CorruptRecordError, printable
 from ....storage.cache.retry import healing
@@ -58,17 +53,6 @@ class _Indexes(NamedTuple):
     episodes_at: Array
     heap_at: Array
     content_sizes: Array
-
-
-class _Pieces(NamedTuple):
-    """Piece i is `data[starts[i]:ends[i]]`."""
-
-    data: Array
-    starts: Array
-    ends: Array
-
-    def where(self, chosen: Array | slice) -> "_Pieces":
-        return _Pieces(self.data, self.starts[chosen], self.ends[chosen])
 
 
 class _Damaged(Exception):
@@ -134,20 +118,20 @@ class StepReader:
             for lookup, start, end in zip(lookups, bounds, bounds[1:], strict=False)
         ]
 
-    def _fetch(self, places: Array, shards: Array | None = None) -> tuple[Array, _Pieces]:
+    def _fetch(self, places: Array, shards: Array | None = None) -> tuple[Array, Spans]:
         """Read and verify the pieces listed at these places. Rebuilds an index that is lost.
 
         Pieces in a shard are read only if `shards` is given. Those must all be unchanged.
         """
         return healing(lambda: self._try_fetch(places, shards), refill=lambda is_last: self._open())
 
-    def _try_fetch(self, places: Array, shards: Array | None) -> tuple[Array, _Pieces]:
+    def _try_fetch(self, places: Array, shards: Array | None) -> tuple[Array, Spans]:
         indexes = self._indexes
         files, positions = places >> _POSITION_BITS, places & ((1 << _POSITION_BITS) - 1)
         order = places.argsort()  # So that each file is opened once, and neighbours are one read.
         files, listed = files[order], np.empty(len(places), PIECE)
         sizes = np.full(len(places), PIECE.itemsize)
-        read_indexes(indexes.table, files, positions[order], sizes, listed.view(np.uint8))
+        read_indexes(Ranges(indexes.table, files, positions[order], sizes), listed.view(np.uint8))
 
         in_shard, sizes = listed["in_shard"] != 0, listed["size"].astype(np.int64)
         offsets = np.where(in_shard, listed["offset"], listed["offset"] + indexes.heap_at[files])
@@ -162,8 +146,7 @@ class StepReader:
         ends[layout] = np.cumsum(sizes[layout])
         data, middle = memory.empty_bytes(int(sizes.sum())), int(sizes[heap_pieces].sum())
         ranges = np.array([files, offsets, sizes])
-        own = ranges.take(heap_pieces, axis=1)
-        read_indexes(indexes.table, own[0], own[1], own[2], data[:middle])
+        read_indexes(Ranges(indexes.table, *ranges.take(heap_pieces, axis=1)), data[:middle])
         if shards is not None:
             # Reading nothing of a shard still shows whether it has changed.
             unread = np.setdiff1d(shards, files[shard_pieces])
@@ -178,7 +161,7 @@ class StepReader:
         if len(bad):
             raise index_gone(indexes.table, files[bad[0]])
         back = order.argsort()
-        return listed[back], _Pieces(data, ends - sizes, ends).where(back)
+        return listed[back], Spans(data, ends - sizes, ends).where(back)
 
     def _damage(self, records: Records, lookup: "_Lookup", piece: int) -> CorruptRecordError:
         key, (row, first) = lookup.request.key, lookup.origin(piece)
@@ -212,7 +195,7 @@ class _Lookup:
         run = self._runs[use]
         return int(self.request.rows[run]), int(self._numbers[use] * self._per_piece[run])
 
-    def column(self, pieces: _Pieces) -> Column:
+    def column(self, pieces: Spans) -> Column:
         key, _, _, firsts, counts, allocate = self.request
         if key.is_list:
             column = _from_lists(pieces.where(self._uses), key.kind, allocate)
@@ -229,20 +212,20 @@ class _Lookup:
         runs = gathered(
             values.view(np.uint8), size * starts, size * (starts + counts), allocate or memory.empty
         )
-        return Column(runs.view(values.dtype), NO_DATA, counts, common_count(counts))
+        return Column.of(runs.view(values.dtype), NO_DATA, counts)
 
 
-def _strings(pieces: _Pieces, counts: Array, allocate: Allocate | None) -> Column:
+def _strings(pieces: Spans, counts: Array, allocate: Allocate | None) -> Column:
     if allocate is None:
         spans = np.stack([pieces.starts, pieces.ends], axis=1)
-        return Column(spans, pieces.data, counts, common_count(counts))
+        return Column.of(spans, pieces.data, counts)
     sizes = pieces.ends - pieces.starts
     ends = np.cumsum(sizes)
     spans = np.stack([ends - sizes, ends], axis=1)
-    return Column(spans, gathered(*pieces, allocate), counts, common_count(counts))
+    return Column.of(spans, gathered(*pieces, allocate), counts)
 
 
-def _numbers(pieces: _Pieces, kind: Kind, allocate: Allocate) -> tuple[Array, Array]:
+def _numbers(pieces: Spans, kind: Kind, allocate: Allocate) -> tuple[Array, Array]:
     """Decode packed numbers. Also return where each piece's numbers begin, and the last end."""
     bounds = np.concatenate([[0], np.cumsum(pieces.ends - pieces.starts)])
     if kind is Kind.FLOAT:
@@ -262,19 +245,20 @@ def _parse_varints(packed: Array) -> Array:
         length = [size >> shift & 127 | 128 for shift in (0, 7, 14, 21)] + [size >> 28]
         head = bytes([number << 3 | 2, *length]) + head
     data = np.frombuffer(b"".join([bytes(HEADER), head, packed.data, bytes(FOOTER)]), np.uint8)
-    record = InMemory(data, np.array([0]), np.array([len(data)]))
+    record = Spans(data, np.array([0]), np.array([len(data)]))
     parsed = codec.active().try_parse(record, Check.NOTHING, _NAMELESS_INTEGERS, memory.empty)
-    return (parsed or reference.parse(*record, _NAMELESS_INTEGERS, memory.empty)).columns[0].values
+    parsed = parsed or codec.active().parse(record, _NAMELESS_INTEGERS, memory.empty)
+    return parsed.columns[0].values  # type: ignore[no-any-return]
 
 
-def _from_lists(lists: _Pieces, kind: Kind, allocate: Allocate | None) -> Column:
+def _from_lists(lists: Spans, kind: Kind, allocate: Allocate | None) -> Column:
     """Return a row for each BytesList, FloatList or Int64List message."""
     fields = codec.active().split_fields(*lists)
     assert fields is not None  # They were split in the same way when they were indexed.
     bounds = fields[:, 0].searchsorted(np.arange(len(lists.starts) + 1))
-    items = _Pieces(lists.data, fields[:, 2], fields[:, 3])
+    items = Spans(lists.data, fields[:, 2], fields[:, 3])
     if kind is Kind.BYTES:
         return _strings(items, np.diff(bounds), allocate)
     values, value_bounds = _numbers(items, kind, allocate or memory.empty)
     counts = np.diff(value_bounds[bounds])
-    return Column(values, NO_DATA, counts, common_count(counts))
+    return Column.of(values, NO_DATA, counts)
