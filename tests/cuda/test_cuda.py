@@ -8,7 +8,7 @@ from tests.data.test_collate import forms
 from tests.data.test_transfer import unusual
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ids
-from torchrec_io.data.transfer import pinned
+from torchrec_io.data.transfer import device
 from torchrec_io.data.transfer.device import _transfer, transfer_to
 from torchrec_io.data.transfer.tensors import map_leaves
 
@@ -116,11 +116,11 @@ def test_pinned_memory_is_not_reused_while_its_copy_is_held_up(images):
     assert all(map(is_intact, batches))
 
 
-@pytest.mark.parametrize("bound", [0, 1 << 20, pinned.MAX_BYTES])
+@pytest.mark.parametrize("bound", [0, 1 << 20, device.MAX_PINNED_BYTES])
 def test_memory_stays_within_its_bound_over_many_epochs(images, monkeypatch, bound):
     torch.cuda.synchronize()
     _transfer.cache_clear()  # So that the blocks of earlier tests do not count.
-    monkeypatch.setattr(pinned, "MAX_BYTES", bound)
+    monkeypatch.setattr(device, "MAX_PINNED_BYTES", bound)
     loader, reserved = tio.Loader(images, 10, device="cuda", threads=4), []
     for _ in range(30):
         assert all(is_intact({name: value.cpu() for name, value in b.items()}) for b in loader)

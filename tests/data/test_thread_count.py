@@ -8,7 +8,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 import torchrec_io as tio
 from tests.support import FIXTURES, ID, numbered
-from torchrec_io.data.loading import cores, thread_count
+from torchrec_io.data.loading import thread_count
 
 PHOTO = {"photo": tio.Image()}
 
@@ -21,14 +21,14 @@ def paths(tmp_path):
 @pytest.fixture(autouse=True)
 def cgroups(monkeypatch, tmp_path):
     """Pretends a machine of 96 cores and no launcher. Returns its empty tree of cgroups."""
-    monkeypatch.setattr(cores, "cpu_count", lambda: 96)
+    monkeypatch.setattr(thread_count, "cpu_count", lambda: 96)
     monkeypatch.setattr(os, "cpu_count", lambda: 96)
     for name in [name for name in os.environ if "WORLD_SIZE" in name or "SLURM" in name]:
         monkeypatch.delenv(name)
     (root := tmp_path / "cgroup").mkdir()
     (root / "own").write_text("0::/pods/mine\n")
-    monkeypatch.setattr(cores, "_CGROUPS", root)
-    monkeypatch.setattr(cores, "_OWN_CGROUP", root / "own")
+    monkeypatch.setattr(thread_count, "_CGROUPS", root)
+    monkeypatch.setattr(thread_count, "_OWN_CGROUP", root / "own")
     return root
 
 
@@ -77,11 +77,11 @@ def test_a_loader_starts_its_ranks_share(paths, monkeypatch, ranks, expected):
     ],
 )
 def test_a_ranks_share_follows_its_launcher(monkeypatch, variables, allowed, gpus, expected):
-    monkeypatch.setattr(cores, "cpu_count", lambda: allowed)
+    monkeypatch.setattr(thread_count, "cpu_count", lambda: allowed)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert cores.cores_of_this_rank() == expected
+    assert thread_count.cores_of_this_rank() == expected
 
 
 @pytest.mark.parametrize(
@@ -96,12 +96,12 @@ def test_a_ranks_share_follows_its_launcher(monkeypatch, variables, allowed, gpu
     ],
 )
 def test_two_ranks_share_a_cgroups_limit(monkeypatch, cgroups, files, expected):
-    monkeypatch.setattr(cores, "cpu_count", lambda: 16)
+    monkeypatch.setattr(thread_count, "cpu_count", lambda: 16)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     for name, text in files.items():
         (cgroups / name).parent.mkdir(parents=True, exist_ok=True)
         (cgroups / name).write_text(text)
-    assert cores.cores_of_this_rank() == expected
+    assert thread_count.cores_of_this_rank() == expected
 
 
 class Unsafe:

@@ -13,7 +13,7 @@ import torchrec_io as tio
 from tests.data.images import FEATURES, SIZE, is_intact, write_images
 from tests.features.expected import SPECS, describe
 from tests.support import FIXTURES, ids, plain
-from torchrec_io.data.transfer import device, gpu, pinned
+from torchrec_io.data.transfer import device, gpu
 
 
 class Pretend(gpu.Link):
@@ -131,9 +131,9 @@ def test_the_loop_starts_the_copy_of_the_next_batch_and_no_more(links, images, w
 def test_large_tensors_are_parsed_straight_into_pinned_memory(
     links, tmp_path, monkeypatch, way, kind
 ):
-    reserved, reserve = [], pinned.PinnedPool.reserve
+    reserved, reserve = [], device.PinnedPool.reserve
     monkeypatch.setattr(
-        pinned.PinnedPool,
+        device.PinnedPool,
         "reserve",
         lambda pool, size: reserved.append(size) or reserve(pool, size),
     )
@@ -144,7 +144,7 @@ def test_large_tensors_are_parsed_straight_into_pinned_memory(
 @ALL_WAYS
 @pytest.mark.parametrize("bound", [None, 2_000_000])
 def test_a_block_is_not_reused_before_its_copy_ends(links, images, monkeypatch, load, bound):
-    monkeypatch.setattr(pinned, "MAX_BYTES", bound or pinned.MAX_BYTES)
+    monkeypatch.setattr(device, "MAX_PINNED_BYTES", bound or device.MAX_PINNED_BYTES)
     copy = Pretend.copy
 
     def copy_pageable_at_once(link, sources):  # As CUDA does.

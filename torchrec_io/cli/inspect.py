@@ -14,8 +14,8 @@ from typing import Any
 from ..codec import memory
 from ..codec.interface import Kind
 from ..errors import FeatureError
-from ..features.bare import payloads
 from ..features.contents import Contents, Range, Shapes, describe_bad
+from ..features.decoder import payloads
 from ..features.explain import Name
 from ..features.fields import Field
 from ..features.infer import Census, MixedKindsError, read_all

@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 
 from ... import codec
 from ...codec.interface import Allocate
-from ...features.bare import BareDecoder, PayloadDecoder
 from ...features.blob import Blob
-from ...features.decoder import Decoder, SpecDecoder
+from ...features.decoder import BareDecoder, Decoder, PayloadDecoder, SpecDecoder
 from ...features.seeds import Seeds
 from ...features.spec import Features, Spec
 from ...features.stored import StoredDecoder

@@ -7,8 +7,7 @@ from typing import Any, Literal, Self
 
 from ..features import tfds
 from ..plan import sharding
-from ..plan.sharding import Balance
-from ..plan.stream import StreamOptions
+from ..plan.sharding import Balance, StreamOptions
 from ..records.index.find import Indexer, IndexOption
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.discovery.patterns import Files, Selection

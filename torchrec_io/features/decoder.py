@@ -7,16 +7,23 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .. import codec
+from ..codec.framing import FOOTER, HEADER
 from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
 from ..records.records import Records
+from ..records.spans import gathered
 from . import explain
 from .columns import Columns
 from .fields import Field, Schema, flatten, is_optional
+from .fixed import Fixed
 from .origin import Origin, places
 from .seeds import Seeds
-from .spec import Context, Features, first_filled
+from .spec import Context, Features, Spec, first_filled, no_sibling
 from .spelling import SpellingCheck
-from .values import Misfit, Values
+from .values import Misfit, Values, offsets_of
+
+PAYLOADS = Schema([Field((), "", Fixed(bytes))])
+"""The schema of `features=bytes`."""
 
 
 class Decoder(Protocol):
@@ -112,3 +119,40 @@ class SpecDecoder:
             except Misfit as misfit:
                 raise explain.misfit_error(records, field, misfit) from None
         return Columns(self.schema, decoded, records)
+
+
+class PayloadDecoder:
+    """Gives each record's payload as bytes."""
+
+    features, schema = bytes, PAYLOADS
+
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
+        records.load()
+        spans = np.stack([records.starts + HEADER, records.ends - FOOTER], axis=1)
+        return Columns(PAYLOADS, [codec.active().strings(records.data, spans, False)], records)
+
+
+class BareDecoder:
+    """Decodes each payload by one spec. Its one field has the path `()`."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.features, self.schema = spec, Schema(flatten(spec))
+
+    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
+        records.load()
+        read = places if isinstance(self.features, Origin) else payloads
+        context = Context(allocate, no_sibling, seeds)
+        try:
+            values = self.features._decode(read(records, allocate), context)
+        except Misfit as misfit:
+            raise explain.misfit_error(records, self.schema.fields[0], misfit) from None
+        return Columns(self.schema, [values], records)
+
+
+def payloads(records: Records, allocate: Allocate) -> Column:
+    """Return the payloads of loaded records, as a feature with one bytes value in each."""
+    starts, ends = records.starts + HEADER, records.ends - FOOTER
+    bounds = offsets_of(ends - starts)
+    data = gathered(records.data, starts, ends, allocate)
+    spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
+    return Column(spans, data, np.ones(len(records), np.int64), 1)

@@ -1,31 +1,39 @@
 """From samples to a batch, by their specs. Importing this teaches `default_collate` to do so."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from types import NoneType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
-from ...codec.interface import Allocate
+from ...codec.interface import Allocate, Array
+from ...errors import FeatureError
 from ...features import explain
+from ...features.blob import Blob
 from ...features.columns import Columns, Picks
 from ...features.fields import Path, Schema
+from ...features.lists import is_text
+from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec
-from ...features.values import Misfit, Values
+from ...features.tfds.specs import StepImages
+from ...features.values import Misfit, Values, stack
 from ..compat.torch import collate_with, collate_without
 from ..transfer import workers
-from ..transfer.tensors import FlatBatch, are_strings, with_tensors
-from .bare import BARE, without_spec
-from .merge import merge
-from .rows import WIDE, BareRows, Block, Row, Rows, Sample
+from ..transfer.tensors import FlatBatch, are_strings, plain_arrays, to_torch, with_tensors
+from .rows import BARE, WIDE, BareRows, Block, Row, Rows, Sample, without_spec
 from .samples import Samples, as_list
 
 _WITH_SPECS = (Row, Sample, *BARE)
 _RETURNED_NONE = (
     "A transform must return the sample. To leave samples out, use TFRecordStream(filter=), or a "
     "Subset of a dataset."
+)
+_NAME_A_SPEC = (
+    " Where no spec describes the values, as for plain dicts or what a transform has made, "
+    "Collate(features=...) gives one to batch them by, such as VarLen(dtype, pad=0)."
 )
 
 
@@ -44,7 +52,7 @@ def collate(samples: Samples, allocate: Allocate, given: Schema | None = None) -
         raise TypeError(f"A batch cannot be made of None. {_RETURNED_NONE}")
     if kinds == {Row} and _can_join(samples, given):
         return _from_rows(samples, allocate, given)
-    batch = merge(list(map(without_spec, samples)), (), _specs(samples, given), allocate)
+    batch = _merge(list(map(without_spec, samples)), (), _specs(samples, given), allocate)
     # Such a list must not be taken for samples, and batched again.
     is_ambiguous = type(batch) is list and isinstance(samples[0], tuple | list | torch.Tensor)
     return workers.Collated(batch) if is_ambiguous else batch
@@ -95,7 +103,7 @@ def _from_rows(rows: Sequence[Row], allocate: Allocate, given: Schema | None) ->
     parts = [Columns(untouched, [part.values[i] for i in kept], part.origin) for part in parts]
     batch = with_tensors(_from_columns(Columns.join(parts, picks, allocate), allocate))
     others = [{name: row[name] for name in touched} for row in rows]
-    batch |= merge(others, (), _specs(rows, given), allocate)
+    batch |= _merge(others, (), _specs(rows, given), allocate)
     return {name: batch[name] for name in names}
 
 
@@ -119,6 +127,71 @@ def _collate_none(samples: Sequence[Any]) -> Any:
     except TypeError as error:  # PyTorch's own, which others may rely on.
         error.add_note(f"If these samples are from torchrec_io: {_RETURNED_NONE}")
         raise
+
+
+def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: Allocate) -> Any:
+    """Batch what the samples have at `path` value by value, by that path's spec if there is one."""
+    first, spec = values[0], specs.get(path)
+    if isinstance(first, Mapping):
+        names = dict.fromkeys(name for value in values for name in value)
+        return {
+            name: _merge(_pick(values, (*path, name), specs), (*path, name), specs, allocate)
+            for name in names
+        }
+    if spec and not spec._stacks and (isinstance(first, list) or isinstance(spec, Blob)):
+        return values
+    if isinstance(spec, StepImages) and any(isinstance(value, list) for value in values):
+        return list(map(list, values))
+    # The default would transpose lists of strings, and so mix up the samples.
+    if isinstance(first, bytes | str) or (
+        isinstance(first, list) and all(not value or is_text(value) for value in values)
+    ):
+        return values
+    if (arrays := plain_arrays(values)) is None:
+        return default_collate(values)
+    try:
+        if spec and spec._stacks and first.ndim and not _is_one_item(arrays, spec):
+            return to_torch(spec._batch(arrays, allocate))
+        return to_torch(stack(arrays, None, allocate))
+    except Misfit as misfit:
+        if len({value.dtype for value in values}) > 1 and not spec:
+            return default_collate(values)  # It promotes.
+        advice = "" if spec and spec._stacks else _NAME_A_SPEC
+        subject = f': "{_name(path)}"' if path else ""
+        raise FeatureError(
+            f"Sample {misfit.row} of the batch{subject} {misfit.problem}{advice}"
+        ) from None
+
+
+def _is_one_item(arrays: list[Array], spec: Spec) -> bool:
+    """Whether a transform has picked one item of a sequence, which must not be joined up."""
+    if not isinstance(spec, VarLen | FeatureList):
+        return False
+    shape = spec._item._shape
+    return shape is not None and all(
+        array.ndim == len(shape) and all(map(lambda n, size: n in (None, size), shape, array.shape))
+        for array in arrays
+    )
+
+
+def _pick(samples: list[Any], path: Path, specs: dict[Path, Spec]) -> list[Any]:
+    """Return each sample's value for the last key of `path`."""
+    name = path[-1]
+    if isinstance(specs.get(path), VarLen | FeatureList):  # Missing is empty.
+        values = [sample.get(name, []) for sample in samples]
+        model: Any = next((v for v in values if torch.is_tensor(v) and v.ndim), [])
+        return [model[:0] if isinstance(value, list) and not value else value for value in values]
+    for i, sample in enumerate(samples):
+        if name not in sample:
+            raise FeatureError(
+                f'Sample {i} of the batch has no "{_name(path)}", but others do. '
+                "Give all samples the same keys."
+            )
+    return [sample[name] for sample in samples]
+
+
+def _name(path: Path) -> str:
+    return "/".join(map(str, path))
 
 
 collate_with(batch_for_main_process, *_WITH_SPECS)

@@ -1,5 +1,10 @@
-"""Samples that stay in their columns until someone looks at them."""
+"""Samples as the user's code gets them. They stay in their columns until someone looks at them.
 
+A stock DataLoader chooses how to batch by the type of the first sample, so each type here
+remembers the specs that it is batched by.
+"""
+
+import copy
 import sys
 from collections import UserList
 from collections.abc import Callable, Iterator, MutableMapping
@@ -10,22 +15,71 @@ from operator import is_
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...codec import memory
 from ...codec.interface import Allocate
-from ...features.bare import PAYLOADS
 from ...features.columns import Columns, Picks
+from ...features.decoder import PAYLOADS
 from ...features.fields import Schema, nest
+from ...features.lists import is_text
 from ...features.values import row_of
 from ..compat.torch import is_unedited, register_like
-from ..transfer.tensors import to_torch
+from ..transfer.tensors import plain_arrays, to_torch
 from ..transfer.workers import allocator
-from .bare import bare_with_spec, without_spec
 
 WIDE = 32
 """A sample with more keys than this stays lazy even in a transform or a filter."""
 
 _NO_SPECS = Schema([])
+
+
+class BareTensor(torch.Tensor):
+    """A tensor that remembers its spec. Whatever is computed from it is a plain tensor."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
+    schema: Schema
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(without_spec(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return without_spec, (without_spec(self),)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(without_spec(self), memo)
+
+
+class BareStrings(list[Any]):
+    """Lists of strings that remember their spec. `default_collate` would transpose plain ones."""
+
+    schema: Schema
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+BARE = (BareTensor, BareStrings)
+
+
+def bare_with_spec(value: Any, schema: Schema) -> Any:
+    if plain_arrays([value]):
+        value = value.as_subclass(BareTensor)
+    elif type(value) is list and (not value or is_text(value)):
+        value = BareStrings(value)
+    else:
+        return value
+    value.schema = schema
+    return value
+
+
+def without_spec(value: Any) -> Any:
+    if type(value) is BareTensor:
+        return value.as_subclass(torch.Tensor)
+    return list(value) if type(value) is BareStrings else value
+
+
+register_like(BareStrings, list)
 
 
 class Block:

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array
-from ...features.bare import PAYLOADS
 from ...features.columns import Columns, Picks
+from ...features.decoder import PAYLOADS
 from ...features.seeds import Seeds
 from .. import randomness
 from ..compat.torch import with_plain_containers

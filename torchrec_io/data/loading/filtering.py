@@ -19,8 +19,8 @@ from ...codec.interface import Allocate, Array
 from ...errors import TFRecordError
 from ...features.columns import Picks
 from ...features.seeds import Seeds, known_seeds, lazy_seeds, seeds_at
+from ...plan.sharding import StreamOptions
 from ...plan.shuffle_buffer import ShuffleBuffer
-from ...plan.stream import StreamOptions
 from ...records.records import Records, warn_of
 from ...storage.threads import Executor, Prefetch, raise_if_stopped
 from .. import bad_samples

@@ -12,10 +12,9 @@ from ...codec.framing import Check
 from ...codec.interface import Allocate, Array
 from ...features.seeds import Seeds, hashed, lazy_seeds, seeds_at
 from ...plan import order
-from ...plan.sharding import Share
+from ...plan.sharding import Share, StreamOptions, route
 from ...plan.shuffle_buffer import BLOCK_RECORDS, Route, ShuffleBuffer
 from ...plan.state import Pass
-from ...plan.stream import StreamOptions, route
 from ...records.cursor import Shards
 from ...records.index.find import Indexer
 from ...records.index.format import Index

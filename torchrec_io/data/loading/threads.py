@@ -1,6 +1,7 @@
 """A pool of threads that plan and run jobs, and give their results in order."""
 
 import _thread
+import atexit
 import os
 import sys
 import threading
@@ -13,12 +14,15 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ...storage.threads import Executor, stop_on
-from . import forks
 
 _T = TypeVar("_T")
 _END = object()
-_CLOSE_SECONDS = 1
+_CLOSE_SECONDS, _PAUSE_SECONDS = 1, 10
 _BUSY_SECONDS, _GIL_SECONDS = 1e-3, 5e-5
+
+_busy: dict[int, Any] = {}
+"""Each pool thread's lock, by the thread's id. It holds that while it runs a job."""
+_paused: dict[int, list[Any]] = {}  # The locks that were taken, by the thread that is forking.
 
 
 class ThreadPool(Executor):
@@ -76,7 +80,7 @@ class ThreadPool(Executor):
                 raise
             deadline = time.monotonic() + _CLOSE_SECONDS
             # The garbage collector may close a loop on any thread, one of these included.
-            if threading.get_ident() not in forks.busy and not sys.is_finalizing():
+            if threading.get_ident() not in _busy and not sys.is_finalizing():
                 while self._threads:
                     self._threads.pop().join(deadline - time.monotonic())
 
@@ -120,7 +124,7 @@ class ThreadPool(Executor):
             self._stop(error)
 
     def _work(self) -> None:
-        forks.busy[threading.get_ident()] = threading.RLock()
+        _busy[threading.get_ident()] = threading.RLock()
         stop_on(self.stopped)
         try:
             for step in self._setup:
@@ -132,12 +136,12 @@ class ThreadPool(Executor):
             self._stop(error)
         finally:
             self._tasks.put(None)  # For the next thread.
-            del forks.busy[threading.get_ident()]
+            del _busy[threading.get_ident()]
 
     def _take_turn(self, run: Callable[..., Any], jobs: Iterator[Any]) -> None:
         """Plan one job and run it. There is one turn, so no thread waits for another to plan."""
         reply = self._requests.get()
-        with forks.busy[threading.get_ident()]:
+        with _busy[threading.get_ident()]:
             try:
                 job = None if self.stopped.is_set else next(jobs, None)
                 if job:
@@ -149,7 +153,7 @@ class ThreadPool(Executor):
 
 
 def _while_busy(task: Callable[[], object]) -> None:
-    with forks.busy[threading.get_ident()]:
+    with _busy[threading.get_ident()]:
         task()
 
 
@@ -163,3 +167,34 @@ def keeping_interrupt() -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit):  # The second is what many programs' handlers raise.
         threading.Timer(0.02, _thread.interrupt_main).start()
+
+
+def _pause() -> None:
+    """Hold a fork, or Python's exit, until the pool threads are between jobs.
+
+    A job may hold any lock, such as that of torch's generator or of an import, and a child that was
+    forked meanwhile would wait for it for ever. A thread that is inside torch when Python exits
+    aborts the process.
+    """
+    held = _paused[threading.get_ident()] = []
+    if threading.get_ident() in _busy:  # A job that forks may be what the others wait for.
+        return
+    deadline = time.monotonic() + _PAUSE_SECONDS
+    locks = deque(_busy.copy().values())
+    while len(held) < len(locks) and (left := deadline - time.monotonic()) > 0:
+        if locks[len(held)].acquire(timeout=min(left, 0.05) if held else left):
+            held.append(locks[len(held)])
+        else:  # That thread may be waiting for one that is paused. Begin again with it.
+            locks.rotate(-len(held))
+            while held:
+                held.pop().release()
+
+
+def _resume() -> None:
+    for lock in _paused.pop(threading.get_ident(), []):
+        lock.release()
+
+
+atexit.register(_pause)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_busy.clear)
