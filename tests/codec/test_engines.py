@@ -151,7 +151,7 @@ def test_a_varint_of_eleven_bytes_is_malformed(engine, tmp_path, before, key):
 
 def test_ordinary_batches_never_fall_back_to_the_reference(native, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHREC_IO_ENGINE", "native")
-    monkeypatch.delattr(reference, "parse")
+    monkeypatch.delattr(reference.Engine, "parse")
     sizes = [0, 1, 5000, 2, 0, 40_000, 3]  # Each outgrows, or undershoots, the room for the last.
     records = [
         example(i=ints(*range(n)), b=strings(b"x" * n), lists={"f": [floats(1)] * (n % 7)})

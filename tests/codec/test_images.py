@@ -15,6 +15,7 @@ from tests.images import chunk, encoded, noise, pillow, png
 from tests.support import python
 from torchrec_io.codec import images
 from torchrec_io.codec.images.table import FILTERS, Style
+from torchrec_io.codec.interface import Misfit
 
 END = b"\xff\xd9"
 SIZES = [(1, 1), (2, 3), (7, 1), (17, 33), (48, 19), (75, 130)]
@@ -153,7 +154,7 @@ def test_a_cut_image_is_an_error_even_if_its_box_is_above_the_cut(kernels, kind,
     content = encoded(noise(40, 24, 3), **KINDS[kind])
     last = len(content) - (30 if kind == "PNG" else 1)
     for cut in [*range(0, last, last // 40), last]:
-        with pytest.raises(images.ImageError) as caught:
+        with pytest.raises(Misfit) as caught:
             decode([content, content[:cut]], (2, 2), [(0, 0, 2, 2, 0)] * 2)
         assert caught.value.row == 1
     assert capfd.readouterr().err == ""
@@ -170,7 +171,7 @@ def test_missing_data_before_an_end_marker_is_never_painted_gray(kernels, kind, 
     if restarts:
         broken.append(content[: scan + restarts[0]] + content[scan + restarts[1] :])
     for each in broken:
-        with pytest.raises(images.ImageError, match="cannot be decoded"):
+        with pytest.raises(Misfit, match="cannot be decoded"):
             decode([each])
     assert capfd.readouterr().err == ""
 
@@ -205,7 +206,7 @@ def test_endless_scans_are_refused(kernels):
     content = encoded(noise(16, 16), progressive=True)
     first = content.index(b"\xff\xda")
     scan = content[first : content.index(b"\xff\xc4", first)]
-    with pytest.raises(images.ImageError, match="more than 100 scans"):
+    with pytest.raises(Misfit, match="more than 100 scans"):
         decode([content[:first] + scan * 100 + content[first:]])
 
 
@@ -222,7 +223,7 @@ def test_the_pixel_limit_is_checked_before_memory_is_taken(kernels):
     content[at : at + 4] = (60_000).to_bytes(2) * 2
     style = Style(3, False, False, None, "bilinear", False, False)
     data, spans = np.frombuffer(content, np.uint8), np.array([[0, len(content)]])
-    with pytest.raises(images.ImageError, match="MAX_IMAGE_PIXELS"):
+    with pytest.raises(Misfit, match="MAX_IMAGE_PIXELS"):
         images.decode(data, spans, style, None, lambda *_: pytest.fail("It allocated."))
 
 

@@ -23,11 +23,12 @@ from crc32c import crc32c
 
 import torchrec_io as tio
 from torchrec_io.codec.framing import Check, FileTable
+from torchrec_io.codec.interface import Misfit
 from torchrec_io.codec.native import NativeEngine
 from torchrec_io.codec.reference import Engine
 from torchrec_io.features import wire
 from torchrec_io.features.decoder import SpecDecoder
-from torchrec_io.features.values import Misfit, rows_of
+from torchrec_io.features.values import rows_of
 from torchrec_io.records.index import find as index
 from torchrec_io.records.reader import Reader
 from torchrec_io.records.records import NUMBER, SIZE, START, Records

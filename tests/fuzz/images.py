@@ -11,8 +11,8 @@ import PIL.ImageFile
 
 import torchrec_io as tio
 from torchrec_io.codec.images import _native
+from torchrec_io.codec.interface import Misfit
 from torchrec_io.features.spec import Context
-from torchrec_io.features.values import Misfit
 
 PIL.Image.MAX_IMAGE_PIXELS = 1 << 18  # A damaged header must not make a case slow.
 PIL.ImageFile.MAXBLOCK = 1 << 20  # Noise can overflow the encoder's usual buffer.

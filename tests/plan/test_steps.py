@@ -19,9 +19,7 @@ def test_samples_are_numbered_in_order_with_or_without_a_mask(data, episodes):
         assert list(zip(*numbering.locate(np.arange(len(numbering))), strict=True)) == expected
 
 
-def test_a_step_that_a_window_repeats_is_listed_once():
-    found = window(np.array([0, 2]), np.array([5, 3]), np.array([-1, 0, 1]))
-    assert (found.owners.tolist(), found.steps.tolist()) == ([0, 1, 0, 1], [0, 2, 1, 1])
-    assert found.slots.tolist() == [0, 0, 2, 3, 1, 1]
-    assert found.inside.tolist() == [[False, True, True], [True, True, False]]
-    assert window(np.array([1, 1]), np.array([5, 3]), np.array([1, -1])).slots is None
+def test_the_nearest_step_stands_in_outside_the_episode():
+    steps, inside = window(np.array([0, 2]), np.array([5, 3]), np.array([-1, 0, 1]))
+    assert steps.tolist() == [[0, 0, 1], [1, 2, 2]]
+    assert inside.tolist() == [[False, True, True], [True, True, False]]

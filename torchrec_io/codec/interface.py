@@ -104,6 +104,30 @@ class Undecodable(ValueError):
     """A stored value, such as an image, is damaged. The message completes 'feature "name" ...'."""
 
 
+class Misfit(ValueError):
+    """A row does not fit its spec. `problem` completes the sentence 'feature "name" ...'.
+
+    `undecodable` says that the fault is in this one value and not in the spec, so that `on_error`
+    may pass over it.
+    """
+
+    def __init__(
+        self, row: int, problem: str, *, missing: bool = False, undecodable: bool = False
+    ) -> None:
+        super().__init__(problem)
+        self.row, self.problem = row, problem
+        self.missing, self.undecodable = missing, undecodable
+
+    @staticmethod
+    def of(row: int, error: ValueError) -> "Misfit":
+        return Misfit(row, str(error), undecodable=isinstance(error, Undecodable))
+
+    def in_sequence(self, row: int, item: str) -> "Misfit":
+        """Return the misfit of a sequence in `row`, of which this is one `item`, as "step 3"."""
+        advice = " Pass default= if that is allowed." if self.missing else ""
+        return Misfit(row, f"at {item} {self.problem}{advice}", undecodable=self.undecodable)
+
+
 class ParseError(Exception):
     """A record is malformed (`key` is None), or holds the kind `found` under `key`."""
 

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from ..codec.interface import Allocate, Array
 from ..features import tfds
-from ..features.fields import Schema
 from ..features.seeds import Seeds
+from ..features.spec import derived
 from ..records.index.find import Indexer, IndexOption
 from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
@@ -47,6 +47,8 @@ class TFRecordDataset(Indexed):
         >>> next(iter(DataLoader(dataset, batch_size=4)))
         {'label': tensor([0, 1, 2, 3])}
     """
+
+    _schema = derived(lambda self: self._maker.decoder.schema)
 
     def __init__(
         self,
@@ -116,10 +118,6 @@ class TFRecordDataset(Indexed):
 
     def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
         return self._maker.samples(self._reader.locate(indices), seeds, allocate, self.transform)
-
-    @property
-    def _schema(self) -> Schema:
-        return self._maker.decoder.schema
 
     def _identity(self) -> object:
         reader = self._reader

@@ -27,6 +27,8 @@ class Indexed(Dataset[Any], ABC):
     """A dataset in which `dataset[i]` is a sample, and `dataset[[i, j]]` or `[i:j]` a batch."""
 
     transform: Transform | None
+    _schema: Schema
+    """The specs that a sample is batched by."""
     _replaces = False
 
     @abstractmethod
@@ -39,11 +41,6 @@ class Indexed(Dataset[Any], ABC):
     @abstractmethod
     def _identity(self) -> object:
         """Return what tells this data from other data, wherever it is copied."""
-
-    @property
-    @abstractmethod
-    def _schema(self) -> Schema:
-        """The specs that a sample is batched by."""
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

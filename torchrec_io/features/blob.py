@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..codec.interface import Allocate, Array, Column, Kind, Undecodable
+from ..codec.interface import Allocate, Array, Column, Kind, Misfit
 from . import dtypes
 from .seeds import zero_seeds
 from .spec import Context, Spec, checked_pad, derived, frozen, no_sibling
-from .values import Misfit, Values, collect, rows_of, stack
+from .values import Values, collect, rows_of, stack
 
 MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
 
@@ -127,10 +127,6 @@ class Blob(Spec):
         if self._stacks:
             return self._laid_out(stack(values, self.pad, self._allocator(allocate)), allocate)
         return self._laid_out(rows_of(values), allocate)
-
-
-def misfit(row: int, error: ValueError) -> Misfit:
-    return Misfit(row, str(error), undecodable=isinstance(error, Undecodable))
 
 
 def as_arrays(data: Array, dtype: str, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import codec
 from ..codec.framing import FOOTER, HEADER
-from ..codec.interface import Allocate, Column, Key, Kind, Parsed, ParseError, Query
+from ..codec.interface import Allocate, Column, Key, Kind, Misfit, Parsed, ParseError, Query
 from ..records.records import Records
 from ..records.spans import gathered
 from . import explain
@@ -20,7 +20,7 @@ from .origin import Origin, places
 from .seeds import Seeds
 from .spec import Context, Features, Spec, first_filled, no_sibling
 from .spelling import SpellingCheck
-from .values import Misfit, Values, offsets_of
+from .values import Values, offsets_of
 
 PAYLOADS = Schema([Field((), "", Fixed(bytes))])
 """The schema of `features=bytes`."""

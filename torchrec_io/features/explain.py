@@ -1,16 +1,17 @@
 """The error messages about a record's features."""
 
 import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from ..codec import messages
 from ..codec.images.formats import format_of
-from ..codec.interface import Kind, ParseError
+from ..codec.interface import Kind, Misfit, ParseError
 from ..errors import FeatureError, UndecodableError, printable
 from ..records.records import Records
 from .fields import Field
 from .lists import STORED_DTYPES
-from .values import Misfit
 
 Name: TypeAlias = tuple[str, bool] | None
 """A feature's key and whether it is a feature list; or None, for a record that is a bare value."""
@@ -97,6 +98,15 @@ def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError
     if misfit.undecodable:
         return UndecodableError(message, int(misfit.row))
     return FeatureError(message)
+
+
+@contextmanager
+def naming(records: Records, field: Field) -> Iterator[None]:
+    """Raise a `Misfit` from within the block as its `misfit_error`."""
+    try:
+        yield
+    except Misfit as misfit:
+        raise misfit_error(records, field, misfit) from None
 
 
 def named(name: str, is_list: bool) -> str:

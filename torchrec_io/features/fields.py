@@ -1,6 +1,6 @@
 """A nested dict of specs, as a flat list."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from .blob import Blob
@@ -126,3 +126,12 @@ def nest(items: Iterable[tuple[Path, Any]]) -> Any:
             branch = branch.setdefault(name, {})
         branch[path[-1]] = value
     return tree
+
+
+def unnest(tree: Mapping[str, Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield the path and the value of each leaf of nested dicts."""
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from unnest(value, (*prefix, name))
+        else:
+            yield (*prefix, name), value

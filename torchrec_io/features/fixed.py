@@ -4,10 +4,10 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ..codec.interface import Array, Column
+from ..codec.interface import Array, Column, Misfit
 from . import dtypes, lists
 from .spec import Context, Spec, Stored, as_shape, derived, frozen, is_positive
-from .values import Misfit, Values, nested
+from .values import Values, nested
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,7 +12,7 @@ from ..codec.images.formats import opened
 from ..codec.images.table import FILTERS, Style
 from ..codec.interface import Allocate, Array
 from . import dtypes
-from .blob import Blob, misfit
+from .blob import Blob
 from .crop import Crop
 from .spec import Context, as_shape, derived, is_positive
 from .values import Flat, Values
@@ -125,10 +125,7 @@ class Image(Blob):
         )
         # Images that will be padded are copied again, so they need not be in the batch's memory.
         allocate: Allocate = context.allocate if self.pad is None or self.size else memory.empty
-        try:
-            return images.decode(data, spans, style, boxes if self.crop else None, allocate)
-        except images.ImageError as error:
-            raise misfit(error.row, error.cause) from None
+        return images.decode(data, spans, style, boxes if self.crop else None, allocate)
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         if isinstance(value, bytes | bytearray | memoryview):

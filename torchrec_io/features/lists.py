@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from .. import codec
-from ..codec.interface import Array, Column, Kind
+from ..codec.interface import Array, Column, Kind, Misfit
 from . import dtypes
 from .spec import Stored
-from .values import Misfit, owner
+from .values import owner
 
 STORED_DTYPES = {Kind.BYTES: "bytes", Kind.FLOAT: "float32", Kind.INT64: "int64"}
 

@@ -4,11 +4,11 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from ..codec.interface import Array, Column, common_count
+from ..codec.interface import Array, Column, Misfit, common_count
 from . import dtypes
 from .blob import MAX_RANK, Blob, as_arrays
 from .spec import Context, as_shape, derived
-from .values import Misfit, Values, offsets_of
+from .values import Values, offsets_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)

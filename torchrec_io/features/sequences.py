@@ -6,23 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..codec.interface import Allocate, Array, Column, common_count
+from ..codec.interface import Allocate, Array, Column, Misfit, common_count
 from . import dtypes, lists
 from .blob import Blob
 from .fixed import Fixed
 from .spec import Context, Spec, Stored, as_shape, checked_pad, derived, is_positive
-from .values import (
-    Flat,
-    Misfit,
-    Values,
-    concatenate,
-    nested,
-    offsets_of,
-    owner,
-    rows_of,
-    split,
-    stack,
-)
+from .values import Flat, Values, concatenate, nested, offsets_of, owner, rows_of, split, stack
 
 
 class Container(Spec):

@@ -1,14 +1,14 @@
 """Decodes chosen steps of chosen episodes, by the episodes' own specs."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..codec import memory
-from ..codec.interface import Allocate, Array, Column, Key, Kind, ParseError, common_count
+from ..codec.interface import Allocate, Array, Column, Key, Kind, Misfit, ParseError, common_count
 from ..errors import FeatureError, printable
 from ..records.index.steps.read import Request, StepReader
 from ..records.reader import Reader
@@ -23,7 +23,7 @@ from .raw import Raw
 from .seeds import Seeds
 from .sequences import count_items
 from .spec import Context, Spec, first_filled
-from .values import Misfit, Values, row_of
+from .values import Values, row_of
 
 _EPISODES_AT_ONCE = 4096
 
@@ -62,25 +62,30 @@ class Runs(NamedTuple):
     firsts: Array
     counts: Array
 
+    @staticmethod
+    def single(rows: Array, steps: Array) -> "Runs":
+        return Runs(rows, steps, np.ones_like(steps))
+
     def steps(self) -> tuple[Array, Array]:
         """Return the row and the number of each step."""
         runs, within = ramp(self.counts)
         return self.rows[runs], self.firsts[runs] + within
 
 
+Wanted: TypeAlias = Mapping[str, Runs | None]
+"""For each feature to read, some runs of its steps or, with None, all its values."""
+
+
 class Episodes:
     """A selection of a reader's records, as episodes. `lengths` has their counts of steps."""
 
     def __init__(
-        self,
-        reader: Reader,
-        numbers: Array | None,
-        features: Mapping[str, Feature],
-        allow_damage: bool,
+        self, reader: Reader, numbers: Array | None, features: Mapping[str, Feature], skips: bool
     ) -> None:
         self.features = features
+        self.images = {name for name, each in features.items() if each.field.spec._is_image}
         self._reader, self._numbers = reader, numbers
-        self._steps = StepReader(reader, allow_damage)
+        self._steps = StepReader(reader, allow_damage=skips)
         self._per_step = [feature for feature in features.values() if feature.is_per_step]
         keys = dict.fromkeys(key for feature in features.values() for key in feature.stored_keys)
         self._columns = {key: column for column, key in enumerate(keys)}
@@ -111,10 +116,8 @@ class Episodes:
         counts = np.empty((len(per_step), len(records)), np.int64)
         for feature, own in zip(per_step, counts, strict=True):
             stored = entries["count"][:, [self._columns[key] for key in feature.counted_by]].max(1)
-            try:
+            with explain.naming(records, feature.field):
                 own[:] = count_items(feature.field.spec, stored, feature.width)
-            except Misfit as misfit:
-                raise explain.misfit_error(records, feature.field, misfit) from None
         lengths: Array = counts.max(axis=0)
         may_lack = np.array([[feature.has_default] for feature in per_step])
         if (wrong := (counts != lengths) & ~(may_lack & (counts == 0))).any():
@@ -135,16 +138,11 @@ class Episodes:
             warnings.warn(f"No episode has any steps. {lacking}", stacklevel=1)
 
     def decode(
-        self,
-        records: Records,
-        wanted: Mapping[str, Runs | None],
-        seeds: Seeds,
-        allocator: Callable[[str], Allocate] = lambda name: memory.empty,
+        self, records: Records, wanted: Wanted, seeds: Seeds, allocate: Allocate
     ) -> tuple[dict[str, Values], dict[str, Array]]:
-        """Read and decode the wanted features: these runs of steps or, for None, all values.
+        """Read and decode a value for each wanted step, or else for each episode.
 
-        Returns a value for each of those steps, or else each episode. For steps with a default, it
-        also returns whether each has a value of its own.
+        For steps with a default, it also returns whether each has a value of its own.
         """
         if not wanted:
             return {}, {}
@@ -166,19 +164,19 @@ class Episodes:
             for key in feature.sibling_keys:
                 requests[key] = request(key, memory.empty, None, 1)
             if not feature.is_origin:
-                allocate = _for_stored(feature.field.spec, allocator(name))
+                own = _for_stored(feature.field.spec, allocate)
                 runs = runs if feature.item else None
-                requests[name] = request(feature.key, allocate, runs, feature.width)
+                requests[name] = request(feature.key, own, runs, feature.width)
         columns = dict(zip(requests, self._steps.read(records, [*requests.values()]), strict=True))
 
         def sibling(name: str) -> Column:
             return first_filled([columns[key] for key in feature.siblings[name]])
 
-        found, is_stored = {}, {}
+        found, is_stored, context = {}, {}, Context(allocate, sibling, seeds)
         for name, runs in wanted.items():
-            feature, context = self.features[name], Context(allocator(name), sibling, seeds)
-            column = columns.get(name) or origin.places(records, context.allocate)
-            try:
+            feature = self.features[name]
+            column = columns.get(name) or origin.places(records, allocate)
+            with explain.naming(records, feature.field):
                 if runs is not None and feature.item:
                     column = _by_step(feature, column, requests[name], runs)
                     found[name] = _decode_steps(feature.item, column, runs, context)
@@ -186,8 +184,6 @@ class Episodes:
                         is_stored[name] = _has_value(feature.item, column)
                 else:
                     found[name] = _decode_whole(feature.field.spec, column, runs, context)
-            except Misfit as misfit:
-                raise explain.misfit_error(records, feature.field, misfit) from None
         return found, is_stored
 
 

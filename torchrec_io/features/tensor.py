@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ..codec.interface import Array, Undecodable, common_count
+from ..codec.interface import Array, Misfit, Undecodable, common_count
 from ..codec.messages import TensorProto
 from ..records.spans import gathered
 from . import dtypes, lists, wire
-from .blob import MAX_RANK, Blob, as_arrays, from_buffer, misfit
+from .blob import MAX_RANK, Blob, as_arrays, from_buffer
 from .spec import Context, as_shape, derived
 from .values import Values, collect, nested
 
@@ -104,7 +104,7 @@ class SerializedTensor(Blob):
             try:
                 yield self._decode_one(data[start:end], sharers)
             except ValueError as error:
-                raise misfit(row, error) from None
+                raise Misfit.of(row, error) from None
 
     def _accepts(self, dtype: str, shape: tuple[int, ...]) -> bool:
         try:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import codec
-from ..codec.interface import Allocate, Array, common_count
+from ..codec.interface import Allocate, Array, Misfit, common_count
 from . import dtypes
 
 
@@ -29,26 +29,6 @@ class Flat:
 
 Values: TypeAlias = Array | Flat | list[Any]
 """Which of the three it is depends on the data. A spec's `_batch` gives the one it promises."""
-
-
-class Misfit(ValueError):
-    """A row does not fit its spec. `problem` completes the sentence 'feature "name" ...'.
-
-    `undecodable` says that the fault is in this one value and not in the spec, so that `on_error`
-    may pass over it.
-    """
-
-    def __init__(
-        self, row: int, problem: str, *, missing: bool = False, undecodable: bool = False
-    ) -> None:
-        super().__init__(problem)
-        self.row, self.problem = row, problem
-        self.missing, self.undecodable = missing, undecodable
-
-    def in_sequence(self, row: int, item: str) -> "Misfit":
-        """Return the misfit of a sequence in `row`, of which this is one `item`, as "step 3"."""
-        advice = " Pass default= if that is allowed." if self.missing else ""
-        return Misfit(row, f"at {item} {self.problem}{advice}", undecodable=self.undecodable)
 
 
 def row_of(values: Values, row: int) -> Any:

@@ -15,7 +15,7 @@ from ..records.writer import ShardWriter
 from ..storage.files import StrPath
 from . import dtypes, lists, wire
 from .blob import Blob
-from .fields import Field, flatten, is_optional
+from .fields import Field, flatten, is_optional, unnest
 from .fixed import Fixed
 from .origin import Origin
 from .sequences import VarLen
@@ -165,8 +165,8 @@ class Encoder:
     def _encode_declined(self, sample: Mapping[str, Any]) -> bytes:
         """Encode what the engine declined: again once it is flat, or else feature by feature."""
         leaves: dict[str, Any] = {}
-        for name, value in _leaves(sample):
-            if leaves.setdefault(name, value) is not value:
+        for path, value in unnest(sample):
+            if leaves.setdefault(name := "/".join(path), value) is not value:
                 raise EncodeError(f'feature "{name}"', "the sample has it both nested and flat")
         for name in self._origins:
             leaves.pop(name, None)
@@ -228,14 +228,6 @@ def _rule(spec: Spec) -> Rule:
         return Rule()
     size, is_fixed = math.prod(spec.shape), isinstance(spec, Fixed)
     return Rule(spec._kind, low, high, size, is_fixed, is_text=spec.dtype == "str")
-
-
-def _leaves(sample: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in sample.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}/")
-        else:
-            yield prefix + name, value
 
 
 def _by_type(value: Any) -> Stored | None:

@@ -1,53 +1,20 @@
 """Which steps are samples, and which steps their windows hold. Pure functions of arrays."""
 
 import hashlib
-from typing import NamedTuple
 
 import numpy as np
 
 from ..codec.interface import Array
 
 
-class Window(NamedTuple):
-    """The steps that one feature needs for B samples, with W offsets each."""
+def window(steps: Array, lengths: Array, offsets: Array) -> tuple[Array, Array]:
+    """Return the `[B, W]` steps at `offsets`, and which lie inside their episodes.
 
-    owners: Array
-    """`[N]`: the sample that each step is for."""
-    steps: Array
-    """`[N]`: each step's number in its episode."""
-    slots: Array | None
-    """`[B * W]`: which of the N steps fills each place. None if no step repeats."""
-    inside: Array
-    """`[B, W]`: whether the offset stays in the episode. If not, the nearest step stands in."""
-
-    def valid(self, is_stored: Array | None) -> Array:
-        """Return the `[B, W]` mask, given which of the `[N]` steps have a value, if not all do."""
-        if is_stored is None:
-            return self.inside
-        places = is_stored if self.slots is None else is_stored[self.slots]
-        return self.inside & places.reshape(self.inside.shape)  # type: ignore[no-any-return]
-
-
-def window(steps: Array, lengths: Array, offsets: Array) -> Window:
-    """Return the steps at `offsets`, `[W]` or `[B, W]`, listing each once for each sample."""
-    wanted = steps[:, None] + offsets  # [B, W]
+    `offsets` is `[W]` or `[B, W]`. Outside an episode, the nearest step stands in.
+    """
+    wanted = steps[:, None] + offsets
     nearest = np.minimum(np.maximum(wanted, 0), lengths[:, None] - 1)
-    inside = nearest == wanted
-    owners = np.arange(len(steps)).repeat(wanted.shape[1])
-    flat, in_order = nearest.reshape(-1), np.sort(nearest, axis=1)
-    if not (in_order[:, 1:] == in_order[:, :-1]).any():
-        return Window(owners, flat, None, inside)
-    _, first_places, which = np.unique(
-        owners * lengths.max() + flat, return_index=True, return_inverse=True
-    )
-    # A step is listed at its first place, so that few have to be moved once they are decoded.
-    # Those whose place is past the end of the list take the places that repeats leave free.
-    positions = first_places.copy()
-    positions[first_places >= len(first_places)] = np.setdiff1d(
-        np.arange(len(first_places)), first_places
-    )
-    listed = first_places[positions.argsort()]
-    return Window(owners[listed], flat[listed], positions[which], inside)
+    return nearest, nearest == wanted
 
 
 class Numbering:

@@ -21,7 +21,7 @@ from tests.data.steps.episodes import (
     unbatched,
 )
 from tests.support import FIXTURES, example, floats, ints, plain, strings, write
-from torchrec_io.features.image import Image
+from torchrec_io.codec import images
 
 NAMES = [f"steps/{name}" for name in FEATURES["steps"]]
 LENGTHS = st.lists(st.sampled_from([0, 1, 1, 2, 3, 7]), min_size=1, max_size=4)
@@ -196,13 +196,15 @@ def test_a_missing_camera_gives_its_default_and_is_not_valid(tmp_path):
 
 def test_a_repeated_frame_is_decoded_once(tmp_path, monkeypatch):
     steps = tio.Steps(dataset(tmp_path, [5]), {"steps/image": [-3, -2, -1, 0, 0]})
-    decoded, decode = [], Image._decode_blobs
-    monkeypatch.setattr(
-        Image, "_decode_blobs", lambda *a: decoded.append(decode(*a)) or decoded[-1]
-    )
+    decoded, decode, whole = [], images.reference.decode, []
+    monkeypatch.setattr(images.reference, "decode", lambda *a: decoded.append(a) or decode(*a))
+    batch = images.decode
+    monkeypatch.setattr(images, "decode", lambda *a: whole.append(batch(*a)) or whole[-1])
     frames = steps[[0, 1, 4]]["steps"]["image"]
-    assert frames.shape == (3, 5, 3, 10, 10) and list(map(len, decoded)) == [1 + 2 + 4]
-    assert np.shares_memory(frames.numpy(), decoded[0])  # And straight into the batch.
+    shown = [[0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [1, 2, 3, 4, 4]]
+    assert frames.tolist() == [[pixels(0, step).tolist() for step in row] for row in shown]
+    assert len(decoded) == 5
+    assert np.shares_memory(frames.numpy(), whole[0])  # And straight into the batch.
 
 
 @pytest.mark.parametrize("indices", [[1, 2, 3], [0, 1, 2]], ids=["in place", "repeated"])

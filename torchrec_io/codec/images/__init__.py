@@ -16,7 +16,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageFile
 
-from ..interface import Allocate, Array
+from ..interface import Allocate, Array, Misfit
 from . import reference
 from .formats import INCOMPLETE, damaged, format_of, opened
 from .table import DAMAGED, DONE, FILTERS, FOR_LIBJPEG, FOR_PILLOW, JOB, Style
@@ -31,26 +31,13 @@ else:
 _fallbacks = itertools.count()  # Of two threads, only one gets 0.
 _MAX_NATIVE_SIDE = 65535
 
-
-class ImageError(Exception):
-    """One image of a batch cannot be read as asked."""
-
-    def __init__(self, row: int, cause: ValueError) -> None:
-        super().__init__(cause)
-        self.row, self.cause = row, cause
+Pixels = Array | list[Array]
+Boxes = Callable[[Array, Array], Array] | None
+"""Given the images' widths and heights, returns their boxes. None keeps the whole images."""
 
 
-def decode(
-    data: Array,
-    spans: Array,
-    style: Style,
-    crop: Callable[[Array, Array], Array] | None,
-    allocate: Allocate,
-) -> Array | list[Array]:
-    """Return `[images, C, H, W]`, or a list if they differ in shape.
-
-    `crop` is given the images' widths and heights, and returns their boxes.
-    """
+def decode(data: Array, spans: Array, style: Style, crop: Boxes, allocate: Allocate) -> Pixels:
+    """Return `[images, C, H, W]`, or a list if they differ in shape; or raise `Misfit`."""
     choice = os.environ.get("TORCHREC_IO_ENGINE")
     is_native = not _MISSING and choice != "python"
     jobs = np.zeros(len(spans), JOB)
@@ -69,25 +56,32 @@ def decode(
         )
     _place_boxes(jobs, style, crop, is_jpeg)
 
-    if style.size and style.channels:
-        is_alike = True
-        size = int(jobs["channels"][0] * jobs["out_height"][0] * jobs["out_width"][0])
-        total = size * len(jobs)
-        jobs["offset"] = np.arange(0, total, size)
-    else:
-        shapes = np.array([jobs["channels"], jobs["out_height"], jobs["out_width"]])
-        sizes, is_alike = shapes.prod(0), bool((shapes == shapes[:, :1]).all())
-        total, jobs["offset"] = int(sizes.sum()), sizes.cumsum() - sizes
-    out = allocate((total,), np.dtype(np.uint16 if style.is_deep else np.uint8))
+    shapes = np.array([jobs["channels"], jobs["out_height"], jobs["out_width"]])
+    sizes = shapes.prod(0)
+    jobs["offset"] = sizes.cumsum() - sizes
+    repeats = _repeats(jobs)
+    jobs["state"][list(repeats)] = DONE
+    out = allocate((int(sizes.sum()),), np.dtype(np.uint16 if style.is_deep else np.uint8))
     if is_native:
         _native.decode(data, jobs, out, FILTERS.index(style.resample), style.channels_last)
     for row in (jobs["state"] != DONE).nonzero()[0].tolist():
         with _errors_of(row):
             _with_pillow(data, jobs[row], style, out, is_native)
+    for row, first in repeats.items():
+        style.target(out, jobs[row])[...] = style.target(out, jobs[first])
 
-    if is_alike:
+    if (shapes == shapes[:, :1]).all():
         return style.shaped(out, jobs[0], len(jobs))
     return [style.target(out, job) for job in jobs]
+
+
+def _repeats(jobs: Array) -> dict[int, int]:
+    """Map each job that has the bytes and the box of an earlier one, as in a window, to that."""
+    if (np.diff(jobs["start"]) > 0).all():
+        return {}
+    keys = jobs[["start", "end", "left", "top", "box_width", "box_height", "flip"]].tolist()
+    firsts = {key: row for row, key in reversed(list(enumerate(keys)))}
+    return {row: firsts[key] for row, key in enumerate(keys) if firsts[key] != row}
 
 
 @contextmanager
@@ -95,7 +89,7 @@ def _errors_of(row: int) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ImageError(row, error) from None
+        raise Misfit.of(row, error) from None
 
 
 def _read_jpeg_headers(data: Array, jobs: Array, style: Style) -> None:
@@ -120,9 +114,7 @@ def _read_other_headers(data: Array, jobs: Array) -> Array:
     return is_jpeg
 
 
-def _place_boxes(
-    jobs: Array, style: Style, crop: Callable[[Array, Array], Array] | None, is_jpeg: Array
-) -> None:
+def _place_boxes(jobs: Array, style: Style, crop: Boxes, is_jpeg: Array) -> None:
     widths, heights = jobs["width"], jobs["height"]
     box = crop(widths, heights) if crop else (0, 0, widths, heights, 0)
     jobs["left"], jobs["top"], jobs["box_width"], jobs["box_height"], jobs["flip"] = box

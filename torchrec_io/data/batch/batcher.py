@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ...codec.interface import Allocate, Array
+from ...codec.interface import Allocate, Array, Misfit
 from ...errors import FeatureError
 from ...features import explain
 from ...features.blob import Blob
@@ -19,7 +19,7 @@ from ...features.lists import is_text
 from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec
 from ...features.tfds.specs import StepImages
-from ...features.values import Misfit, Values, stack
+from ...features.values import Values, stack
 from ..compat.torch import collate_with, collate_without
 from ..transfer import workers
 from ..transfer.tensors import FlatBatch, are_strings, plain_arrays, to_torch, with_tensors

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from ...codec.interface import Allocate, Array
+from ...codec.interface import Allocate, Array, Misfit
 from ...errors import printable
 from ...features import explain
 from ...features.columns import Columns
 from ...features.fields import Field, Schema, flatten
 from ...features.seeds import Seeds, zero_seeds
-from ...features.steps import STACKED, Episodes, Feature, Runs
-from ...features.values import Misfit, Values, offsets_of, row_of, rows_of
+from ...features.steps import STACKED, Episodes, Feature, Runs, Wanted
+from ...features.values import Values, offsets_of, row_of, rows_of
 from ...plan import steps as plan
 from ...records.records import Records
 from ..batch.samples import Samples, Transform, decoded
@@ -23,7 +23,7 @@ from ..indexed import Indexed, in_range
 from ..transfer.tensors import to_torch
 from ..wrappers import identity
 from .prepared import Episode, Prepared, SampleFeature, WholeEpisodes
-from .windows import EmptyGroup, Offsets, StepWindows, WindowBuffer, unknown_name_error, window_spec
+from .windows import EmptyGroup, Offsets, StepWindows, arrange, unknown_name_error, window_spec
 
 _STEPS_AT_ONCE = 1 << 15
 
@@ -75,9 +75,7 @@ class Steps(Indexed):
         self._windows = StepWindows(windows, edge)
         dataset, numbers = _records_of(episodes)
         features = _features_of(dataset, group, self._windows.names)
-        self._leaves = {
-            n: SampleFeature(f.field.path, f.is_per_step, f.spec) for n, f in features.items()
-        }
+        self._leaves = {name: SampleFeature.of(feature) for name, feature in features.items()}
         if prepare is None:  # Said before the index is built, which may take long.
             self._check_names()
         self._replaces = dataset._replaces
@@ -87,7 +85,7 @@ class Steps(Indexed):
         whole, lengths = WholeEpisodes(self._episodes), self._episodes.lengths
         self._prepared: Prepared | None = None
         read = partial(whole.read, np.flatnonzero(lengths), self._replaces)
-        if prepare is not None and (found := next(filter(None, read()), None)):
+        if prepare is not None and (found := next(read(), None)):
             first = next(iter(found.items()))
             self._prepared = Prepared(whole, prepare, partial(_in_group, group), first)
             self._leaves = _with_images(self._prepared.leaves, features)
@@ -96,7 +94,7 @@ class Steps(Indexed):
             self._windows.learn_sizes(int(lengths.max()))
         seen = (self._prepared.run(some)[0] if self._prepared else some for some in read())
         self._numbering = _numbering(whole, self._windows, keep, seen)
-        self._described = Schema(self._describe())
+        self._schema = Schema(self._describe())
 
     def _check_names(self) -> None:
         if any(leaf.path[0] == "window" for leaf in self._leaves.values()):
@@ -144,13 +142,11 @@ class Steps(Indexed):
             >>> steps.column("steps/action").mean(0).shape
             torch.Size([2])
         """
-        features = self._episodes.features
-        small = [
-            n for n in self._leaves if n not in features or not features[n].field.spec._is_image
-        ]
-        if name in self._leaves and name not in small:
+        images = self._episodes.images
+        if name in images:
             raise ValueError(f'"{name}" holds images. A column is for small features.')
-        if name not in small:
+        if name not in self._leaves:
+            small = [other for other in self._leaves if other not in images]
             raise unknown_name_error("There is no column", name, small)
         parts = [
             self._column(name, np.arange(start, min(start + _STEPS_AT_ONCE, len(self))))
@@ -166,16 +162,15 @@ class Steps(Indexed):
             return to_torch(spec._batch([row for part in parts for row in rows_of(part)], np.empty))
         except Misfit as misfit:
             records = self._episodes.records(self._numbering.locate(np.array([misfit.row]))[0])
-            raise explain.misfit_error(
-                records, Field((name,), name, spec), Misfit(0, misfit.problem)
-            ) from None
+            misfit.row = 0
+            raise explain.misfit_error(records, Field((name,), name, spec), misfit) from None
 
     def _column(self, name: str, indices: Array) -> Values:
         episodes, steps = self._numbering.locate(indices)
         episodes, rows = np.unique(episodes, return_inverse=True)
-        runs = Runs(rows, steps, np.ones_like(steps)) if self._leaves[name].is_per_step else None
+        runs = Runs.single(rows, steps) if self._leaves[name].is_per_step else None
         records, seeds = self._episodes.records(episodes), zero_seeds(len(episodes))
-        values = self._read(episodes, records, {name: runs}, seeds, lambda name: np.empty)[0][name]
+        values = self._read(episodes, records, {name: runs}, seeds, np.empty)[0][name]
         if runs is not None:
             return values
         return values[rows] if isinstance(values, np.ndarray) else [row_of(values, r) for r in rows]
@@ -188,47 +183,32 @@ class Steps(Indexed):
         episodes, steps = self._numbering.locate(indices)
         records, lengths = self._episodes.records(episodes), self._episodes.lengths[episodes]
         offsets = self._windows.offsets(steps, lengths, seeds)
-        windows = {name: plan.window(steps, lengths, offsets[name]) for name in self._windows.names}
-        own_step = Runs(np.arange(len(steps)), steps, np.ones_like(steps))
-        wanted = {
-            name: own_step if leaf.is_per_step else None for name, leaf in self._leaves.items()
-        }
-        for name, window in windows.items():
-            wanted[name] = Runs(window.owners, window.steps, np.ones_like(window.steps))
-        buffers = {name: WindowBuffer(window, allocate) for name, window in windows.items()}
-        found, is_stored = self._read(
-            episodes, records, wanted, seeds, lambda name: buffers.get(name, allocate)
-        )
-        for (name, leaf), field in zip(self._leaves.items(), self._described.fields, strict=False):
-            if buffer := buffers.get(name):
-                try:
-                    found[name] = buffer.arrange(found[name], leaf.spec, self._windows.edges[name])
-                except Misfit as misfit:
-                    raise explain.misfit_error(records, field, misfit) from None
-        columns = [*(found[name] for name in self._leaves), episodes, steps, lengths]
-        columns += [window.valid(is_stored.get(name)) for name, window in windows.items()]
-        if not windows:
-            columns.append([{} for _ in steps])
-        return Columns(self._described, columns, records)
+        own_step = Runs.single(np.arange(len(steps)), steps)
+        wanted = {name: own_step if f.is_per_step else None for name, f in self._leaves.items()}
+        masks = {}
+        for name in self._windows.names:
+            nearest, masks[name] = plan.window(steps, lengths, offsets[name])
+            wanted[name] = Runs.single(own_step.rows.repeat(nearest.shape[1]), nearest.ravel())
+        found, is_stored = self._read(episodes, records, wanted, seeds, allocate)
+        for (name, leaf), field in zip(self._leaves.items(), self._schema.fields, strict=False):
+            if (inside := masks.get(name)) is not None:
+                with explain.naming(records, field):
+                    found[name] = arrange(found[name], inside, leaf.spec, self._windows.edges[name])
+                if name in is_stored:
+                    inside &= is_stored[name].reshape(inside.shape)
+        columns = [*map(found.__getitem__, self._leaves), episodes, steps, lengths]
+        columns += masks.values() or [[{} for _ in steps]]
+        return Columns(self._schema, columns, records)
 
     def _read(
-        self,
-        episodes: Array,
-        records: Records,
-        wanted: Mapping[str, Runs | None],
-        seeds: Seeds,
-        allocator: Callable[[str], Allocate],
+        self, episodes: Array, records: Records, wanted: Wanted, seeds: Seeds, allocate: Allocate
     ) -> tuple[dict[str, Values], dict[str, Array]]:
         if self._prepared is None:
-            return self._episodes.decode(records, wanted, seeds, allocator)
+            return self._episodes.decode(records, wanted, seeds, allocate)
         stored = {name: runs for name, runs in wanted.items() if self._prepared.needs_stored(name)}
-        found, is_stored = self._episodes.decode(records, stored, seeds, allocator)
+        found, is_stored = self._episodes.decode(records, stored, seeds, allocate)
         self._prepared.apply(episodes, wanted, found)
         return found, is_stored
-
-    @property
-    def _schema(self) -> Schema:
-        return self._described
 
     def _identity(self) -> object:
         return "steps", self._source, self._numbering.digest()
@@ -274,9 +254,7 @@ def _features_of(
         features[name] = Feature(field, belongs and field.spec._is_sequence)
     if not any(feature.is_per_step for feature in features.values()):
         where = "" if group is None else f' under "{group}/"'
-        advice = (
-            "" if group is None else " Name their group with group=, or pass group=None for all."
-        )
+        advice = where and " Name their group with group=, or pass group=None for all."
         raise ValueError(
             f"The episodes have no VarLen or FeatureList{where}, so they have no steps. Their "
             f"features are: {printable(', '.join(features))}.{advice}"
@@ -295,7 +273,7 @@ def _with_images(
                 raise ValueError(
                     f'prepare returns a value where the images "{name}" go. Rename it.'
                 )
-            leaves[name] = SampleFeature(feature.field.path, feature.is_per_step, feature.spec)
+            leaves[name] = SampleFeature.of(feature)
         elif name in prepared:
             leaves[name] = prepared[name]
     return leaves | dict(prepared)

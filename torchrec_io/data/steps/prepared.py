@@ -29,12 +29,12 @@ from ...codec import memory
 from ...codec.framing import Check, FileTable, Ranges
 from ...codec.interface import Array
 from ...errors import TFRecordError, printable
-from ...features.fields import Path, nest
+from ...features.fields import Path, nest, unnest
 from ...features.seeds import zero_seeds
 from ...features.spec import Spec
-from ...features.steps import LISTED, STACKED, Episodes, Runs
+from ...features.steps import LISTED, STACKED, Episodes, Feature, Runs, Wanted
 from ...features.values import Values, form_of, offsets_of, row_of, rows_of, stack
-from .. import bad_samples
+from ..bad_samples import split_at_bad
 from ..transfer.tensors import to_array, to_torch
 from .windows import copied
 
@@ -50,7 +50,7 @@ class WholeEpisodes:
 
     def __init__(self, episodes: Episodes) -> None:
         self.episodes = episodes
-        self.features = {n: f for n, f in episodes.features.items() if not f.field.spec._is_image}
+        self.features = {n: f for n, f in episodes.features.items() if n not in episodes.images}
         self._groups = {feature.field.path[:-1] for feature in episodes.features.values()}
         self._steps_at_once = 0  # Until the first episode has shown how large a step is.
 
@@ -59,26 +59,19 @@ class WholeEpisodes:
         ends, done = offsets_of(self.episodes.lengths[numbers]), 0
         while done < len(numbers):
             stop = max(done + 1, int(ends.searchsorted(ends[done] + self._steps_at_once)) - 1)
-            yield self._skipping(numbers[done:stop]) if skips else self._read(numbers[done:stop])
-            done = stop
-
-    def _skipping(self, numbers: Array) -> dict[int, Episode]:
-        """Read episodes, bisecting to find the bad ones, which are left out with a warning."""
-        outcome = bad_samples.attempt(lambda: self._read(numbers))
-        if not isinstance(outcome, TFRecordError):
-            return outcome
-        if len(numbers) == 1:
-            warnings.warn(f"{outcome} The episode is left out.", stacklevel=1)
-            return {}
-        first, second = map(self._skipping, np.array_split(numbers, 2))
-        return first | second
+            some, done = numbers[done:stop], stop
+            for _, found in split_at_bad(self._read, some) if skips else [(some, self._read(some))]:
+                if isinstance(found, TFRecordError):
+                    warnings.warn(f"{found} The episode is left out.", stacklevel=1)
+                else:
+                    yield found
 
     def _read(self, numbers: Array) -> dict[int, Episode]:
         lengths = self.episodes.lengths[numbers]
         runs = Runs(np.arange(len(numbers)), np.zeros_like(lengths), lengths)
         wanted = {name: runs if f.is_per_step else None for name, f in self.features.items()}
         records, bounds = self.episodes.records(numbers), offsets_of(lengths).tolist()
-        found, _ = self.episodes.decode(records, wanted, zero_seeds(len(numbers)))
+        found, _ = self.episodes.decode(records, wanted, zero_seeds(len(numbers)), memory.empty)
         whole: list[Episode] = [{} for _ in numbers]
         for name, feature in self.features.items():
             values, spec = found[name], feature.spec
@@ -118,18 +111,8 @@ class WholeEpisodes:
         return self.episodes.records(np.array([number])).place(0)
 
 
-def _flattened(tree: Mapping[str, Any], prefix: Path = ()) -> Episode:
-    """Flatten the nested dicts that a user's function returned, and turn tensors into arrays."""
-    episode: Episode = {}
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            episode |= _flattened(value, (*prefix, name))
-        else:
-            episode[*prefix, name] = _plain(value)
-    return episode
-
-
 def _plain(value: Any) -> Any:
+    """Turn the tensors and numbers that a user's function returned into arrays."""
     if isinstance(value, torch.Tensor):
         return to_array(value.detach().cpu().resolve_conj().resolve_neg())
     if isinstance(value, np.ndarray) and value.dtype.kind in "SUO":
@@ -220,6 +203,10 @@ class SampleFeature(NamedTuple):
     spec: Spec
     """The spec that batches the feature: of one step, if it is per step."""
 
+    @staticmethod
+    def of(stored: Feature) -> "SampleFeature":
+        return SampleFeature(stored.field.path, stored.is_per_step, stored.spec)
+
 
 class Prepared:
     """The episodes as `prepare` returns them. All must have the features that the first has."""
@@ -264,7 +251,7 @@ class Prepared:
             raise TypeError(
                 f"prepare must return the episode, a dict, but returned {result!r:.60}."
             )
-        return _flattened(result)
+        return {path: _plain(value) for path, value in unnest(result)}
 
     def _check(self, number: int, prepared: Episode) -> None:
         paths, length = {leaf.path for leaf in self.leaves.values()}, int(self._lengths[number])
@@ -313,9 +300,7 @@ class Prepared:
         feature = self._whole.episodes.features.get(name)
         return feature is not None and (name not in self._arrays or feature.has_default)
 
-    def apply(
-        self, episodes: Array, wanted: Mapping[str, Runs | None], values: dict[str, Values]
-    ) -> None:
+    def apply(self, episodes: Array, wanted: Wanted, values: dict[str, Values]) -> None:
         """Put into the stored `values` of these episodes what `prepare` changed or added."""
         fresh: dict[int, bytes] = {}
         if not (places := self._memo.places[episodes]).all():

@@ -1,22 +1,20 @@
 """The windows of `Steps`: their offsets and edges, and arranging decoded steps into them."""
 
 import difflib
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...codec import memory
-from ...codec.interface import Allocate, Array
+from ...codec.interface import Allocate, Array, Misfit
 from ...errors import printable
 from ...features.fixed import Fixed
 from ...features.seeds import Seeds, zero_seeds
 from ...features.spec import Spec
 from ...features.steps import LISTED
-from ...features.values import Misfit, Values, nested, rows_of, stack
-from ...plan.steps import Window
+from ...features.values import Values, nested, rows_of, stack
+from ...plan.steps import window
 from .. import randomness
 
 Offsets: TypeAlias = Iterable[int] | Callable[[int, int], Iterable[int]]
@@ -106,8 +104,7 @@ class StepWindows:
         lengths = np.full_like(steps, length)
         for name in self.dropping_functions:
             offsets = self._call(name, steps, lengths, partial(_refuse_random, name))
-            wanted = steps[:, None] + offsets
-            inside &= ((wanted >= 0) & (wanted < length)).all(axis=1)
+            inside &= window(steps, lengths, offsets)[1].all(axis=1)
         return inside
 
 
@@ -142,64 +139,26 @@ def window_spec(item: Spec) -> Spec:
     return item if item._stacks and not item._is_sequence else LISTED
 
 
-class WindowBuffer:
-    """An allocator for the distinct steps of windows, which over-allocates to hold the windows.
-
-    A window at an episode's edge repeats steps. They are decoded once, and then copied in place.
-    """
-
-    def __init__(self, window: Window, allocate: Allocate) -> None:
-        self._window, self._allocate = window, allocate
-        self._block: Array | None = None
-
-    def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        count, places = len(self._window.steps), self._window.inside.size
-        if count == places:
-            return self._allocate(shape, dtype)
-        if (size := math.prod(shape)) % count:  # Not an array of steps, so not the result.
-            return memory.empty(shape, dtype)
-        self._block = self._allocate((size // count * places,), dtype)
-        return self._block[:size].reshape(shape)
-
-    def arrange(self, values: Values, item: Spec, edge: str) -> Values:
-        """Arrange the decoded steps as `[B, W]`. If none repeats, they are not copied."""
-        slots, inside, stacks = self._window.slots, self._window.inside, window_spec(item)._stacks
-        blank = ~inside if edge == "zero" else np.zeros_like(inside)
-        if isinstance(values, np.ndarray) and stacks:
-            if slots is not None:
-                values = self._repeated(values, item, slots)
-            windows = values.reshape(*blank.shape, *values.shape[1:])
-            if blank.any():
-                windows[blank] = np.zeros((), windows.dtype)
-            return windows
-        steps = rows_of(values)
-        if slots is not None:  # Editing one in place must not change another.
-            steps = [copied(steps[slot]) for slot in slots.tolist()]
-        for place in np.flatnonzero(blank).tolist():
-            steps[place] = steps[place][:0] if item._is_sequence else _zeros(steps[place])
-        groups = nested(steps, blank.shape[1:])
-        if stacks:
-            pad = getattr(item, "pad", None)
-            for row, group in enumerate(groups):
-                try:
-                    groups[row] = stack(group, pad, item._allocator(np.empty))
-                except Misfit as misfit:
-                    raise Misfit(row, f"in one window {misfit.problem}") from None
-        return groups
-
-    def _repeated(self, values: Array, item: Spec, slots: Array) -> Array:
-        """Return `values[slots]`: in place, if the steps were decoded into the buffer's start."""
-        shape = len(slots), *values.shape[1:]
-        if (block := self._block) is not None and block.nbytes == len(slots) * values[0].nbytes:
-            in_buffer = item._allocator(lambda shape, dtype: block.view(dtype).reshape(shape))
-            out = in_buffer(shape, values.dtype)
-            if (out.ctypes.data, out.strides) == (values.ctypes.data, values.strides):
-                moved = np.flatnonzero(slots != np.arange(len(slots)))
-                out[moved] = out[slots[moved]]
-                return out
-        out = item._allocator(self._allocate)(shape, values.dtype)
-        out[...] = values[slots]
-        return out
+def arrange(values: Values, inside: Array, item: Spec, edge: str) -> Values:
+    """Arrange the decoded steps of all windows as `[B, W]`, like their mask `inside`."""
+    stacks = window_spec(item)._stacks
+    blank = ~inside if edge == "zero" else np.zeros_like(inside)
+    if isinstance(values, np.ndarray) and stacks:
+        windows = values.reshape(*blank.shape, *values.shape[1:])
+        if blank.any():
+            windows[blank] = np.zeros((), windows.dtype)
+        return windows
+    # Editing a repeated step in place must not change another.
+    steps = list(rows_of(values) if stacks else map(copied, rows_of(values)))
+    for place in np.flatnonzero(blank).tolist():
+        steps[place] = steps[place][:0] if item._is_sequence else _zeros(steps[place])
+    groups = nested(steps, blank.shape[1:])
+    for row, group in enumerate(groups if stacks else []):
+        try:
+            groups[row] = stack(group, getattr(item, "pad", None), item._allocator(np.empty))
+        except Misfit as misfit:
+            raise Misfit(row, f"in one window {misfit.problem}") from None
+    return groups
 
 
 def copied(value: Any) -> Any:

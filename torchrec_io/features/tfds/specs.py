@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ...codec.interface import Allocate, Array, Column
+from ...codec.interface import Allocate, Array, Column, Misfit
 from .. import dtypes
 from ..blob import Blob, from_buffer
 from ..image import Image
 from ..sequences import Container, VarLen
 from ..spec import Context, Spec, derived
-from ..values import Flat, Misfit, Values, collect, offsets_of, rows_of
+from ..values import Flat, Values, collect, offsets_of, rows_of
 
 MAX_INFLATED_BYTES = 1 << 30
 

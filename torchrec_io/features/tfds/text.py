@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ...codec.interface import Column
+from ...codec.interface import Column, Misfit
 from ..fixed import Fixed
 from ..sequences import VarLen
 from ..spec import Context, Spec, Stored, derived
-from ..values import Misfit, Values
+from ..values import Values
 
 
 class Text(Fixed):
