@@ -90,7 +90,7 @@ def case(rng, mutate):
     for engine in ("native", "python"):
         os.environ["TORCHREC_IO_ENGINE"] = engine
         try:
-            found.append(spec._decode_blobs(data, spans, Context(np.empty, None, lambda: keys)))
+            found.append(spec._decode_blobs(data, spans, Context(np.empty, lambda: keys)))
         except Misfit as misfit:
             assert misfit.undecodable and not is_sound, misfit.problem
     # The engines may disagree on a damaged JPEG: one stops at the box's last row, and each notices

@@ -146,7 +146,7 @@ def read(
 def _scanner_at(shard: Source, record: int, args: Namespace) -> Scanner:
     """Return a scanner at a record, or at the shard's end. Seeks by an index if one exists."""
     limit = args.max_record_bytes
-    if record and (indexes := Indexer([shard], None, limit, args.storage_options).find()):
+    if record and (indexes := Indexer([shard], limit).find()):
         record = min(record, indexes[0].header.records)
         return Scanner(shard, limit, number=record, offset=int(indexes[0].offsets(record, 1)[0]))
     scanner = Scanner(shard, limit)

@@ -10,7 +10,6 @@ import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -22,7 +21,7 @@ from ..features.image import Image
 from ..features.tensor import SerializedTensor
 from ..records.index.format import raise_if_truncated
 from ..records.records import Records, without_advice
-from ..records.scanner import Scanner
+from ..records.scanner import Scanner, first_records
 from ..storage.files import Source
 from ..storage.progress import Report, with_progress
 from . import data
@@ -39,7 +38,8 @@ class DecodeChecker:
     def __init__(self, shards: list[Source], max_record_bytes: int) -> None:
         votes: defaultdict[Name, Counter[Image | SerializedTensor | None]] = defaultdict(Counter)
         for shard in shards[:: -(-len(shards) // _PROBE_FILES)]:
-            for record in islice(_first_records(shard, max_record_bytes), _PROBE_RECORDS):
+            first = islice(first_records([shard], _PROBE_BYTES, max_record_bytes), _PROBE_RECORDS)
+            for record in (record for one in first for record in decode(one, errors="replace")):
                 for name, values in _bytes_values(record).items():
                     votes[name].update(map(_spec_for, filter(None, values[:_PROBE_RECORDS])))
         self._specs = {name: _majority(counts) for name, counts in votes.items()}
@@ -60,15 +60,6 @@ class DecodeChecker:
                     yield explain.about(name, which + problem)
                 else:
                     decoded["images" if spec is _IMAGE else "tensors"] += 1
-
-
-def _first_records(shard: Source, max_record_bytes: int) -> Iterator[Record]:
-    budget = _PROBE_BYTES
-    with suppress(TFRecordError, OSError):  # The caller meets these again, and reports them.
-        scanner = Scanner(shard, max_record_bytes)
-        while budget > 0 and (records := scanner.take(1)):
-            budget -= records.nbytes
-            yield from decode(records.sift()[0], errors="replace")
 
 
 def _bytes_values(record: Record) -> dict[Name, Sequence[bytes]]:

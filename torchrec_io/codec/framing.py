@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from crc32c import crc32c
@@ -27,7 +27,8 @@ class Check(IntEnum):
     PAYLOADS = 2
 
 
-def mask(crc: int) -> int:
+def mask(crc: Any) -> Any:
+    """Return a CRC, or an int64 array of them, as a record stores it."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

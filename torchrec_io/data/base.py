@@ -1,71 +1,70 @@
-"""From records to samples, by a dataset's `features`."""
+"""The base class of TFRecordDataset and TFRecordStream."""
 
-import math
 import warnings
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
-from ... import codec
-from ...codec.interface import Allocate
-from ...features.blob import Blob
-from ...features.decoder import BareDecoder, Decoder, PayloadDecoder, SpecDecoder
-from ...features.seeds import Seeds
-from ...features.spec import Features, Spec
-from ...features.stored import StoredDecoder
-from ...records.records import Records
-from ...storage.files import Source
-from .samples import Samples, Transform, decoded
+from .. import codec
+from ..features import tfds
+from ..features.decoder import BareDecoder, SpecDecoder
+from ..features.spec import Features, Spec
+from ..features.stored import StoredDecoder
+from ..storage.discovery.patterns import Selection
+from ..storage.files import StrPath
+from ..storage.locate import apply_cache_option
+from .batch.samples import Transform
 
 FeaturesOption: TypeAlias = Features | Spec | type[bytes] | None
 
-_UNKNOWN_BYTES = 1 << 18  # What an image or a tensor of no stated shape is taken to decode to.
 
+class TFRecords:
+    """Some shards, and the specs by which their records become samples."""
 
-class SampleMaker:
-    """Decodes and transforms records, for both kinds of dataset.
-
-    Attributes:
-        can_be_undecodable: Whether a sound record can still be a bad sample.
-        decoded_bytes: About how much a sample holds beyond what its record does.
-    """
-
-    def __init__(self, features: FeaturesOption, shards: list[Source]) -> None:
+    def __init__(
+        self, selection: Selection, features: Any, transform: Transform | None, cache: bool
+    ) -> None:
         codec.active()  # Chosen here, so that threads do not race to warn of a missing extension.
-        self.decoder: Decoder
+        apply_cache_option(selection.shards, cache)
+        self.transform, self._selection = transform, selection
+        self.class_names: dict[str, list[str]] = {}
+        self._decoder: SpecDecoder | BareDecoder | StoredDecoder
         if features is None:
-            self.decoder = StoredDecoder(shards)
-        elif features is bytes:
-            self.decoder = PayloadDecoder()
-        elif isinstance(features, Spec):
-            self.decoder = BareDecoder(features)
+            self._decoder = StoredDecoder(selection.shards)
+        elif features is bytes or isinstance(features, Spec):
+            self._decoder = BareDecoder(features)
         else:
-            self.decoder = SpecDecoder(_copied(features, dict))
-        # Without specs nothing is encoded, and asking for the schema would read records.
-        self.specs = [] if features is None else [f.spec for f in self.decoder.schema.fields]
-        encoded = [spec for spec in self.specs if spec._is_encoded]
-        self.can_be_undecodable = bool(encoded)
-        self.decoded_bytes = sum(map(_decoded_bytes, encoded))
+            self._decoder = SpecDecoder(_copied(features, dict))
+        # Without specs, asking for the schema would read records.
+        self._specs = [] if features is None else [f.spec for f in self._decoder.schema.fields]
+
+    @classmethod
+    def from_tfds(
+        cls, directory: StrPath, split: str, *, select: Sequence[str] | None = None, **options: Any
+    ) -> Self:
+        """Open a TFDS or RLDS folder, without TensorFlow.
+
+        Args:
+            directory: The data set's folder, or that of one version; a path or a URL.
+            split: As TFDS takes it: "train", "train[:90%]", "train+test".
+            select: The features or groups to read, such as "steps/action". No others are decoded.
+            **options: For the constructor. Specs in `features=` replace those of the same name.
+
+        Example:
+            >>> episodes = tio.TFRecordDataset.from_tfds("robot", "train", select=["steps/action"])
+            >>> sorted(list(episode["steps"]["action"].shape) for episode in episodes)
+            [[2, 2], [3, 2], [4, 2]]
+        """
+        return tfds.open_as(cls, directory, split, select, options)
 
     @property
     def features(self) -> Any:
-        return _copied(self.decoder.features, _FeaturesCopy)
+        """A copy of the specs in use."""
+        return _copied(self._decoder.features, _FeaturesCopy)
 
-    def samples(
-        self,
-        records: Records,
-        seeds: Seeds,
-        allocate: Allocate,
-        transform: Transform | None,
-        copies: bool = False,
-    ) -> Samples:
-        decode = partial(self.decoder.decode, records, seeds=seeds)
-        return decoded(len(records), decode, seeds, allocate, transform, copies)
-
-
-def _decoded_bytes(spec: Spec) -> int:
-    shape: Any = spec._shape if isinstance(spec, Blob) else None
-    return _UNKNOWN_BYTES if shape is None or None in shape else int(math.prod(shape))
+    @property
+    def files(self) -> list[str]:
+        """The files' names, as `Origin` numbers them and errors give them."""
+        return [shard.name for shard in self._selection.shards]
 
 
 class _FeaturesCopy(dict[str, Any]):

@@ -1,24 +1,22 @@
 """The map-style dataset."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from functools import partial
+from typing import Literal
 
 from ..codec.interface import Allocate, Array
-from ..features import tfds
 from ..features.seeds import Seeds
 from ..features.spec import derived
 from ..records.index.find import Indexer, IndexOption
 from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.discovery.patterns import Files, Selection
-from ..storage.files import StorageOptions, StrPath
-from ..storage.locate import apply_cache_option
-from .batch.maker import FeaturesOption, SampleMaker
-from .batch.samples import Samples, Transform
+from ..storage.files import StorageOptions
+from .base import FeaturesOption, TFRecords
+from .batch.samples import Samples, Transform, decoded
 from .indexed import Indexed
 
 
-class TFRecordDataset(Indexed):
+class TFRecordDataset(TFRecords, Indexed):
     """Random access to the records of TFRecord files.
 
     The first time files are opened they are indexed, and compressed ones inflated, into the cache.
@@ -48,7 +46,7 @@ class TFRecordDataset(Indexed):
         {'label': tensor([0, 1, 2, 3])}
     """
 
-    _schema = derived(lambda self: self._maker.decoder.schema)
+    _schema = derived(lambda self: self._decoder.schema)
 
     def __init__(
         self,
@@ -70,54 +68,21 @@ class TFRecordDataset(Indexed):
             )
         self._replaces = on_error == "replace"
         selection = Selection.of(files, storage_options)
-        apply_cache_option(selection.shards, cache)
-        self.transform = transform
-        self.class_names: dict[str, list[str]] = {}
-        self._maker = SampleMaker(features, selection.shards)
+        TFRecords.__init__(self, selection, features, transform, cache)
         indexer = Indexer(
-            selection.shards, index, max_record_bytes, storage_options, allow_damage=self._replaces
+            selection.shards, max_record_bytes, self._replaces, index, storage_options
         )
         self._reader = Reader(selection, indexer, max_record_bytes, verify)
-
-    @classmethod
-    def from_tfds(
-        cls, directory: StrPath, split: str, *, select: Sequence[str] | None = None, **options: Any
-    ) -> Self:
-        """Open a TFDS or RLDS folder, without TensorFlow.
-
-        Args:
-            directory: The data set's folder, or that of one version; a path or a URL.
-            split: As TFDS takes it: "train", "train[:90%]", "train+test".
-            select: The features or groups to read, such as "steps/action". No others are decoded.
-            **options: For the constructor. Specs in `features=` replace those of the same name.
-
-        Example:
-            >>> episodes = tio.TFRecordDataset.from_tfds("robot", "train", select=["steps/action"])
-            >>> sorted(list(episode["steps"]["action"].shape) for episode in episodes)
-            [[2, 2], [3, 2], [4, 2]]
-        """
-        return tfds.open_as(cls, directory, split, select, options)
-
-    @property
-    def features(self) -> Any:
-        """A copy of the specs in use."""
-        return self._maker.features
-
-    @property
-    def files(self) -> list[str]:
-        """The files' names, as `Origin` numbers them and errors give them."""
-        return list(self._reader.names)
 
     def __len__(self) -> int:
         return len(self._reader)
 
     def __repr__(self) -> str:
-        return (
-            f"<{type(self).__name__}: {len(self):,} records in {len(self._reader.shards):,} files>"
-        )
+        return f"<{type(self).__name__}: {len(self):,} records in {len(self.files):,} files>"
 
     def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
-        return self._maker.samples(self._reader.locate(indices), seeds, allocate, self.transform)
+        decode = partial(self._decoder.decode, self._reader.locate(indices), seeds=seeds)
+        return decoded(len(indices), decode, seeds, allocate, self.transform)
 
     def _identity(self) -> object:
         reader = self._reader

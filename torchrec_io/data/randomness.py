@@ -4,7 +4,6 @@ import random
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from numpy.random import Generator, default_rng
 
 from ..codec.interface import Array
-from ..features.seeds import Seeds, hash64, hashed, lazy_seeds
+from ..features.seeds import Seeds, hash64, hashed, known_seeds, lazy_seeds
 
 
 @dataclass(slots=True)
@@ -110,7 +109,7 @@ def batch_seeds() -> Seeds | None:
 
 def portable(seeds: Seeds) -> Seeds:
     """Return a batch's seed, which is its last sample's, in a form that can be pickled."""
-    return partial(np.full, 1, int(seeds()[-1]), "u8")
+    return known_seeds(seeds()[-1:])
 
 
 def _from_torch(count: int) -> Array:

@@ -1,19 +1,16 @@
 """The iterable dataset."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Literal
 
-from ..features import tfds
 from ..plan import sharding
 from ..plan.sharding import Balance, StreamOptions
 from ..records.index.find import Indexer, IndexOption
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.discovery.patterns import Files, Selection
-from ..storage.files import StorageOptions, StrPath
-from ..storage.locate import apply_cache_option
-from .batch.maker import FeaturesOption, SampleMaker
+from ..storage.files import StorageOptions
+from .base import FeaturesOption, TFRecords
 from .batch.samples import Transform
 from .iterable import Stream
 from .loading.job import Feed
@@ -23,7 +20,7 @@ from .ranks import Ranks
 _INTERLEAVE = 32
 
 
-class TFRecordStream(Stream):
+class TFRecordStream(TFRecords, Stream):
     """Reads files from front to back, giving each record to exactly one worker of one rank.
 
     Args:
@@ -85,7 +82,7 @@ class TFRecordStream(Stream):
         cache: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        super().__init__()
+        Stream.__init__(self)
         sharding.check_options(
             balance,
             batch_size=batch_size,
@@ -97,13 +94,10 @@ class TFRecordStream(Stream):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         if drop_last and batch_size is None:
             raise ValueError("drop_last needs batch_size. Give both here, or both to the loader.")
-        self.transform = transform
         self.batch_size = None if batch_size is None else int(batch_size)
-        self.class_names: dict[str, list[str]] = {}
         self._ranks, self._balance = Ranks(rank, world_size), balance
         selection = Selection.of(files, storage_options)
-        apply_cache_option(selection.shards, cache)
-        self._maker = SampleMaker(features, selection.shards)
+        TFRecords.__init__(self, selection, features, transform, cache)
         options = StreamOptions(
             batch_size=self.batch_size,
             drop_last=drop_last,
@@ -117,35 +111,11 @@ class TFRecordStream(Stream):
             verify=verify,
             max_record_bytes=max_record_bytes,
         )
-        indexer = Indexer(
-            selection.shards, index, max_record_bytes, storage_options, allow_damage=options.skips
-        )
-        self._template = StreamFeed(options, selection, indexer, self._ranks, self._maker, filter)
+        indexer = Indexer(selection.shards, max_record_bytes, options.skips, index, storage_options)
+        self._template = StreamFeed(options, selection, indexer, self._ranks, filter, self)
         if index is not None:
             self._template.indexes[False] = indexer.find(cached=False)
         self._template.counts(1)  # Several ranks count the records now, and not in each worker.
-
-    @classmethod
-    def from_tfds(
-        cls, directory: StrPath, split: str, *, select: Sequence[str] | None = None, **options: Any
-    ) -> Self:
-        """Stream a TFDS or RLDS folder. The arguments are those of `TFRecordDataset.from_tfds`.
-
-        Example:
-            >>> len(tio.TFRecordStream.from_tfds("robot", "train[:50%]"))
-            2
-        """
-        return tfds.open_as(cls, directory, split, select, options)
-
-    @property
-    def features(self) -> Any:
-        """A copy of the specs in use."""
-        return self._maker.features
-
-    @property
-    def files(self) -> list[str]:
-        """The files' names, as `Origin` numbers them and errors give them."""
-        return [shard.name for shard in self._template.selection.shards]
 
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
         feed = replace(self._template, stream=self)

@@ -10,7 +10,7 @@ import numpy as np
 from ..codec.interface import Allocate, Array, Column, Kind, Misfit
 from . import dtypes
 from .seeds import zero_seeds
-from .spec import Context, Spec, checked_pad, derived, frozen, no_sibling
+from .spec import Context, Spec, check_default, checked_pad, derived, frozen
 from .values import Values, collect, rows_of, stack
 
 MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
@@ -34,11 +34,7 @@ class Blob(Spec):
         self._set("pad", checked_pad(self.pad, self._dtype))
         if self.pad is not None and not self.stack:
             raise ValueError("Give pad= or stack=False, not both.")
-        if self.default is not None:
-            try:
-                self._default()
-            except ValueError as error:
-                raise ValueError(f"Bad default for {self!r}: {str(error).rstrip('.')}.") from None
+        check_default(self)
 
     @abstractmethod
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
@@ -58,7 +54,7 @@ class Blob(Spec):
 
     def _decode_one(self, blob: Array) -> Array:
         """Decode a blob that belongs to no record, or raise ValueError."""
-        context = Context(np.empty, no_sibling, zero_seeds(1))
+        context = Context(np.empty, zero_seeds(1))
         spans = np.array([[0, len(blob)]])
         return np.asarray(self._decode_blobs(blob, spans, context)[0])
 
@@ -109,10 +105,9 @@ class Blob(Spec):
         samples = [self._default()] * len(counts)
         if len(rows):
             owners = rows if context.owners is None else context.owners[rows]
+            context = context._replace(owners=owners)
             try:
-                found = self._decode_blobs(
-                    column.data, spans[filled], context._replace(owners=owners)
-                )
+                found = self._decode_blobs(column.data, spans[filled], context)
             except Misfit as error:
                 error.row = int(rows[error.row])
                 raise

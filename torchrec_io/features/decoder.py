@@ -3,40 +3,26 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from .. import codec
-from ..codec.framing import FOOTER, HEADER
+from ..codec.framing import FOOTER, HEADER, Spans
 from ..codec.interface import Allocate, Column, Key, Kind, Misfit, Parsed, ParseError, Query
 from ..records.records import Records
-from ..records.spans import gathered
+from ..records.spans import as_column
 from . import explain
 from .columns import Columns
 from .fields import Field, Schema, flatten, is_optional
 from .fixed import Fixed
 from .origin import Origin, places
 from .seeds import Seeds
-from .spec import Context, Features, Spec, first_filled, no_sibling
+from .spec import Context, Features, first_filled
 from .spelling import SpellingCheck
-from .values import Values, offsets_of
+from .values import Values
 
 PAYLOADS = Schema([Field((), "", Fixed(bytes))])
 """The schema of `features=bytes`."""
-
-
-class Decoder(Protocol):
-    """Turns records into columns."""
-
-    @property
-    def features(self) -> Any: ...
-
-    @property
-    def schema(self) -> Schema: ...
-
-    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
-        """Read, check and decode records. One that does not fit is a `FeatureError`."""
 
 
 class SpecDecoder:
@@ -78,6 +64,7 @@ class SpecDecoder:
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
     def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
+        """Read, check and decode records. One that does not fit is a `FeatureError`."""
         try:
             parsed = self.parse(records, allocate)
         except ParseError as error:
@@ -105,7 +92,7 @@ class SpecDecoder:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
             return first_filled(found)
 
-        context = Context(allocate, sibling, seeds)
+        context = Context(allocate, seeds, sibling)
         decoded: list[Values] = []
         for field, (position, shared) in zip(self.fields, self._sources, strict=True):
             column = places(records, allocate) if position is None else columns[position]
@@ -121,38 +108,26 @@ class SpecDecoder:
         return Columns(self.schema, decoded, records)
 
 
-class PayloadDecoder:
-    """Gives each record's payload as bytes."""
-
-    features, schema = bytes, PAYLOADS
-
-    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
-        records.load()
-        spans = np.stack([records.starts + HEADER, records.ends - FOOTER], axis=1)
-        return Columns(PAYLOADS, [codec.active().strings(records.data, spans, False)], records)
-
-
 class BareDecoder:
-    """Decodes each payload by one spec. Its one field has the path `()`."""
+    """Decodes records that are one bare value: by one spec, or as `bytes`."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.features, self.schema = spec, Schema(flatten(spec))
+    def __init__(self, features: Any) -> None:
+        self.features = features
+        self.schema = PAYLOADS if features is bytes else Schema(flatten(features))
 
     def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
         records.load()
-        read = places if isinstance(self.features, Origin) else payloads
-        context = Context(allocate, no_sibling, seeds)
-        try:
-            values = self.features._decode(read(records, allocate), context)
-        except Misfit as misfit:
-            raise explain.misfit_error(records, self.schema.fields[0], misfit) from None
+        (field,) = self.schema.fields
+        if isinstance(field.spec, Origin):
+            column = places(records, allocate)
+        else:
+            column = payloads(records, None if self.features is bytes else allocate)
+        with explain.naming(records, field):
+            values = field.spec._decode(column, Context(allocate, seeds))
         return Columns(self.schema, [values], records)
 
 
-def payloads(records: Records, allocate: Allocate) -> Column:
+def payloads(records: Records, allocate: Allocate | None) -> Column:
     """Return the payloads of loaded records, as a feature with one bytes value in each."""
-    starts, ends = records.starts + HEADER, records.ends - FOOTER
-    bounds = offsets_of(ends - starts)
-    data = gathered(records.data, starts, ends, allocate)
-    spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
-    return Column(spans, data, np.ones(len(records), np.int64), 1)
+    spans = Spans(records.data, records.starts + HEADER, records.ends - FOOTER)
+    return as_column(spans, np.ones(len(records), np.int64), allocate)

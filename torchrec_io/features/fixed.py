@@ -6,7 +6,7 @@ from typing import Any
 
 from ..codec.interface import Array, Column, Misfit
 from . import dtypes, lists
-from .spec import Context, Spec, Stored, as_shape, derived, frozen, is_positive
+from .spec import Context, Spec, Stored, as_shape, check_default, derived, frozen, is_positive
 from .values import Values, nested
 
 
@@ -43,11 +43,7 @@ class Fixed(Spec):
         self._set("shape", as_shape(self.shape, is_positive, rule))
         self._set("default", frozen(self.default))
         lists.kind_of(self.dtype)  # Raises for a dtype that no list holds.
-        if self.default is not None:
-            try:
-                self._default()
-            except ValueError as error:
-                raise ValueError(f"Bad default for {self!r}: {error}.") from None
+        check_default(self)
 
     def _default(self) -> Any:
         """Return the default as the flat values of one row."""

@@ -25,10 +25,10 @@ class Context(NamedTuple):
     """What a spec needs to decode, besides its own column."""
 
     allocate: Allocate
-    sibling: Callable[[str], Column]
-    """Returns the column of one of the spec's `_siblings`."""
     seeds: Seeds
     """Each record's random seed."""
+    sibling: Callable[[str], Column] = dict[str, Column]().__getitem__
+    """Returns the column of one of the spec's `_siblings`. A bare value has none."""
     owners: Array | None = None
     """The record that each row belongs to, where rows are not records."""
 
@@ -36,11 +36,6 @@ class Context(NamedTuple):
 def first_filled(candidates: list[Column]) -> Column:
     """Return the first column that has values, of the keys that a sibling's name may mean."""
     return next((column for column in candidates if len(column.values)), candidates[0])
-
-
-def no_sibling(name: str) -> Column:
-    """Serves as `Context.sibling` for a value that lies in no Example."""
-    raise KeyError(name)
 
 
 def derived(getter: Callable[[Any], _T]) -> _T:
@@ -211,3 +206,12 @@ def checked_pad(pad: Any, dtype: str | None) -> Any:
         except ValueError as error:
             raise ValueError(f"Bad pad: {error}.") from None
     return pad
+
+
+def check_default(spec: Any) -> None:
+    """Raise ValueError if a spec has a default that does not fit it."""
+    try:
+        if spec.default is not None:
+            spec._default()
+    except ValueError as error:
+        raise ValueError(f"Bad default for {spec!r}: {str(error).rstrip('.')}.") from None

@@ -172,7 +172,7 @@ class Episodes:
         def sibling(name: str) -> Column:
             return first_filled([columns[key] for key in feature.siblings[name]])
 
-        found, is_stored, context = {}, {}, Context(allocate, sibling, seeds)
+        found, is_stored, context = {}, {}, Context(allocate, seeds, sibling)
         for name, runs in wanted.items():
             feature = self.features[name]
             column = columns.get(name) or origin.places(records, allocate)

@@ -1,6 +1,5 @@
 """`features=None`: every feature, as it is stored."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ from ..codec import messages
 from ..codec.interface import Allocate, Kind, ParseError
 from ..errors import TFRecordError
 from ..records.records import Records
-from ..records.scanner import Scanner
+from ..records.scanner import MAX_RECORD_BYTES, first_records
 from ..storage.files import Source
 from . import explain
 from .columns import Columns
@@ -89,21 +88,12 @@ class StoredDecoder:
     def _known(self) -> tuple[Kinds, SpecDecoder]:
         if self._found is None:  # Threads that race find the same.
             kinds: Kinds = {}
-            for records in islice(self._first_records(), _PROBE_RECORDS):
+            first = first_records(self._shards, _PROBE_BYTES, MAX_RECORD_BYTES)
+            for records in islice(first, _PROBE_RECORDS):
                 with suppress(TFRecordError):  # It is raised when that record is asked for.
-                    records.verify()
                     merge(kinds, survey(records, any(kinds.values())))
             self._found = kinds, as_stored(kinds)
         return self._found
-
-    def _first_records(self) -> Iterator[Records]:
-        room = _PROBE_BYTES
-        for shard in self._shards:
-            with suppress(TFRecordError):
-                scanner = Scanner(shard)
-                while room > 0 and (records := scanner.take(1)):
-                    room -= records.nbytes
-                    yield records
 
     def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
         kinds, decoder = self._known

@@ -30,17 +30,19 @@ class Piece(NamedTuple):
     turn: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shards:
     """What all of a stream's cursors share."""
 
     selection: Selection
-    names: list[str]
     indexes: list[Index] | None
     max_record_bytes: int
     skip_damage: bool
     verify: bool
-    source: ShardFiles
+
+    def __post_init__(self) -> None:
+        self.names = [shard.name for shard in self.selection.shards]
+        self.source = ShardFiles(self.selection.shards, {}, "never")
 
     def can_defer(self, shard: int) -> bool:
         """Whether records can be taken by their headers alone, and their bytes fetched later."""

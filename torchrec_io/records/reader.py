@@ -9,7 +9,6 @@ from ..errors import CorruptRecordError
 from ..storage import compression
 from ..storage.cache.retry import healing
 from ..storage.discovery.patterns import Selection
-from ..storage.threads import each_file
 from .index.find import Indexer
 from .index.offsets import Offsets
 from .records import FILE, NUMBER, OFFSET, ROWS, SIZE, START, Records, too_large
@@ -42,9 +41,7 @@ class Reader:
         return self._length
 
     def _open(self, copying: Copying) -> list[int]:
-        shards, remote = self.shards, any(shard.location.is_remote for shard in self.shards)
-        found = list(zip(shards, self.indexer.ensure(), strict=True))
-        indexes = each_file(lambda pair: self.indexer.ensure_local(*pair), found, remote)
+        shards, indexes = self.shards, self.indexer.ensure_local()
         sizes = [index.header.content_size for index in indexes]
         inflated = {n: sizes[n] for n, shard in enumerate(shards) if compression.detect(shard.head)}
         self.sources = ShardFiles(shards, inflated, copying)

@@ -1,8 +1,8 @@
 """Reading one file from front to back, and finding the next record after a damaged header."""
 
-import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ from .. import codec
 from ..codec import memory
 from ..codec.framing import FOOTER, FRAMING, HEADER, mask, payload_length
 from ..codec.interface import NO_DATA, Array
-from ..errors import CorruptRecordError, place
+from ..errors import CorruptRecordError, TFRecordError, place
 from ..storage import compression, kinds
 from ..storage.files import LocalFile, Source
 from .records import BUFFER, FILE, NUMBER, OFFSET, ROWS, SIZE, START, WAY_OUT, Records, too_large
@@ -284,6 +284,16 @@ class Scanner:
             )
 
 
+def first_records(shards: list[Source], max_bytes: int, limit: int) -> Iterator[Records]:
+    """Yield sound records singly, up to `max_bytes` in all. Errors are left to a real read."""
+    for shard in shards:
+        with suppress(TFRecordError, OSError):
+            scanner = Scanner(shard, limit)
+            while max_bytes > 0 and (records := scanner.take(1)):
+                max_bytes -= records.nbytes
+                yield records.sift()[0]
+
+
 def _inflate(source: Source, kind: str, offset: int) -> Iterator[Array]:
     # Holds no reference to the scanner, so one that is dropped frees its buffers at once.
     for piece in compression.inflate(source, kind):
@@ -291,29 +301,17 @@ def _inflate(source: Source, kind: str, offset: int) -> Iterator[Array]:
         offset = max(0, offset - len(piece))
 
 
-@functools.cache
-def _length_crcs() -> Array:
-    """Return a table whose `[i, b]` is what byte `i`, with value `b`, adds to a length's CRC."""
-    zero = crc32c(bytes(8))
-    return np.array(
-        [[crc32c((b << 8 * i).to_bytes(8, "little")) ^ zero for b in range(256)] for i in range(5)],
-        np.uint32,
-    )
-
-
 def _sound_headers(data: Array) -> Iterator[int]:
     """Yield each position after the first where a header with a sound CRC begins."""
     for first in range(1, len(data) - HEADER + 1, _STEP):
         windows = sliding_window_view(data[first : first + _STEP + HEADER - 1], HEADER)
-        # No record has a terabyte, so the top three bytes of a length are zero.
-        positions = np.flatnonzero((windows[:, 5] | windows[:, 6] | windows[:, 7]) == 0)
-        headers = windows[positions]
-        crcs = np.full(len(headers), crc32c(bytes(8)), np.uint32)
-        for i, contributions in enumerate(_length_crcs()):
-            crcs ^= contributions[headers[:, i]]
-        masked = (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)
-        stored = np.ascontiguousarray(headers[:, 8:]).view("<u4")[:, 0]
-        yield from (first + positions[masked == stored]).tolist()
+        # No record has a terabyte, so the top three bytes of a length are zero. A hole in a file
+        # is all zeros, but no header is.
+        is_likely = ((windows[:, 5] | windows[:, 6] | windows[:, 7]) == 0) & windows.any(axis=1)
+        starts = first + np.flatnonzero(is_likely)
+        stored = np.ascontiguousarray(windows[is_likely, 8:]).view("<u4")[:, 0]
+        crcs = codec.active().checksums(data, starts, starts + 8).astype(np.int64)
+        yield from starts[mask(crcs) == stored].tolist()
 
 
 def _next_record(data: Array, at_end: bool) -> int | None:
@@ -330,7 +328,7 @@ def _next_record(data: Array, at_end: bool) -> int | None:
         if at < FRAMING:
             return False
         crc, done = crc32c(data[done : at - FOOTER].data, crc), at - FOOTER
-        return mask(crc) == int.from_bytes(data[done:at].data, "little")
+        return bool(mask(crc) == int.from_bytes(data[done:at].data, "little"))
 
     for at in islice(_sound_headers(data), _MAX_CANDIDATES):
         if ends_record(at):

@@ -4,7 +4,8 @@ import numpy as np
 
 from .. import codec
 from ..codec import memory
-from ..codec.interface import Allocate, Array
+from ..codec.framing import Spans
+from ..codec.interface import Allocate, Array, Column
 
 
 def ramp(counts: Array) -> tuple[Array, Array]:
@@ -18,3 +19,12 @@ def gathered(data: Array, starts: Array, ends: Array, allocate: Allocate = memor
     out = allocate((int((ends - starts).sum()),), np.dtype(np.uint8))
     codec.active().gather(data, starts, ends, out)
     return out
+
+
+def as_column(spans: Spans, counts: Array, allocate: Allocate | None) -> Column:
+    """Return bytes values, `counts` to a row: copied end to end or, with None, where they lie."""
+    data, starts, ends = spans
+    if allocate is not None:
+        data, bounds = gathered(*spans, allocate), np.cumsum(ends - starts)
+        starts, ends = bounds - (ends - starts), bounds
+    return Column.of(np.stack([starts, ends], axis=1), data, counts)

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 from tqdm import tqdm
 
 from .files import Source
-from .threads import cpu_count, in_threads
+from .threads import cpu_count, in_threads, raise_if_stopped
 
 Report: TypeAlias = Callable[[int], object]
 _R = TypeVar("_R")
@@ -35,7 +35,6 @@ def with_progress(action: str, shards: list[Source], work: Callable[[int, Report
     """Run `work(number, report)` for each shard in threads, under a bar that counts their bytes."""
     if not shards:
         return []
-    stopping = threading.Event()
     remote = any(shard.location.is_remote for shard in shards)
     with Progress(action, sum(shard.size for shard in shards)) as bar:
 
@@ -44,8 +43,7 @@ def with_progress(action: str, shards: list[Source], work: Callable[[int, Report
 
             def report(size: int) -> None:
                 nonlocal left
-                if stopping.is_set():  # Ctrl-C should not wait for the end of a large shard.
-                    raise InterruptedError
+                raise_if_stopped()  # Ctrl-C should not wait for the end of a large shard.
                 size = min(size, left)
                 left -= size
                 with Progress._lock:
@@ -60,5 +58,5 @@ def with_progress(action: str, shards: list[Source], work: Callable[[int, Report
         rank = os.environ.get("RANK", "")
         first = int(rank) * 7919 % len(shards) if rank.isdecimal() else 0
         order = [*range(first, len(shards)), *range(first)]
-        results = in_threads(run, order, 16 if remote else min(cpu_count(), 16), stopping.set)
+        results = in_threads(run, order, 16 if remote else min(cpu_count(), 16))
     return [result for _, result in sorted(zip(order, results, strict=True))]

@@ -46,13 +46,8 @@ def pause(seconds: float) -> None:
         seconds -= 0.1
 
 
-def in_threads(
-    function: Callable[[_T], _R],
-    items: Sequence[_T],
-    threads: int,
-    stop: Callable[[], None] = lambda: None,
-) -> list[_R]:
-    """Map `function` over `items`, leaving no thread behind. `stop` hurries any still running."""
+def in_threads(function: Callable[[_T], _R], items: Sequence[_T], threads: int) -> list[_R]:
+    """Map `function` over `items`, leaving no thread behind. An error stops the others' work."""
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
     over = StopFlag()
@@ -61,7 +56,6 @@ def in_threads(
         return list(pool.map(function, items))
     finally:
         over.is_set = True
-        stop()
         pool.shutdown(cancel_futures=True)
 
 

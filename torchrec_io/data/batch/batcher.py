@@ -23,10 +23,10 @@ from ...features.values import Values, stack
 from ..compat.torch import collate_with, collate_without
 from ..transfer import workers
 from ..transfer.tensors import FlatBatch, are_strings, plain_arrays, to_torch, with_tensors
-from .rows import BARE, WIDE, BareRows, Block, Row, Rows, Sample, without_spec
+from .rows import WIDE, BareRows, BareStrings, BareTensor, Block, Row, Rows, Sample, without_spec
 from .samples import Samples, as_list
 
-_WITH_SPECS = (Row, Sample, *BARE)
+_WITH_SPECS = (Row, Sample, BareTensor, BareStrings)
 _RETURNED_NONE = (
     "A transform must return the sample. To leave samples out, use TFRecordStream(filter=), or a "
     "Subset of a dataset."

@@ -5,6 +5,7 @@ import pickle
 import warnings
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -99,19 +100,12 @@ class Destination:
         if isinstance(self._transform, bytes):
             self._transform = pickle.loads(self._transform)
         seeds = seeds or randomness.unplanned_seeds(1)
-        return randomness.call(
-            self._transform, seeds, None, "batch's transform", with_tensors(batch)
-        )
+        batch = with_tensors(batch)
+        return randomness.call(self._transform, seeds, None, "batch's transform", batch)
 
-    def arrival(self, seeds: Seeds | None) -> "_Arrival":
+    def arrival(self, seeds: Seeds | None) -> workers.Arrival:
         seeds = randomness.portable(seeds) if seeds and self._transform is not None else None
-        return (_Departure if get_worker_info() else _Arrival)(self._token, seeds)
-
-    def deliver(self, batch: Any, seeds: Seeds | None) -> Any:
-        assert self.device is not None
-        transfer = transfer_to(self.device)
-        batch = transfer.receive(transfer.send(transfer.stage(batch)))
-        return unpinnable(self.finish(batch, seeds), map_leaves)
+        return (_Departure if get_worker_info() else partial)(_deliver, self._token, seeds)
 
 
 _destinations: weakref.WeakValueDictionary[bytes, Destination] = weakref.WeakValueDictionary()
@@ -121,26 +115,23 @@ def _restore(device: torch.device | None, transform: Any, token: bytes) -> Desti
     return _destinations.get(token) or Destination(device, transform, token)
 
 
-class _Arrival:
-    """Delivers a batch to its destination, once the batch is in the main process."""
-
-    def __init__(self, token: bytes, seeds: Seeds | None) -> None:
-        self._token, self._keys = token, seeds
-
-    def __call__(self, batch: Any) -> Any:
-        if (destination := _destinations.get(self._token)) is None:
-            raise RuntimeError("Create Collate(device=...) in the main process, not in a worker.")
-        return destination.deliver(batch, self._keys)
+def _deliver(token: bytes, seeds: Seeds | None, batch: Any) -> Any:
+    """Carry a batch that is in the main process to its destination's device, and transform it."""
+    if (destination := _destinations.get(token)) is None or destination.device is None:
+        raise RuntimeError("Create Collate(device=...) in the main process, not in a worker.")
+    transfer = transfer_to(destination.device)
+    batch = transfer.receive(transfer.send(transfer.stage(batch)))
+    return unpinnable(destination.finish(batch, seeds), map_leaves)
 
 
-class _Departure(_Arrival):
-    """An arrival that is still in a worker. It warns if its batch is dropped and never sent."""
+class _Departure(partial[Any]):
+    """A delivery that is still in a worker. It warns if its batch is dropped and never sent."""
 
     _has_left = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._has_left = True
-        return _Arrival, (self._token, self._keys)
+        return partial, (self.func, *self.args)
 
     def __del__(self) -> None:
         if not self._has_left:

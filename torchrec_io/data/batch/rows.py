@@ -24,7 +24,7 @@ from ...features.decoder import PAYLOADS
 from ...features.fields import Schema, nest
 from ...features.lists import is_text
 from ...features.values import row_of
-from ..compat.torch import is_unedited, register_like
+from ..compat.torch import StandIn, is_unedited
 from ..transfer.tensors import plain_arrays, to_torch
 from ..transfer.workers import allocator
 
@@ -50,36 +50,16 @@ class BareTensor(torch.Tensor):
         return copy.deepcopy(without_spec(self), memo)
 
 
-class BareStrings(list[Any]):
+class BareStrings(StandIn, list[Any], plain=list):
     """Lists of strings that remember their spec. `default_collate` would transpose plain ones."""
 
     schema: Schema
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-BARE = (BareTensor, BareStrings)
-
-
-def bare_with_spec(value: Any, schema: Schema) -> Any:
-    if plain_arrays([value]):
-        value = value.as_subclass(BareTensor)
-    elif type(value) is list and (not value or is_text(value)):
-        value = BareStrings(value)
-    else:
-        return value
-    value.schema = schema
-    return value
 
 
 def without_spec(value: Any) -> Any:
     if type(value) is BareTensor:
         return value.as_subclass(torch.Tensor)
     return list(value) if type(value) is BareStrings else value
-
-
-register_like(BareStrings, list)
 
 
 class Block:
@@ -130,7 +110,7 @@ class Block:
         return to_torch(value)
 
 
-class Row(MutableMapping[str, Any]):
+class Row(StandIn, MutableMapping[str, Any], plain=dict):
     """A sample that acts as a dict, and materialises each value when it is first used.
 
     Attributes:
@@ -210,9 +190,6 @@ class Row(MutableMapping[str, Any]):
     def __ror__(self, other: Any) -> "Sample":
         return Sample({**other, **self}, self.schema)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
     def copy(self) -> "Row | Sample":
         if self.block is None or len(self) <= WIDE:
             return Sample(self, self.schema)
@@ -224,7 +201,7 @@ class Row(MutableMapping[str, Any]):
         self.loaded, self.block = dict(self), None
 
 
-class Sample(dict[str, Any]):
+class Sample(StandIn, dict[str, Any], plain=dict):
     """A dict that remembers the specs it was read by, so that it is batched by them."""
 
     __slots__ = ("schema",)
@@ -233,9 +210,6 @@ class Sample(dict[str, Any]):
         super().__init__(items)
         self.schema = schema
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
 
 def with_spec(sample: Any, schema: Schema) -> Any:
     """Return a dict or a bare value in a form that remembers its specs."""
@@ -243,7 +217,14 @@ def with_spec(sample: Any, schema: Schema) -> Any:
         return sample
     if type(sample) is dict:
         return Sample(sample, schema)
-    return bare_with_spec(sample, schema) if schema.is_bare else sample
+    if schema.is_bare and plain_arrays([sample]):
+        sample = sample.as_subclass(BareTensor)
+    elif schema.is_bare and type(sample) is list and (not sample or is_text(sample)):
+        sample = BareStrings(sample)
+    else:
+        return sample
+    sample.schema = schema
+    return sample
 
 
 def as_sample(sample: Any) -> Any:
@@ -269,7 +250,7 @@ def release_block(rows: list[Any]) -> None:
                 row._leave_block()
 
 
-class Rows(UserList[Any]):
+class Rows(StandIn, UserList[Any], plain=list):
     """A list of a block's rows, which is only built if more than the first is asked for."""
 
     def __init__(self, block: Block) -> None:
@@ -305,13 +286,10 @@ class Rows(UserList[Any]):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.data)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.data,)
-
     __copy__ = UserList.copy
 
 
-class BareRows(list[Any]):
+class BareRows(StandIn, list[Any], plain=list):
     """A block's bare values, in a real list: `torch.stack` and its like take nothing else."""
 
     def __init__(self, block: Block) -> None:
@@ -327,12 +305,3 @@ class BareRows(list[Any]):
         rows = np.arange(len(self))
         copy = partial(Columns.join, [self._block.columns], Picks(np.zeros_like(rows), rows))
         return Block(len(self), copy, allocator(), copies=False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-register_like(BareRows, list)
-register_like(Row, dict)
-register_like(Sample, dict)
-register_like(Rows, list)

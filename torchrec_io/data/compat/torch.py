@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed.utils
@@ -26,9 +26,26 @@ def collate_without(kind: type, samples: Any) -> Any:
     return collate(samples, collate_fn_map=others)
 
 
-def register_like(kind: type, plain: type) -> None:
-    """Have PyTorch's tree functions, and so torchvision's transforms, see `kind` as `plain`."""
+class StandIn:
+    """A mixin for a container of ours that other code is to take for a dict, a list or a tuple.
 
+    It pickles as that `plain` type. PyTorch's tree functions, and so torchvision's transforms,
+    flatten it as one.
+    """
+
+    __slots__ = ()
+    plain: ClassVar[type]
+
+    def __init_subclass__(cls, plain: type | None = None) -> None:
+        if plain is not None:
+            cls.plain = plain
+            _register_like(cls, plain)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.plain, (self.plain(self),)
+
+
+def _register_like(kind: type, plain: type) -> None:
     def flatten(tree: Any) -> tuple[list[Any], Any]:
         return (list(tree.values()), list(tree)) if plain is dict else (list(tree), None)
 
@@ -45,7 +62,7 @@ def register_like(kind: type, plain: type) -> None:
 
 
 def with_plain_containers(tree: Any) -> Any:
-    """Rebuild nested containers, with each that `register_like` was given as its plain type."""
+    """Rebuild nested containers, with each `StandIn` as its plain type."""
     return _pytree.tree_map(lambda leaf: leaf, tree)
 
 
@@ -93,16 +110,11 @@ def keep_alive(tensors: list[torch.Tensor], sources: list[Any]) -> None:
 # ---- Getting a batch that is already on a device past a DataLoader's `pin_memory=True` ----
 
 
-class _Delivered:
+class _Delivered(StandIn):
     """A container that `pin_memory=True` leaves alone, since pinning a CUDA tensor is an error."""
-
-    plain: type
 
     def pin_memory(self) -> Any:
         return self.plain(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.plain, (self.plain(self),)
 
 
 class _DeliveredTensor(torch.Tensor):
@@ -120,12 +132,7 @@ class _DeliveredTensor(torch.Tensor):
         return copy.deepcopy(self.pin_memory(), memo)
 
 
-_ON_DEVICE = {
-    plain: type(plain.__name__, (_Delivered, plain), {"plain": plain})
-    for plain in (dict, list, tuple)
-}
-for _plain, _kind in _ON_DEVICE.items():
-    register_like(_kind, _plain)
+_ON_DEVICE = {t: type(t.__name__, (_Delivered, t), {}, plain=t) for t in (dict, list, tuple)}
 # Older releases of PyTorch look inside a container without asking it.
 _CONTAINERS_ANSWER = pin_memory(type("Probe", (dict,), {"pin_memory": lambda self: True})()) is True
 

@@ -1,5 +1,6 @@
 """A `TFRecordStream` as a feed."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from ...codec import memory
 from ...codec.framing import Check
 from ...codec.interface import Allocate, Array
 from ...features.seeds import Seeds, hashed, lazy_seeds, seeds_at
+from ...features.spec import Spec
 from ...plan import order
 from ...plan.sharding import Share, StreamOptions, route
 from ...plan.shuffle_buffer import BLOCK_RECORDS, Route, ShuffleBuffer
@@ -19,12 +21,11 @@ from ...records.cursor import Shards
 from ...records.index.find import Indexer
 from ...records.index.format import Index
 from ...records.records import Records
-from ...records.source import ShardFiles
 from ...storage.discovery.patterns import Selection
 from ...storage.threads import Executor, Prefetch
 from .. import bad_samples
-from ..batch.maker import SampleMaker
-from ..batch.samples import Samples, Transform
+from ..base import TFRecords
+from ..batch.samples import Samples, Transform, decoded
 from ..ranks import Ranks
 from .filtering import FilterPlan
 from .job import Feed, Job, Plan
@@ -32,6 +33,9 @@ from .job import Feed, Job, Plan
 _STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
 _DECODED_BLOCK_BYTES = 1 << 23
 _MIN_BLOCK_RECORDS = 64
+_UNKNOWN_BYTES = 1 << 18  # What an image or a tensor of no stated shape is taken to decode to.
+
+_Read = Callable[[Records, Seeds, Allocate], Samples]
 
 
 @dataclass
@@ -42,10 +46,9 @@ class StreamFeed(Feed):
     selection: Selection
     indexer: Indexer
     ranks: Ranks
-    maker: SampleMaker
     filter: Transform | None
-    stream: Any = None
-    """Has the `transform`, which the user may replace at any time."""
+    stream: TFRecords
+    """Has the specs, and the `transform`, which the user may replace at any time."""
     indexes: dict[bool, list[Index] | None] = field(default_factory=dict)
     """The indexes found so far, by whether the cache's were allowed. Copies of a feed share it."""
 
@@ -117,7 +120,7 @@ class StreamFeed(Feed):
         buffer = self._open(own, position, executor)
         seed = order.hash64("samples", options.seed, this.epoch, this.repeat, this.salt)
         seeds_of, transform = partial(_seeds_of, seed), self.stream.transform
-        skips_values = options.skips and self.maker.can_be_undecodable
+        skips_values = options.skips and any(spec._is_encoded for spec in self.stream._specs)
         if self.filter is not None or (skips_values and not share.must_keep_step):
             decode = partial(self._read, None)
             return FilterPlan(buffer, options, executor, seeds_of, decode, self.filter, transform)
@@ -128,18 +131,11 @@ class StreamFeed(Feed):
         return _StreamPlan(buffer, options, seeds_of, read)
 
     def _open(self, route: Route, position: Any, executor: Executor) -> ShuffleBuffer:
-        options, sources = self.options, self.selection.shards
-        shards = Shards(
-            self.selection,
-            [source.name for source in sources],
-            self._found_indexes(),
-            options.max_record_bytes,
-            options.skips,
-            options.verify,
-            ShardFiles(sources, {}, "never"),
-        )
+        options, indexes, limit = self.options, self._found_indexes(), self.options.max_record_bytes
+        shards = Shards(self.selection, indexes, limit, options.skips, options.verify)
         # A block is bounded by the bytes that it holds once decoded, and by the size of a batch.
-        most = min(BLOCK_RECORDS, _DECODED_BLOCK_BYTES // max(self.maker.decoded_bytes, 1) or 1)
+        size = sum(_decoded_bytes(spec) for spec in self.stream._specs if spec._is_encoded)
+        most = min(BLOCK_RECORDS, _DECODED_BLOCK_BYTES // max(size, 1) or 1)
         block_records = min(most, max(self.batch_size or most, _MIN_BLOCK_RECORDS))
         return ShuffleBuffer(shards, route, position, executor, block_records)
 
@@ -156,7 +152,8 @@ class StreamFeed(Feed):
     ) -> Samples:
         if self.options.verify and not self.options.skips:  # A skipping cursor has checked them.
             records.pending = Check.PAYLOADS
-        return self.maker.samples(records, seeds, allocate, transform, self.batch_size is None)
+        decode = partial(self.stream._decoder.decode, records, seeds=seeds)
+        return decoded(len(records), decode, seeds, allocate, transform, self.batch_size is None)
 
 
 @dataclass(eq=False)
@@ -164,7 +161,7 @@ class _StreamPlan(Plan):
     buffer: ShuffleBuffer
     options: StreamOptions
     seeds_of: Callable[[Records], Seeds]
-    read: Callable[[Records, Seeds, Allocate], Samples]
+    read: _Read
 
     def advance(self) -> bool:
         wanted = self.options.batch_size or 1
@@ -189,11 +186,7 @@ class _StreamPlan(Plan):
 
 
 def _read_in_step(
-    read: Callable[[Records, Seeds, Allocate], Samples],
-    spares: Prefetch[Records],
-    records: Records,
-    seeds: Seeds,
-    allocate: Allocate,
+    read: _Read, spares: Prefetch[Records], records: Records, seeds: Seeds, allocate: Allocate
 ) -> Samples:
     """Read records, and repeat a sound one for each bad one. The bad one's seed decides which."""
 
@@ -206,6 +199,11 @@ def _read_in_step(
         return read(records[rows], seeds_at(seeds, rows), allocate)
 
     return bad_samples.replacing(read_rows, stand_ins, len(records), "Skipped", allocate)
+
+
+def _decoded_bytes(spec: Spec) -> int:
+    shape: Any = None if spec._is_sequence else spec._shape
+    return _UNKNOWN_BYTES if shape is None or None in shape else int(math.prod(shape))
 
 
 def _seeds_of(seed: int, records: Records) -> Seeds:

@@ -16,8 +16,9 @@ import torch
 
 from ...storage.threads import cpu_count
 from .. import wrappers
-from ..indexed import Indexed
+from ..base import TFRecords
 from ..mixture import Mixture
+from ..steps import Steps
 from ..stream import TFRecordStream
 
 _FOR_IMAGES, _FOR_OTHERS = 32, 8
@@ -27,11 +28,10 @@ _OWN_CGROUP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def default_threads(data: Any) -> int:
     """Return this rank's share of the cores, up to the number that the GIL leaves room for."""
     datasets = list(_datasets(data))
-    if any(map(_is_foreign, datasets)):
+    if not all(isinstance(each, TFRecordStream) or wrappers.is_ours(each) for each in datasets):
         return 1
-    return min(
-        cores_of_this_rank(), _FOR_IMAGES if all(map(_decodes_images, datasets)) else _FOR_OTHERS
-    )
+    most = _FOR_IMAGES if all(map(_decodes_images, datasets)) else _FOR_OTHERS
+    return min(cores_of_this_rank(), most)
 
 
 def _datasets(data: Any) -> Iterator[Any]:
@@ -42,17 +42,9 @@ def _datasets(data: Any) -> Iterator[Any]:
         yield from wrappers.leaves(data)
 
 
-def _is_foreign(dataset: Any) -> bool:
-    return not (isinstance(dataset, TFRecordStream) or wrappers.is_ours(dataset))
-
-
-def _decodes_images(dataset: Indexed | TFRecordStream) -> bool:
+def _decodes_images(dataset: TFRecords | Steps) -> bool:
     """Whether a job spends most of its time on images, which needs no GIL."""
-    if dataset.transform is not None:
-        return False
-    if isinstance(dataset, TFRecordStream):
-        return any(spec._is_image for spec in dataset._maker.specs)
-    return any(field.spec._is_image for field in dataset._schema.fields)
+    return dataset.transform is None and any(spec._is_image for spec in dataset._specs)
 
 
 def cores_of_this_rank() -> int:
@@ -82,9 +74,7 @@ def _shared_cores() -> int:
     own = re.search(r"^0::/(.*)", _text(_OWN_CGROUP), re.MULTILINE)
     below = Path(own[1] if own else "")
     for folder in (_CGROUPS / part for part in (below, *below.parents)):
-        version_1 = (
-            f"{_text(folder / 'cpu/cpu.cfs_quota_us')} {_text(folder / 'cpu/cpu.cfs_period_us')}"
-        )
+        version_1 = " ".join(_text(folder / f"cpu/cpu.cfs_{n}_us") for n in ("quota", "period"))
         if quota := re.match(r"(\d+)\s+(\d+)", _text(folder / "cpu.max") or version_1):
             limits.append(math.ceil(int(quota[1]) / int(quota[2])))
     # A container sees its own cpuset at the root. An affinity outside it shows that it is not ours.

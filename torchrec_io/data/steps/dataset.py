@@ -95,6 +95,7 @@ class Steps(Indexed):
         seen = (self._prepared.run(some)[0] if self._prepared else some for some in read())
         self._numbering = _numbering(whole, self._windows, keep, seen)
         self._schema = Schema(self._describe())
+        self._specs = [field.spec for field in self._schema.fields]
 
     def _check_names(self) -> None:
         if any(leaf.path[0] == "window" for leaf in self._leaves.values()):

@@ -78,13 +78,6 @@ class PinnedPool(memory.BufferPool):
         return block
 
 
-class Staged(NamedTuple):
-    """A batch in pinned memory."""
-
-    batch: FlatBatch
-    packed: Packed
-
-
 class Sent(NamedTuple):
     """A batch whose copies to the device have begun."""
 
@@ -103,13 +96,13 @@ class Transfer:
         self._pinned = PinnedPool(self._link)
         self.allocate = self._pinned.empty
 
-    def stage(self, batch: Any) -> Staged:
+    def stage(self, batch: Any) -> tuple[FlatBatch, Packed]:
         flat = batch if type(batch) is FlatBatch else FlatBatch.of_tensors(batch)
         packed = pack(flat.arrays, self._pinned)
         flat.arrays = []  # What was copied can be reused now.
-        return Staged(flat, packed)
+        return flat, packed
 
-    def send(self, staged: Staged) -> Sent:
+    def send(self, staged: tuple[FlatBatch, Packed]) -> Sent:
         if torch.is_inference_mode_enabled():  # The loop's mode is not the batch's.
             with torch.inference_mode(False):
                 return self.send(staged)

@@ -8,7 +8,6 @@ share one slab, and are copied out of it on arrival.
 import io
 import pickle
 from collections.abc import Callable
-from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -18,13 +17,15 @@ from torch.utils.data import get_worker_info
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array
-from ..compat.torch import current_error, register_like
+from ..compat.torch import StandIn, current_error
 from . import slabs
 from .buffers import Forms, layout_of, pack
-from .tensors import FlatBatch, plain_arrays, to_tensors, with_tensors
+from .tensors import FlatBatch, plain_arrays, to_torch, with_tensors
 
 Arrival = Callable[[Any], Any] | None
 """Runs in the main process on a batch that has arrived there, which may be a `FlatBatch`."""
+
+_PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
 
 def allocator() -> Allocate:
@@ -43,10 +44,9 @@ def for_main_process(batch: Any, arrival: Arrival = None) -> Any:
     return Handover(batch, arrival) if arrival else batch
 
 
-class _Marked:
+class _Marked(StandIn):
     """A batch that the worker's queue hands over our way. To all other code, a plain container."""
 
-    plain: type
     arrival: Arrival = None
 
     @property
@@ -63,13 +63,8 @@ class _Marked:
 
     __copy__ = copy
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.plain, (self.content,)
 
-
-class _Dict(_Marked, dict[Any, Any]):
-    plain = dict
-
+class _Dict(_Marked, dict[Any, Any], plain=dict):
     def __or__(self, other: Any) -> Any:
         return self.like({**self, **other})
 
@@ -77,23 +72,16 @@ class _Dict(_Marked, dict[Any, Any]):
         return self.like({**other, **self})
 
 
-class _Tuple(_Marked, tuple[Any, ...]):
-    plain = tuple
+class _Tuple(_Marked, tuple[Any, ...], plain=tuple):
+    pass
 
 
-class Collated(_Marked, list[Any]):
+class Collated(_Marked, list[Any], plain=list):
     """A batch that is a list, as tuples make. Its type tells it from a list of samples."""
 
-    plain = list
 
-
-_MARKED: dict[type, Any] = {
-    dict: _Dict,
-    _Dict: _Dict,
-    tuple: _Tuple,
-    list: Collated,
-    Collated: Collated,
-}
+_MARKED: dict[type, Any] = {dict: _Dict, tuple: _Tuple, list: Collated}
+_MARKED |= {_Dict: _Dict, Collated: Collated}
 
 
 class Handover:
@@ -153,41 +141,28 @@ def _unpack(
         arrays[i] = arrays[i].transpose(order)
     if names is not None:
         return _arrive(FlatBatch.of_columns(dict(zip(names, arrays, strict=True))), arrival)
-    content = _Unpickler(arrays.pop(), arrays).load()
+    content = pickle.loads(arrays.pop().data, buffers=arrays)
     if type(content) is FlatBatch:
         content.arrays = arrays
     return _arrive(content, arrival)
 
 
 class _Pickler(ForkingPickler):
-    """Pickles a batch without its plain tensors, wherever those are, and collects their arrays."""
+    """Pickles a batch without its plain tensors, wherever those are, and collects their arrays.
+
+    Each leaves an out-of-band buffer in its place, so `pickle.loads` takes the arrays as `buffers`.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file, 5, True, lambda buffer: buffer is not _PLACEHOLDER)  # type: ignore[call-arg]
         self.arrays: list[Array] = []
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and (arrays := plain_arrays([value])):
             self.arrays += arrays
-            return _tensor_at, (len(self.arrays) - 1,)
+            return to_torch, (_PLACEHOLDER,)
         is_plain_batch = isinstance(value, _Marked) and value.arrival is None
         return value.__reduce__() if is_plain_batch else NotImplemented
-
-
-class _Unpickler(pickle.Unpickler):
-    """Loads what `_Pickler` wrote, given the arrays that it collected."""
-
-    def __init__(self, pickled: Array, arrays: list[Array]) -> None:
-        super().__init__(io.BytesIO(pickled.data))
-        self._arrays = arrays
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return partial(found, arrays=self._arrays) if found is _tensor_at else found
-
-
-def _tensor_at(position: int, *, arrays: list[Array]) -> torch.Tensor:
-    return to_tensors([arrays[position]])[0]
 
 
 def _arrive(content: Any, arrival: Arrival) -> Any:
@@ -198,7 +173,5 @@ def _identity(value: Any) -> Any:
     return value
 
 
-ForkingPickler.register(Handover, _reduce)
-for _kind in (_Dict, _Tuple, Collated):
+for _kind in (_Dict, _Tuple, Collated, Handover):
     ForkingPickler.register(_kind, _reduce)
-    register_like(_kind, _kind.plain)

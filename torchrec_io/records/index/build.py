@@ -80,7 +80,7 @@ def build_index(
                 raise ValueError(f"{shard.name} is compressed, so DALI's index cannot describe it.")
             if (other := owners.setdefault(target(shard).name, shard)).name != shard.name:
                 raise ValueError(f"{other.name} and {shard.name} would share {target(shard).name}.")
-    indexer = Indexer(shards, None, max_record_bytes, None)
+    indexer = Indexer(shards, max_record_bytes)
     paths = with_progress("Indexing", shards, partial(build, indexer))
     if steps:
         return with_progress("Indexing steps", shards, partial(build, indexer.for_steps(False)))

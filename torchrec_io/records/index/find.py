@@ -53,11 +53,10 @@ class Indexer:
     def __init__(
         self,
         shards: list[Source],
-        index: IndexOption,
         max_record_bytes: int,
-        storage_options: StorageOptions,
-        *,
         allow_damage: bool = False,
+        index: IndexOption = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self.shards = shards
         self._limit, self._allow_damage = max_record_bytes, allow_damage
@@ -91,7 +90,7 @@ class Indexer:
 
     def for_steps(self, allow_damage: bool) -> "Indexer":
         """Return an indexer of step indexes. It shares the folder, but not any given files."""
-        indexer = Indexer(self.shards, None, self._limit, None, allow_damage=allow_damage)
+        indexer = Indexer(self.shards, self._limit, allow_damage)
         indexer.kind, indexer._folder = StepIndex, self._folder
         return indexer
 
@@ -134,12 +133,8 @@ class Indexer:
         folder, suffix = self._folder, self.kind.suffix
         if folder is None:
             return [by_name(shard, suffix)]
-        return [
-            in_folder(folder, shard, self.kind),
-            by_name(shard, suffix, folder),
-            by_name(shard, suffix, folder / FOLDER),
-            by_name(shard, suffix),
-        ]
+        named = [by_name(shard, suffix, each) for each in (folder, folder / FOLDER, None)]
+        return [in_folder(folder, shard, self.kind), *named]
 
     def _warn_outdated(self, index: Index) -> None:
         again = "build_index again" + ("" if self.kind is Index else ", with steps=True")
@@ -168,8 +163,12 @@ class Indexer:
                 return index if self._is_usable(index) else None
         return None
 
-    def ensure_local(self, shard: Source, index: Index) -> Index:
-        """Return an index as a local file, copying it into the cache if necessary."""
+    def ensure_local(self) -> list[Index]:
+        """Like `ensure`, but as local files: any others are copied into the cache."""
+        pairs = list(zip(self.shards, self.ensure(), strict=True))
+        return each_file(lambda pair: self._local(*pair), pairs, self._remote)
+
+    def _local(self, shard: Source, index: Index) -> Index:
         return self._build(shard, lambda _: None, index) if index.belongs_in_cache(shard) else index
 
     def _build(self, shard: Source, report: Report, original: Index | None = None) -> Index:
@@ -180,9 +179,8 @@ class Indexer:
             content = original.content_for(shard) if original else None
             if isinstance(original, StepIndex) and not content:
                 self._warn_outdated(original)
-            return _store(
-                folder / self.kind.suffix, content or self._scan(shard, report), self.kind
-            )
+            content = content or self._scan(shard, report)
+            return _store(folder / self.kind.suffix, content, self.kind)
 
     def content(self, shard: Source, report: Report) -> bytes:
         """Return a shard's index file from the cache, or else from a scan that is not cached."""

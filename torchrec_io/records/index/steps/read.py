@@ -21,10 +21,9 @@ from ....codec.interface import (
 from ....errors import CorruptRecordError, printable
 from ....storage.cache.retry import healing
 from ....storage.files import LocalFile
-from ....storage.threads import each_file
 from ...reader import Reader
 from ...records import Records
-from ...spans import gathered, ramp
+from ...spans import as_column, gathered, ramp
 from ..offsets import index_gone, read_indexes
 from .format import ENTRY, PIECE, StepIndex, key_id
 
@@ -66,15 +65,12 @@ class StepReader:
     """
 
     def __init__(self, reader: Reader, allow_damage: bool) -> None:
-        self._reader, self._allow_damage = reader, allow_damage
+        self._reader, self._indexer = reader, reader.indexer.for_steps(allow_damage)
         self._open()
 
     def _open(self) -> None:
-        indexer, shards = self._reader.indexer.for_steps(self._allow_damage), self._reader.shards
-        found = list(zip(shards, indexer.ensure(), strict=True))
-        remote = any(shard.location.is_remote for shard in shards)
         stamps, places = [], []
-        for index in each_file(lambda pair: indexer.ensure_local(*pair), found, remote):
+        for index in self._indexer.ensure_local():
             assert isinstance(index, StepIndex) and isinstance(index.file, LocalFile)
             # Another rank may write the same index again, so its time is not compared.
             stamps.append((index.file.location.path, index.file.size, -1))
@@ -202,7 +198,7 @@ class _Lookup:
             column.steps = counts
             return column
         if key.kind is Kind.BYTES:
-            return _strings(pieces.where(self._uses), counts, allocate)
+            return as_column(pieces.where(self._uses), counts, allocate)
         # A run's pieces are neighbours, so its values are too, from somewhere in its first piece.
         values, bounds = _numbers(pieces, key.kind, memory.empty)
         starts, filled = np.zeros_like(counts), counts > 0
@@ -213,16 +209,6 @@ class _Lookup:
             values.view(np.uint8), size * starts, size * (starts + counts), allocate or memory.empty
         )
         return Column.of(runs.view(values.dtype), NO_DATA, counts)
-
-
-def _strings(pieces: Spans, counts: Array, allocate: Allocate | None) -> Column:
-    if allocate is None:
-        spans = np.stack([pieces.starts, pieces.ends], axis=1)
-        return Column.of(spans, pieces.data, counts)
-    sizes = pieces.ends - pieces.starts
-    ends = np.cumsum(sizes)
-    spans = np.stack([ends - sizes, ends], axis=1)
-    return Column.of(spans, gathered(*pieces, allocate), counts)
 
 
 def _numbers(pieces: Spans, kind: Kind, allocate: Allocate) -> tuple[Array, Array]:
@@ -258,7 +244,7 @@ def _from_lists(lists: Spans, kind: Kind, allocate: Allocate | None) -> Column:
     bounds = fields[:, 0].searchsorted(np.arange(len(lists.starts) + 1))
     items = Spans(lists.data, fields[:, 2], fields[:, 3])
     if kind is Kind.BYTES:
-        return _strings(items, np.diff(bounds), allocate)
+        return as_column(items, np.diff(bounds), allocate)
     values, value_bounds = _numbers(items, kind, allocate or memory.empty)
     counts = np.diff(value_bounds[bounds])
     return Column.of(values, NO_DATA, counts)
