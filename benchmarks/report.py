@@ -263,7 +263,7 @@ def chart() -> None:
     jobs = whole_jobs()
     bars = left.bar(list(jobs), list(jobs.values()), 0.5, color=series["Loader, shuffled"])
     left.bar_label(bars, fmt="%.1f", fontsize=8)
-    left.set(title="WholeEpisodes jobs", ylabel="times the fastest peer")
+    left.set(title="Whole jobs", ylabel="times the fastest peer")
     for i, (name, colour) in enumerate(series.items()):
         places = [n + (i - 1) * 0.27 for n in range(len(PLAIN))]
         bars = right.bar(places, [speedup(w, name) for w in PLAIN], 0.25, color=colour, label=name)

@@ -30,13 +30,13 @@ def read(
 ) -> tuple[int, int]:
     """Read ranges end to end into `out`. Return a status, and the range that it concerns."""
 
-def map_file(path: bytes, size: int, mtime_ns: int, /) -> tuple[int, int, object] | None:
+def map_file(path: bytes, size: int, mtime_ns: int) -> tuple[int, int, object] | None:
     """As `Engine.map_file`."""
 
-def permute(values: Array, size: int, bits: int, seeds: Array, /) -> None:
+def permute(values: Array, size: int, bits: int, seeds: Array) -> None:
     """As `Engine.permute`, in place. `values` and `seeds` are uint64."""
 
-def locate(indices: Array, spans: Array, entries: Array, out: Array, /) -> None:
+def locate(indices: Array, spans: Array, entries: Array, out: Array) -> None:
     """As `Engine.locate`."""
 
 def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int, /) -> None:
@@ -54,11 +54,11 @@ def hash_buckets(data: Array, spans: Array, buckets: int, out: Array, /) -> None
 def strings(data: Array, spans: Array, is_text: bool, /) -> list[Any]:
     """Return each `data[start:end]` as bytes or, decoded as UTF-8, as str."""
 
-def split(items: list[Any], offsets: Array, /) -> list[list[Any]]:
+def split(items: list[Any], offsets: Array) -> list[list[Any]]:
     """Return each `items[offsets[i]:offsets[i + 1]]`."""
 
 def collect(
-    buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, unit: int, /
+    buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, unit: int
 ) -> None:
     """As `Engine.collect`."""
 
@@ -92,4 +92,4 @@ def encode(
 ) -> bytes:
     """As `Engine.try_encode`. It reads the buffers of only these exact types."""
 
-def framed(payload: bytes, /) -> bytes: ...
+def framed(payload: bytes) -> bytes: ...

@@ -76,14 +76,14 @@ class Engine:
                 return status, i
         return 0, len(files)
 
-    def map_file(self, path: bytes, size: int, mtime_ns: int, /) -> tuple[int, int, object] | None:
+    def map_file(self, path: bytes, size: int, mtime_ns: int) -> tuple[int, int, object] | None:
         """Map a file for `FileTable.set_mapping`, if it has this size and time and can be mapped.
 
         Returns the address, the file's inode, and an object that keeps the mapping alive.
         """
         return None  # This engine always opens files by name.
 
-    def permute(self, values: Array, size: int, bits: int, seeds: Array, /) -> None:
+    def permute(self, values: Array, size: int, bits: int, seeds: Array) -> None:
         """Permute uint64s below `size` in place, by a Feistel network with a round a seed."""
         # The network permutes a power of two. Walking its cycle until a value is back in range
         # permutes the range.
@@ -92,7 +92,7 @@ class Engine:
             values[outside] = again = _feistel(values[outside], bits, seeds)
             outside = outside[again >= size]
 
-    def locate(self, indices: Array, spans: Array, entries: Array, out: Array, /) -> None:
+    def locate(self, indices: Array, spans: Array, entries: Array, out: Array) -> None:
         """Fill the four rows of `out` with each index's file, number in that, offset and size.
 
         A row of `spans` is a run of one file's records: the first one's index, the file, that
@@ -152,19 +152,12 @@ class Engine:
         found = [view[start:end].tobytes() for start, end in spans.tolist()]
         return [string.decode() for string in found] if is_text else found
 
-    def split(self, items: list[Any], offsets: Array, /) -> list[list[Any]]:
+    def split(self, items: list[Any], offsets: Array) -> list[list[Any]]:
         """Return each `items[offsets[i]:offsets[i + 1]]`."""
         return [items[start:end] for start, end in pairwise(offsets.tolist())]
 
     def collect(
-        self,
-        buffers: list[Array],
-        owners: Array,
-        starts: Array,
-        ends: Array,
-        out: Array,
-        unit: int,
-        /,
+        self, buffers: list[Array], owners: Array, starts: Array, ends: Array, out: Array, unit: int
     ) -> None:
         """Fill `out` with each `buffers[owners[i]][starts[i]:ends[i]]`, in `unit`-byte items."""
         as_bytes = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
@@ -217,7 +210,7 @@ class Engine:
         columns = [_column(key, rows[k], steps[k], allocate) for k, key in enumerate(query.keys)]
         return Parsed(columns, has_others)
 
-    def framed(self, payload: bytes, /) -> bytes:
+    def framed(self, payload: bytes) -> bytes:
         """Return a payload as a record."""
         length = struct.pack("<Q", len(payload))
         crcs = [struct.pack("<I", framing.mask(crc32c(part))) for part in (length, payload)]

@@ -1,7 +1,6 @@
 """What `on_error` does about a damaged record, or a value that cannot be decoded."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -19,10 +18,10 @@ MAX_RUN = 100
 """After this many bad samples in a row, the data or the spec is taken to be wrong."""
 
 
-def attempt(make: Callable[[], _T]) -> _T | TFRecordError:
+def _attempt(read: Callable[..., _T], *arguments: object) -> _T | TFRecordError:
     """Return samples, or the error if one of them is bad. Any other error is raised."""
     try:
-        return make()
+        return read(*arguments)
     except (CorruptRecordError, UndecodableError) as error:
         if error.record is None:  # A whole file has changed, or is of another kind.
             raise
@@ -41,7 +40,7 @@ def split_at_bad(
     read: Callable[[Array], _T], rows: Array
 ) -> Iterator[tuple[Array, _T | TFRecordError]]:
     """Yield runs of sound rows with their samples, and each bad row with its error, in order."""
-    outcome = attempt(lambda: read(rows))
+    outcome = _attempt(read, rows)
     if isinstance(outcome, TFRecordError) and len(rows) > 1:
         for half in np.array_split(rows, 2):
             yield from split_at_bad(read, half)
@@ -50,18 +49,17 @@ def split_at_bad(
 
 
 def replacing(
-    read: Callable[[Array], Samples],
-    stand_ins: Callable[[int], Iterable[Callable[[], Samples]]],
-    count: int,
-    action: str,
-    allocate: Allocate,
+    read: Callable[[Array, int], Samples], count: int, action: str, allocate: Allocate
 ) -> Samples:
-    """Read `count` rows, and replace each bad one by the first of its stand-ins that is sound."""
+    """Read `count` rows, and replace each bad one by the first of its stand-ins that is sound.
+
+    `read(rows, 0)` reads the rows themselves, and `read(row, n)` the n-th stand-in of one.
+    """
     parts: list[Samples] = []
-    for rows, outcome in split_at_bad(read, np.arange(count)):
+    for rows, outcome in split_at_bad(lambda rows: read(rows, 0), np.arange(count)):
         if isinstance(error := outcome, TFRecordError):
-            for outcome in map(attempt, islice(stand_ins(int(rows[0])), MAX_RUN - 1)):
-                if not isinstance(outcome, TFRecordError):
+            for number in range(1, MAX_RUN):
+                if not isinstance(outcome := _attempt(read, rows, number), TFRecordError):
                     break
             else:
                 raise too_many(error)

@@ -54,7 +54,10 @@ class TFRecords:
             >>> sorted(list(episode["steps"]["action"].shape) for episode in episodes)
             [[2, 2], [3, 2], [4, 2]]
         """
-        return tfds.open_as(cls, directory, split, select, options)
+        selection, features, class_names = tfds.open_split(directory, split, select, options)
+        dataset = cls(selection, features, **options)
+        dataset.class_names = class_names
+        return dataset
 
     @property
     def features(self) -> Any:

@@ -2,8 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from .batch.samples import Lazy, Samples, Transform, as_list
 from .transfer import workers
 
 # A bad sample's stand-in is near it if it can be, and so in the same split of the data.
-_DISTANCES = [*range(1, 9), *(n**3 for n in range(3, bad_samples.MAX_RUN))]
+_DISTANCES = [*range(9), *(n**3 for n in range(3, bad_samples.MAX_RUN))]
 
 
 class Indexed(Dataset[Any], ABC):
@@ -64,14 +63,11 @@ class Indexed(Dataset[Any], ABC):
         if not self._replaces:
             return self._samples(indices, seeds, allocate)
 
-        def read(rows: Array, distance: int = 0) -> Samples:
-            chosen = (indices[rows] + distance) % len(self)
+        def read(rows: Array, stand_in: int) -> Samples:
+            chosen = (indices[rows] + _DISTANCES[stand_in]) % len(self)
             return self._samples(chosen, seeds_at(seeds, rows), allocate)
 
-        def stand_ins(row: int) -> Iterator[Callable[[], Samples]]:
-            return (partial(read, np.array([row]), distance) for distance in _DISTANCES)
-
-        return bad_samples.replacing(read, stand_ins, len(indices), "Replaced", allocate)
+        return bad_samples.replacing(read, len(indices), "Replaced", allocate)
 
 
 def in_range(indices: Any, size: int) -> Array:

@@ -11,17 +11,15 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from ..codec.interface import Allocate, Array
-from ..features.fields import Schema
 from ..features.seeds import Seeds, hashed, lazy_seeds, uniform
 from ..plan import order
-from ..plan.sharding import Balance
 from ..plan.shuffle_buffer import BLOCK_RECORDS
 from ..plan.state import Pass
 from ..storage.threads import Executor
 from .batch.samples import Samples, interleave
 from .iterable import Stream
 from .loading.job import Feed, Job, Plan
-from .loading.map_feed import BlendFeed
+from .loading.map_feed import BlendFeed, Mixing
 from .ranks import Ranks
 
 _DRAWS = 1024
@@ -57,21 +55,19 @@ class Mixture(Stream):
         stop: Literal["longest", "shortest", "never"] = "longest",
     ) -> None:
         super().__init__()
-        self._streams, self._weights = list(streams), [float(weight) for weight in weights]
-        self._seed, self._stop = operator.index(seed), stop
-        if not all(isinstance(each, Stream) or _is_map_style(each) for each in self._streams):
+        streams, weights = list(streams), [float(weight) for weight in weights]
+        self._mixing = Mixing(streams, weights, operator.index(seed), stop)
+        if not all(isinstance(each, Stream) or _is_map_style(each) for each in streams):
             raise TypeError(
                 "A Mixture takes TFRecordStreams, map-style datasets or other Mixtures."
             )
-        iterables = [each for each in self._streams if isinstance(each, Stream)]
+        iterables = [each for each in streams if isinstance(each, Stream)]
         for stream in iterables:
             stream._refuse_own_iter("A Mixture")
-        if not self._streams or len(self._weights) != len(self._streams):
-            raise ValueError(
-                f"{len(self._streams)} streams cannot have {len(self._weights)} weights."
-            )
-        if not all(0 < weight < math.inf for weight in self._weights):
-            raise ValueError(f"Weights must be positive, not {self._weights}.")
+        if not streams or len(weights) != len(streams):
+            raise ValueError(f"{len(streams)} streams cannot have {len(weights)} weights.")
+        if not all(0 < weight < math.inf for weight in weights):
+            raise ValueError(f"Weights must be positive, not {weights}.")
         if stop not in ("longest", "shortest", "never"):
             raise ValueError(f'stop must be "longest", "shortest" or "never", not {stop!r}.')
         if len({stream.batch_size is None for stream in iterables}) > 1:
@@ -81,38 +77,19 @@ class Mixture(Stream):
         self._ranks = iterables[0]._ranks if iterables else Ranks(None, None)
         self._balance = iterables[0]._balance if iterables else "pad"
 
-    def _sharded(
-        self,
-        size: int | None,
-        drop_last: bool,
-        ranks: Ranks,
-        balance: Balance,
-        given: Schema | None,
-    ) -> Feed:
-        """Return a mixture of map-style datasets as a Loader reads it."""
-        mixing = self._streams, self._weights, self._seed, self._stop
-        return BlendFeed(size, drop_last, ranks, balance, given, *mixing, is_shared=True)
-
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
-        def blend(datasets: list[Any], weights: list[float], stop: str) -> Feed:
-            sharding = self.batch_size, False, self._ranks, self._balance
-            return BlendFeed(*sharding, None, datasets, weights, self._seed, stop, is_shared=False)
+        def blend(mixing: Mixing) -> Feed:
+            return BlendFeed(self.batch_size, False, self._ranks, self._balance, None, mixing)
 
         if self._is_map_style:
-            return blend(self._streams, self._weights, self._stop)
+            return blend(self._mixing)
+        streams, _, seed, _ = self._mixing
         members = [
-            each._feed() if isinstance(each, Stream) else blend([each], [1], "longest")
-            for each in self._streams
+            one._feed() if isinstance(one, Stream) else blend(Mixing([one], [1], seed, "longest"))
+            for one in streams
         ]
-        return _MixtureFeed(
-            members,
-            self._weights,
-            self._seed,
-            self._stop,
-            batch_size or self.batch_size,
-            batch_size or 1,
-            drop_last,
-        )
+        size = batch_size or self.batch_size
+        return _MixtureFeed(members, self._mixing, size, batch_size or 1, drop_last)
 
 
 def _is_map_style(data: Any) -> bool:
@@ -125,17 +102,15 @@ class _MixtureFeed(Feed):
     """A mixture of which at least one member is a stream."""
 
     members: list[Feed]
-    weights: list[float]
-    seed: int
-    stop: str
+    mixing: Mixing
     batch_size: int | None
     draws_an_item: int
     """More than one where the members give samples, and the mixture batches them."""
     drop_last: bool
 
     def length(self, workers: int) -> int:
-        if self.stop != "longest":
-            raise TypeError(f'A Mixture with stop="{self.stop}" has no fixed length.')
+        if self.mixing.stop != "longest":
+            raise TypeError(f'A Mixture with stop="{self.mixing.stop}" has no fixed length.')
         draws = sum(member.length(1) for member in self.members)
         if workers > 1 and self.batch_size and not self.members[0].batch_size:
             raise TypeError("Each worker makes its own last batch, so the length is not known.")
@@ -144,14 +119,8 @@ class _MixtureFeed(Feed):
 
     def layout(self, workers: int) -> dict[str, Any]:
         layouts = [member.layout(workers) for member in self.members]
-        return {
-            "data": [layout.pop("data") for layout in layouts],
-            "rank": layouts[0]["rank"],
-            "streams": layouts,
-            "weights": self.weights,
-            "seed": self.seed,
-            "stop": self.stop,
-        }
+        data = [layout.pop("data") for layout in layouts]
+        return {"data": data, "rank": layouts[0]["rank"], "streams": layouts, **self.mixing.layout}
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         return _MixturePlan(self, this, position, executor)
@@ -169,14 +138,14 @@ class _MixturePlan(Plan):
 
     def __init__(self, feed: _MixtureFeed, this: Pass, position: Any, executor: Executor) -> None:
         self._feed, self._pass, self._executor = feed, this, executor
+        _, self._weights, self._seed, self._stop = feed.mixing
         self._drawn: int
         self._drawn, saved = position or (0, [_Place()] * len(feed.members))
         self._places = [place and _Place(*place) for place in saved]
         self._plans = {n: self._open(n, place) for n, place in enumerate(self._places) if place}
-        self._total = math.fsum(feed.weights[number] for number in self._plans)
-        self._draws = _draws(
-            order.hash64("mixture", feed.seed, this.epoch, this.worker), self._drawn
-        )
+        self._total = math.fsum(self._weights[number] for number in self._plans)
+        seed = order.hash64("mixture", self._seed, this.epoch, this.worker)
+        self._draws = _draws(seed, self._drawn)
         self._picks: list[Plan] = []  # The member that each item of the coming job is from.
 
     def advance(self) -> bool:
@@ -205,8 +174,8 @@ class _MixturePlan(Plan):
         # Each lap is an epoch of its own to the member, so it has a new order.
         this = self._pass
         epoch = order.hash64("lap", this.epoch, place.lap) if place.lap else this.epoch
-        salt = order.hash64(this.salt, self._feed.seed, number)
-        is_endless = this.is_endless or self._feed.stop == "never"
+        salt = order.hash64(this.salt, self._seed, number)
+        is_endless = this.is_endless or self._stop == "never"
         this = this._replace(epoch=epoch, salt=salt, is_endless=is_endless)
         return self._feed.members[number].plan(this, place.position, self._executor)
 
@@ -217,7 +186,7 @@ class _MixturePlan(Plan):
             number = self._choose(next(self._draws))
             plan, (lap, position) = self._plans[number], self._places[number]
             has_item = plan.advance()
-            if not has_item and self._feed.stop == "never" and position is not None:
+            if not has_item and self._stop == "never" and position is not None:
                 lap += 1
                 plan = self._plans[number] = self._open(number, _Place(lap))
                 has_item = plan.advance()
@@ -227,15 +196,15 @@ class _MixturePlan(Plan):
                 return True
             self._places[number] = None
             del self._plans[number]
-            if self._feed.stop == "shortest":
+            if self._stop == "shortest":
                 self._plans.clear()
-            self._total = math.fsum(self._feed.weights[number] for number in self._plans)
+            self._total = math.fsum(self._weights[number] for number in self._plans)
         return False
 
     def _choose(self, draw: float) -> int:
         point = draw * self._total
         for number in self._plans:
-            if (point := point - self._feed.weights[number]) < 0:
+            if (point := point - self._weights[number]) < 0:
                 break
         return number
 

@@ -15,6 +15,8 @@ from .shuffle_buffer import BLOCK_BYTES, BLOCK_RECORDS, Route
 from .state import Pass
 
 Balance: TypeAlias = Literal["pad", "drop", "none"]
+Known: TypeAlias = Sequence[tuple[int, int, int]]
+"""Spans whose ends are known."""
 
 
 class Share(NamedTuple):
@@ -71,9 +73,7 @@ class Share(NamedTuple):
             yield (total - rest + np.arange(start, start + count) % rest)[None]
 
 
-def by_records(
-    spans: Sequence[tuple[int, int, int]], share: Share, worker: int, workers: int, rotation: int
-) -> list[Piece]:
+def by_records(spans: Known, share: Share, worker: int, workers: int, rotation: int) -> list[Piece]:
     """Split spans of known length, so that a rank has one short batch at most.
 
     Each reader gets one stretch of the spans, laid in a circle that starts at `rotation`.
@@ -89,9 +89,7 @@ def by_records(
     return _stretch(spans, (rotation + start + sum(counts[:worker])) % total, counts[worker])
 
 
-def left_over(
-    spans: Sequence[tuple[int, int, int]], share: Share, worker: int, rotation: int
-) -> list[Piece]:
+def left_over(spans: Known, share: Share, worker: int, rotation: int) -> list[Piece]:
     """Return the rank's own records that `drop_last` leaves out. They are its first worker's."""
     total = sum(stop - start for _, start, stop in spans)
     start, count = share.of(total)
@@ -101,7 +99,7 @@ def left_over(
     return _stretch(spans, (rotation + start + count) % total, own - count)
 
 
-def _stretch(spans: Sequence[tuple[int, int, int]], low: int, count: int) -> list[Piece]:
+def _stretch(spans: Known, low: int, count: int) -> list[Piece]:
     """Return `count` records from position `low` on, going round to the first span if need be."""
     high, pieces = low + count, []
     for shard, first, stop in (*spans, *spans):

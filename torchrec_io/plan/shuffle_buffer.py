@@ -8,7 +8,7 @@ count: a few numbers, however large the shuffle buffer.
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -61,17 +61,9 @@ class Route(NamedTuple):
     """Whether spares are read again and again, since the quota must be met."""
 
 
-class Window(NamedTuple):
-    """The records that are shuffled together, in their order."""
-
-    records: Records
-    start: Mark
-    end: Mark
-
-
 @dataclass
 class Positions(Sequence[Position]):
-    """The position after each of some records of a window. Few of them are ever asked for."""
+    """The positions at which some counts of a window's records have been handed out, lazily."""
 
     start: Mark
     end: Mark
@@ -99,10 +91,8 @@ class _Filler:
         self._number, self._read, self._opened, cursors = mark
         self._cursors = deque((n, Cursor(shards, self._pieces[n], at)) for n, at in cursors)
         self._coming: dict[int, Cursor] = {}
-        self._turn = (
-            -(-route.window_records // route.interleave),
-            -(-route.window_bytes // route.interleave),
-        )
+        # The most records and bytes that a cursor gives in one turn.
+        self._turn = [-(-n // route.interleave) for n in (route.window_records, route.window_bytes)]
         self._is_first_remote = False
         self._begin()
 
@@ -156,7 +146,7 @@ class _Filler:
                 self._coming[piece] = Cursor(self._shards, self._pieces[piece])
             cursors.append(self._coming[piece])
         for cursor in cursors:
-            cursor.read_ahead(*self._turn, self._is_lazy, self._executor)
+            cursor.read_ahead(self._turn[0], self._turn[1], self._is_lazy, self._executor)
 
     def _open_cursors(self) -> bool:
         route, own = self._route, len(self._route.pieces)
@@ -165,9 +155,8 @@ class _Filler:
             if self._opened >= own and (self._cursors or (self._count and not route.repeats)):
                 break
             cursor = self._coming.pop(self._opened, None)
-            self._cursors.append(
-                (self._opened, cursor or Cursor(self._shards, self._pieces[self._opened]))
-            )
+            cursor = cursor or Cursor(self._shards, self._pieces[self._opened])
+            self._cursors.append((self._opened, cursor))
             self._opened += 1
         if self._cursors or not route.repeats:
             return bool(self._cursors)
@@ -189,7 +178,8 @@ class _Filler:
                 bar.total = total = min(route.window_bytes, expected)
                 bar.update(min(self._bytes, total) - bar.n)
 
-    def next(self) -> Window | None:
+    def next(self) -> tuple[Records, Positions] | None:
+        """Return the next window's records in their order, and all its positions."""
         self.fill()
         parts = [part for turn in self._turns for part in turn]
         if not parts:
@@ -201,7 +191,7 @@ class _Filler:
         self._number += 1
         self._begin()
         self._is_first_remote = False
-        return Window(records, start, self._start)
+        return records, Positions(start, self._start, len(records), range(len(records) + 1))
 
     def _ranking(self) -> Array | None:
         if self._route.shuffle_seed is not None:
@@ -226,27 +216,23 @@ class ShuffleBuffer:
         start = Position(Mark(*position[0]), position[1]) if position else Position()
         self._filler = _Filler(shards, route, start, executor)
         self._fills_early = route.shuffle_seed is not None
-        self._window: Window | None = None
-        self._size = 0  # Of the window.
-        self._first = self._handed_out = (
-            start.handed_out
-        )  # The window's records since the last cut.
+        self._size = 0  # Of the window; 0 before the first.
+        # The window's records that have been handed out since the last cut.
+        self._first = self._handed_out = start.handed_out
+        self._records: Records
+        self._positions: Positions
         self._parts: list[Records] = []  # Earlier windows' records since the last cut.
         self._block_end = 0
 
     @property
     def position(self) -> Position:
-        assert self._window is not None
-        if self._handed_out < self._size:
-            return Position(self._window.start, self._handed_out)
-        return Position(self._window.end)
+        return self._positions[self._handed_out]  # type: ignore[no-any-return]
 
     @property
     def is_full(self) -> bool:
         """Whether what has been handed out since the last `cut` makes a block."""
         if self._block_end <= self._first:
-            assert self._window is not None
-            sizes = self._window.records.sizes[self._first : self._first + self._block_records]
+            sizes = self._records.sizes[self._first : self._first + self._block_records]
             count = min(len(sizes), int(sizes.cumsum().searchsorted(BLOCK_BYTES)) + 1)
             self._block_end = self._first + count
         return self._handed_out >= self._block_end
@@ -266,11 +252,10 @@ class ShuffleBuffer:
     def blocks(self) -> Iterator[tuple[Records, Positions]]:
         """Hand out all that is left, a block at a time."""
         while self.advance(1):
-            assert self._window is not None
             if not self.is_full:
                 self._handed_out = self._block_end
             counts = range(self._first + 1, self._handed_out + 1)
-            yield self.cut(), Positions(self._window.start, self._window.end, self._size, counts)
+            yield self.cut(), replace(self._positions, handed_out=counts)
 
     def cut(self) -> Records:
         """Return the records that were handed out since the last call."""
@@ -279,17 +264,18 @@ class ShuffleBuffer:
         return Records.join(parts)
 
     def _set_aside(self) -> None:
-        if self._window is not None and self._first < self._handed_out:
-            self._parts.append(self._window.records[self._first : self._handed_out])
+        if self._size and self._first < self._handed_out:
+            self._parts.append(self._records[self._first : self._handed_out])
             self._first = self._handed_out
 
     def _next_window(self) -> bool:
         self._set_aside()
-        if self._window is None and self._fills_early and self._is_remote:
+        if not self._size and self._fills_early and self._is_remote:
             self._filler.fill_first_remote()
         while self._handed_out >= self._size:
             if (window := self._filler.next()) is None:
                 return False
             self._first = self._handed_out = self._handed_out - self._size
-            self._window, self._size, self._block_end = window, len(window.records), 0
+            self._records, self._positions = window
+            self._size, self._block_end = len(self._records), 0
         return True

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -28,15 +28,6 @@ _GAP = 1 << 16  # Reading this much that is not wanted beats making another requ
 _RETRY_SECONDS = 60
 
 Copying = Literal["required", "if possible", "never"]
-
-
-class _Group(NamedTuple):
-    """Records so close together that they are read as one span."""
-
-    file: int
-    offset: int
-    span: Array
-    members: list[int]
 
 
 class ShardFiles:
@@ -151,10 +142,16 @@ class ShardFiles:
         return file.error_for(status)
 
     def _fetch(self, records: Records) -> None:
-        groups = _grouped(records)
+        files, _, offsets, sizes, _, starts = records.table.tolist()
+        targets = [records.data[at : at + size] for at, size in zip(starts, sizes, strict=True)]
+        copies: list[tuple[Array, Array]] = []
         tasks: list[Callable[[], None]] = []
         uncopied: dict[int, list[tuple[Array, int]]] = {}
-        for number, offset, span, _ in groups:
+        for group in _neighbours(records):
+            number, offset, span = files[group[0]], offsets[group[0]], targets[group[0]]
+            if len(group) > 1:  # One alone is read in place.
+                span = memory.empty_bytes(max(offsets[i] + sizes[i] for i in group) - offset)
+                copies += [(targets[i], span[offsets[i] - offset :][: sizes[i]]) for i in group]
             file = self._files[number]
             if file is None:
                 uncopied.setdefault(number, []).append((span, offset))
@@ -168,13 +165,8 @@ class ShardFiles:
         for number, ranges in uncopied.items():
             tasks.append(partial(inflated.read_without_copy, self._shards[number], ranges))
         in_threads(lambda task: task(), tasks, _CONCURRENT_REQUESTS)
-        starts, ends, offsets = records.starts, records.ends, records.offsets
-        for _, offset, span, members in groups:
-            if len(members) == 1:  # It was read in place.
-                continue
-            for i in members:
-                part = span[offsets[i] - offset :]
-                records.data[starts[i] : ends[i]] = part[: ends[i] - starts[i]]
+        for target, part in copies:
+            target[:] = part
 
     def vet(self, number: int, offset: int, size: int) -> None:
         """Given a range that fails its checksum, raise `CacheGone` if only the copy is to blame."""
@@ -193,23 +185,17 @@ class ShardFiles:
             self._faithful.add((number, offset))
 
 
-def _grouped(records: Records) -> list[_Group]:
-    starts, ends = records.starts.tolist(), records.ends.tolist()
-    files, offsets = records.files.tolist(), records.offsets.tolist()
-    runs: list[list[int]] = []
-    reaches: list[int] = []
-    for i in sorted(range(len(records)), key=lambda i: (files[i], offsets[i])):
-        if not runs or files[i] != files[runs[-1][0]] or offsets[i] > reaches[-1] + _GAP:
-            runs.append([])
-            reaches.append(0)
-        runs[-1].append(i)
-        reaches[-1] = max(reaches[-1], offsets[i] + ends[i] - starts[i])
-    groups = []
-    for run, reach in zip(runs, reaches, strict=True):
-        first = run[0]
-        in_place = records.data[starts[first] : ends[first]]
-        span = in_place if len(run) == 1 else memory.empty_bytes(reach - offsets[first])
-        groups.append(_Group(files[first], offsets[first], span, run))
+def _neighbours(records: Records) -> list[list[int]]:
+    """Group the records that are so close together that they are best read as one span."""
+    files, _, offsets, sizes = records.table[:4].tolist()
+    groups: list[list[int]] = []
+    reach = 0
+    for i in np.lexsort((records.offsets, records.files)).tolist():
+        if not groups or files[i] != files[groups[-1][0]] or offsets[i] > reach + _GAP:
+            groups.append([])
+            reach = 0
+        groups[-1].append(i)
+        reach = max(reach, offsets[i] + sizes[i])
     return groups
 
 

@@ -85,7 +85,12 @@ class FilterPlan(Plan):
         numbers = {part: number for number, part in enumerate(dict.fromkeys(owners))}
         picks = Picks(np.array(list(map(numbers.get, owners))), np.array(rows))
         seeds = lazy_seeds(_picked_seeds, [part.seeds for part in numbers], picks)
-        return Job(partial(_join, self.transform), (list(numbers), picks), seeds)
+        return Job(self._join, (list(numbers), picks), seeds)
+
+    def _join(self, kept: tuple[list[_Part], Picks], seeds: Seeds, allocate: Allocate) -> Samples:
+        parts, picks = kept
+        samples = [transformed(part.block, self.transform, part.seeds) for part in parts]
+        return pick(samples, picks, allocate)
 
     def _take_block(self) -> bool:
         """Add the samples that the next block has kept to those waiting, unless there is none."""
@@ -104,9 +109,7 @@ class FilterPlan(Plan):
                 self._waiting += outcome
         return True
 
-    def _select(
-        self, block: tuple[Records, Sequence[Any]] | Exception
-    ) -> list[list[_Kept] | TFRecordError]:
+    def _select(self, block: tuple[Records, Sequence[Any]] | Exception) -> list[Any]:
         """Decode and filter a block. Return runs of kept samples, and each bad sample's error."""
         raise_if_stopped()
         records, positions = raise_deferred(block)
@@ -130,23 +133,11 @@ class FilterPlan(Plan):
             if self.filter is None or call_on_row(self.filter, "filter", block, part.seeds, row):
                 rows.append(row)
         records = numbers[rows].tolist()
-        if (
-            0 < len(rows) <= len(block) // 8
-        ):  # Copied, so that a batch does not hold on to the rest.
+        if 0 < len(rows) <= len(block) // 8:  # Copied, so that a batch does not keep the rest.
             columns = block.columns.take(np.array(rows))
             part.block = Block(len(rows), lambda _: columns, memory.empty, block.copies)
             part.seeds, rows = known_seeds(part.seeds()[rows]), list(range(len(rows)))
         return [_Kept(part, *pair) for pair in zip(rows, records, strict=True)]
-
-
-def _join(
-    transform: Transform | None,
-    selection: tuple[list[_Part], Picks],
-    seeds: Seeds,
-    allocate: Allocate,
-) -> Samples:
-    parts, picks = selection
-    return pick([transformed(each.block, transform, each.seeds) for each in parts], picks, allocate)
 
 
 def _picked_seeds(parts: list[Seeds], picks: Picks) -> Array:

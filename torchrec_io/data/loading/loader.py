@@ -23,7 +23,7 @@ from ..transfer.device import Transfer, transfer_to
 from ..transfer.gpu import Device
 from ..transfer.tensors import with_tensors
 from .job import Feed, defer_error, raise_deferred
-from .map_feed import DatasetFeed
+from .map_feed import BlendFeed, DatasetFeed
 from .other_ranks import position_on_this_rank
 from .thread_count import default_threads
 from .threads import ThreadPool
@@ -103,8 +103,8 @@ class Loader:
             if seed:
                 raise ValueError("Give seed to the Mixture.")
             dataset._refuse_own_iter("A Loader")
-            ranks = Ranks(rank, world_size)
-            self._feed = dataset._sharded(self.batch_size, drop_last, ranks, balance, given)
+            batching = self.batch_size, drop_last, Ranks(rank, world_size), balance, given
+            self._feed = BlendFeed(*batching, dataset._mixing, is_shared=True)
         elif isinstance(dataset, Stream):
             if shuffle or seed or rank is not None or world_size is not None or balance != "pad":
                 raise ValueError("Give shuffle, seed, rank, world_size and balance to the stream.")
@@ -117,10 +117,8 @@ class Loader:
         elif isinstance(dataset, IterableDataset):
             raise TypeError("A Loader cannot shard or resume this iterable. Use a DataLoader.")
         else:
-            ranks, seed = Ranks(rank, world_size), operator.index(seed)
-            self._feed = DatasetFeed(
-                self.batch_size, drop_last, ranks, balance, given, dataset, bool(shuffle), seed
-            )
+            batching = self.batch_size, drop_last, Ranks(rank, world_size), balance, given
+            self._feed = DatasetFeed(*batching, dataset, bool(shuffle), operator.index(seed))
         self._tracker = LightningTracker()
         self._epoch_calls = 0
 

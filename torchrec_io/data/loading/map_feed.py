@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -22,12 +22,8 @@ from .job import Feed, Job, Plan
 _ORDER_AT_ONCE = 1 << 14
 
 
-class _Step(NamedTuple):
-    """One item of a worker's pass."""
-
-    selection: Array
-    seeds: Array
-    position: int
+_Step = tuple[Array, Array, int]
+"""One item of a worker's pass: its selection, its seeds, and the position after it."""
 
 
 @dataclass
@@ -43,6 +39,7 @@ class _MapFeed(Feed):
     balance: Balance
     given: Schema | None
     """The `features` of the plain `Collate` that will batch the samples, if one will."""
+    _data: list[str] | None = field(default=None, init=False)
     singles_a_job: ClassVar[int] = 1
 
     @abstractmethod
@@ -62,6 +59,10 @@ class _MapFeed(Feed):
     @property
     def share(self) -> Share:
         return Share(*self.ranks.resolve(), self.batch_size or 1, self.balance, self.drop_last)
+
+    def _digests(self, datasets: list[Any]) -> list[str]:
+        self._data = self._data or [f"{order.hash64(wrappers.identity(d)):016x}" for d in datasets]
+        return list(self._data)
 
     def length(self, workers: int) -> int:
         share = self.share
@@ -90,7 +91,7 @@ class _MapFeed(Feed):
                 for i in range(len(own)):
                     rows = slice(i * size, (i + 1) * size)
                     after = done + (first + i * this.workers + 1) * stride
-                    yield _Step(selection[rows], seeds[rows], min(after, total))
+                    yield selection[rows], seeds[rows], min(after, total)
             done += len(block) * stride
 
 
@@ -103,19 +104,15 @@ class _MapPlan(Plan):
         if (step := next(self._steps, None)) is None:
             return False
         self._added.append(step)
-        self.position = step.position
+        self.position = step[-1]
         return True
 
     def is_full(self) -> bool:
         return self._feed.batch_size is not None or len(self._added) >= self._feed.singles_a_job
 
     def cut(self) -> Job:
-        steps, self._added = self._added, []
-        selection, seeds, _ = steps[0]
-        if len(steps) > 1:
-            selection = np.concatenate([step.selection for step in steps])
-            seeds = np.concatenate([step.seeds for step in steps])
-        return Job(self._feed.read, selection, known_seeds(seeds))
+        (selections, seeds, _), self._added = zip(*self._added, strict=True), []
+        return Job(self._feed.read, np.concatenate(selections), known_seeds(np.concatenate(seeds)))
 
 
 @dataclass
@@ -125,12 +122,10 @@ class DatasetFeed(_MapFeed):
     dataset: Any
     shuffle: bool
     seed: int
-    _data: str | None = None
 
     def layout(self, workers: int) -> dict[str, Any]:
-        self._data = self._data or _digest(self.dataset)
         seed = self.seed if self.shuffle else None
-        return {"data": self._data, "shuffle": self.shuffle, "seed": seed}
+        return {"data": self._digests([self.dataset])[0], "shuffle": self.shuffle, "seed": seed}
 
     def _total(self) -> int:
         return len(self.dataset)
@@ -149,23 +144,33 @@ class DatasetFeed(_MapFeed):
         return wrappers.read(self.dataset, self.given, selection, seeds, allocate)
 
 
+class Mixing(NamedTuple):
+    """The arguments of a `Mixture`."""
+
+    members: list[Any]
+    weights: list[float]
+    seed: int
+    stop: str
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return {"weights": list(self.weights), "seed": self.seed, "stop": self.stop}
+
+
 @dataclass
 class BlendFeed(_MapFeed):
     """Several datasets, mixed by weight. A sample is selected by its member and its index."""
 
-    datasets: list[Any]
-    weights: list[float]
-    seed: int
-    stop: str
-    is_shared: bool
+    mixing: Mixing
+    is_shared: bool = False
     """Whether one position stands for all ranks and workers, as a Loader's does."""
     singles_a_job: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
+        self.datasets, weights, self.seed, self.stop = self.mixing
         self._sizes = list(map(len, self.datasets))
         seed = order.hash64("mixture", self.seed)
-        self._blend = blending.Blend(self._sizes, self.weights, self.stop, seed)
-        self._data: list[str] = []
+        self._blend = blending.Blend(self._sizes, weights, self.stop, seed)
 
     def length(self, workers: int) -> int:
         if self.stop == "never":
@@ -173,10 +178,8 @@ class BlendFeed(_MapFeed):
         return super().length(workers)
 
     def layout(self, workers: int) -> dict[str, Any]:
-        self._data = self._data or list(map(_digest, self.datasets))
         own = {} if self.is_shared else {**self.share._asdict(), "workers": workers}
-        settings = {"weights": list(self.weights), "seed": self.seed, "stop": self.stop}
-        return {"data": list(self._data), **own, **settings}
+        return {"data": self._digests(self.datasets), **own, **self.mixing.layout}
 
     def _total(self) -> int:
         return self._blend.total
@@ -203,7 +206,3 @@ class BlendFeed(_MapFeed):
             return wrappers.read(dataset, self.given, indices, seeds_at(seeds, places), allocate)
 
         return interleave(selection[:, 0], read_member, allocate)
-
-
-def _digest(dataset: Any) -> str:
-    return f"{order.hash64(wrappers.identity(dataset)):016x}"

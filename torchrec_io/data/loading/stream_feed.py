@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ...codec import memory
 from ...codec.framing import Check
 from ...codec.interface import Allocate, Array
@@ -190,15 +188,15 @@ def _read_in_step(
 ) -> Samples:
     """Read records, and repeat a sound one for each bad one. The bad one's seed decides which."""
 
-    def stand_ins(row: int) -> Iterator[Callable[[], Samples]]:
-        others, own_seed = spares.result(), seeds_at(seeds, np.array([row]))
-        for other in order.shuffled(len(others), int(seeds()[row])).tolist():
-            yield partial(read, others[other : other + 1], own_seed, memory.empty)
+    def read_rows(rows: Array, stand_in: int) -> Samples:
+        if not stand_in:
+            return read(records[rows], seeds_at(seeds, rows), allocate)
+        others = spares.result()
+        ranking = order.shuffled(len(others), int(seeds()[rows[0]]))
+        other = ranking[[(stand_in - 1) % len(others)]]
+        return read(others[other], seeds_at(seeds, rows), memory.empty)
 
-    def read_rows(rows: Array) -> Samples:
-        return read(records[rows], seeds_at(seeds, rows), allocate)
-
-    return bad_samples.replacing(read_rows, stand_ins, len(records), "Skipped", allocate)
+    return bad_samples.replacing(read_rows, len(records), "Skipped", allocate)
 
 
 def _decoded_bytes(spec: Spec) -> int:

@@ -36,7 +36,7 @@ def default_threads(data: Any) -> int:
 
 def _datasets(data: Any) -> Iterator[Any]:
     if isinstance(data, Mixture):
-        for member in data._streams:
+        for member in data._mixing.members:
             yield from _datasets(member)
     else:
         yield from wrappers.leaves(data)

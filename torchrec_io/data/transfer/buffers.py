@@ -20,6 +20,8 @@ from ...features.columns import memory_order
 
 Forms: TypeAlias = tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]
 """The dtype and shape of each array of a batch."""
+Axes: TypeAlias = dict[int, list[int]]
+"""For each array that is not contiguous, the permutation that restores its memory format."""
 
 _ALIGNMENT = 256  # As CUDA aligns its own blocks. Some kernels round by alignment.
 _PADDING = np.zeros(_ALIGNMENT, np.uint8)
@@ -117,8 +119,7 @@ class Packed(NamedTuple):
     layout: Layout
     shared: Array
     large: list[Array]
-    axes: dict[int, list[int]]
-    """For each array that is not contiguous, the permutation that restores its memory format."""
+    axes: Axes
 
 
 def pack(arrays: list[Array], pool: Pool) -> Packed:

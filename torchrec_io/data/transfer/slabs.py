@@ -11,6 +11,7 @@ a descriptor open for a slab that has been sent.
 """
 
 import ctypes
+import functools
 import itertools
 import multiprocessing
 import os
@@ -42,6 +43,8 @@ Identity: TypeAlias = tuple[int, bytes]
 """A worker's pid, and random bytes that tell it from earlier workers with that pid."""
 Ticket: TypeAlias = tuple[int, int, Any] | bytes
 """A slab's number, its capacity, and its descriptor the first time; or a small buffer itself."""
+Parcel: TypeAlias = tuple[Identity, list[Ticket], list[int]]
+"""A batch's buffers, and the numbers of the slabs that the main process should now forget."""
 
 
 def _create_memfd() -> int:
@@ -84,7 +87,7 @@ class SlabPool(memory.BufferPool):
 
     def __init__(self) -> None:
         super().__init__()
-        self.identity = os.getpid(), os.urandom(8)
+        self._identity = os.getpid(), os.urandom(8)
         self._numbers = itertools.count()
         self._slabs: weakref.WeakValueDictionary[int, _Slab] = weakref.WeakValueDictionary()
         """By address."""
@@ -113,17 +116,17 @@ class SlabPool(memory.BufferPool):
             os.close(self._descriptors.pop(slab.number))
         return True
 
-    def ticket(self, array: Array) -> Ticket:
-        """Give the main process an array that was reserved or adopted."""
+    def send(self, arrays: list[Array]) -> Parcel:
+        """Give the main process some arrays that were reserved or adopted."""
+        evicted = [self._evicted.popleft() for _ in range(len(self._evicted))]
+        return self._identity, list(map(self._ticket, arrays)), evicted
+
+    def _ticket(self, array: Array) -> Ticket:
         if array.nbytes <= _INLINE:
             return array.tobytes()
         slab = self._slabs[address_of(array)]
         slab.state[0], handle, slab.handle = _OUT, slab.handle, None
         return slab.number, len(slab.array), handle
-
-    def take_evicted(self) -> list[int]:
-        """Return the numbers of the slabs that the main process should now forget too."""
-        return [self._evicted.popleft() for _ in range(len(self._evicted))]
 
     def _take_idle(self, capacity: int) -> memory.Block | None:
         while isinstance(slab := super()._take_idle(capacity), _Slab) and slab.state[0] == _RETIRED:
@@ -148,14 +151,8 @@ class SlabPool(memory.BufferPool):
             self._evicted.append(number)
 
 
-_pool: SlabPool | None = None
-
-
-def pool() -> SlabPool:
-    global _pool
-    if _pool is None:
-        _pool = SlabPool()
-    return _pool
+pool = functools.cache(SlabPool)
+"""Returns this process's pool."""
 
 
 # ---- The main process ----
@@ -165,9 +162,10 @@ _released: deque[memory.Receipt] = deque()
 _forks = 0
 
 
-def receive(identity: Identity, tickets: list[Ticket], evicted: list[int]) -> list[Any]:
+def receive(parcel: Parcel) -> list[Any]:
     """Return the buffer that each ticket stands for. A slab is reused once its views have died."""
     _release()
+    identity, tickets, evicted = parcel
     slabs = _attached.get(identity)
     if slabs is None:
         slabs = {}
@@ -210,8 +208,7 @@ def _count_fork() -> None:
 
 
 def _forget_parent() -> None:
-    global _pool
-    _pool = None
+    pool.cache_clear()
     _attached.clear()
 
 

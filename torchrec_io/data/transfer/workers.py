@@ -19,7 +19,7 @@ from ...codec import memory
 from ...codec.interface import Allocate, Array
 from ..compat.torch import StandIn, current_error
 from . import slabs
-from .buffers import Forms, layout_of, pack
+from .buffers import Axes, Forms, layout_of, pack
 from .tensors import FlatBatch, plain_arrays, to_torch, with_tensors
 
 Arrival = Callable[[Any], Any] | None
@@ -120,22 +120,14 @@ def _pack(content: Any) -> tuple[Any, ...]:
             content, pickler.arrays = FlatBatch([], flat.template), flat.arrays
         pickler.dump(content)
         names, arrays = None, [*pickler.arrays, np.frombuffer(file.getbuffer(), np.uint8)]
-    pool = slabs.pool()
-    layout, shared, large, axes = pack(arrays, pool)
-    tickets = list(map(pool.ticket, [shared, *large]))
-    return names, layout.forms, axes, pool.identity, tickets, pool.take_evicted()
+    layout, shared, large, axes = pack(arrays, slabs.pool())
+    return names, layout.forms, axes, slabs.pool().send([shared, *large])
 
 
 def _unpack(
-    arrival: Arrival,
-    names: list[Any] | None,
-    forms: Forms,
-    axes: dict[int, list[int]],
-    identity: slabs.Identity,
-    tickets: list[slabs.Ticket],
-    evicted: list[int],
+    arrival: Arrival, names: list[Any] | None, forms: Forms, axes: Axes, parcel: slabs.Parcel
 ) -> Any:
-    shared, *large = slabs.receive(identity, tickets, evicted)
+    shared, *large = slabs.receive(parcel)
     arrays = layout_of(forms).arrays(shared, large)
     for i, order in axes.items():
         arrays[i] = arrays[i].transpose(order)

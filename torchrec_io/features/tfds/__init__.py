@@ -2,8 +2,8 @@
 
 import difflib
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
 
 from ...records.scanner import MAX_RECORD_BYTES
 from ...storage.discovery.patterns import Selection
@@ -18,18 +18,13 @@ from . import schema
 from .folder import Folder
 from .specs import MAX_INFLATED_BYTES
 
-_D = TypeVar("_D")
 _FIRST_RECORDS = 8
 
 
-def open_as(
-    make: Callable[..., _D],
-    directory: StrPath,
-    split: str,
-    select: Sequence[str] | None,
-    options: dict[str, Any],
-) -> _D:
-    """Open a TFDS split with `make`, a dataset or stream class. This implements `from_tfds`."""
+def open_split(
+    directory: StrPath, split: str, select: Sequence[str] | None, options: dict[str, Any]
+) -> tuple[Selection, Any, dict[str, list[str]]]:
+    """Return a split's records, features and class names. It pops the `options` that it uses."""
     folder = Folder(locate(directory, options.get("storage_options")))
     selection = folder.select(split)
     limit = options.pop("max_inflated_bytes", MAX_INFLATED_BYTES)
@@ -51,9 +46,7 @@ def open_as(
                 warnings.warn(found.notes[name], stacklevel=3)
         features = nest((fields[name].path, fields[name].spec) for name in names)
         class_names = read_class_names(folder, found, names)
-    dataset: Any = make(selection, features, **options)
-    dataset.class_names = class_names
-    return dataset  # type: ignore[no-any-return]
+    return selection, features, class_names
 
 
 def read_class_names(
@@ -84,9 +77,8 @@ def _check_name(
     """Refuse a spec for a key that neither features.json nor the first records have."""
     keys = {each.key for each in found.fields}
     if field.key not in keys:
-        for records in read_all(
-            selection.shards, _FIRST_RECORDS, options.get("max_record_bytes", MAX_RECORD_BYTES)
-        ):
+        limit = options.get("max_record_bytes", MAX_RECORD_BYTES)
+        for records in read_all(selection.shards, _FIRST_RECORDS, limit):
             keys.update(name for name, _ in survey(records, after_examples=True))
     if field.key in keys:
         return
