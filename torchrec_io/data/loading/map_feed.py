@@ -112,6 +112,8 @@ class _MapPlan(Plan):
 
     def cut(self) -> Job:
         (selections, seeds, _), self._added = zip(*self._added, strict=True), []
+        if len(seeds) == 1:
+            return Job(self._feed.read, selections[0], known_seeds(seeds[0]))
         return Job(self._feed.read, np.concatenate(selections), known_seeds(np.concatenate(seeds)))
 
 
