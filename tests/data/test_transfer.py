@@ -35,12 +35,10 @@ class Pretend(gpu.Link):
     def copy(self, sources):
         copies = [torch.full_like(source, 0xDD) for source in sources]
         self.events.append(event := SimpleNamespace(pairs=list(zip(copies, sources, strict=True))))
+        event.query = lambda: not event.pairs
         self._note("copy", id(event))
         self.copied.release()
         return copies, event
-
-    def has_passed(self, event):
-        return not event.pairs
 
     def wait(self, event):
         self._note("wait", id(event))

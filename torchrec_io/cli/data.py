@@ -39,7 +39,7 @@ class Data:
     def selection(self) -> Selection:
         return Selection(self.shards, self.spans or [Span(n) for n in range(len(self.shards))])
 
-    def describe(self) -> tuple[schema.Schema, dict[str, list[str]]]:
+    def describe(self) -> tuple[schema.Description, dict[str, list[str]]]:
         """Return the schema and the class names, if there is exactly one TFDS folder."""
         if len(self.folders) == 1:
             try:
@@ -47,7 +47,7 @@ class Data:
                 return found, read_class_names(self.folders[0], found, found.label_files)
             except TFRecordError as error:  # The records can still be read without a schema.
                 warnings.warn(str(error), stacklevel=1)
-        return schema.Schema(), {}
+        return schema.Description(), {}
 
 
 def open_data(args: Namespace, warn: bool = True) -> Data:

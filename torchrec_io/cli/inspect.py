@@ -196,7 +196,7 @@ def _describe_folder(opened: data.Data, args: Namespace) -> dict[str, Any] | Non
         }
     features = []
     for field in found.fields:
-        name = "/".join(field.path)
+        name = field.name
         stated = found.stated.get(name, Stated("as stored", "", (), None))
         features.append({"name": name, **stated._asdict(), "class_names": class_names.get(name)})
     # Prefer a split with no missing shards, and then "train".

@@ -24,8 +24,12 @@ class Field(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its path, as users write it."""
-        return "/".join(self.path)
+        return name_of(self.path)
+
+
+def name_of(path: Path) -> str:
+    """Return a path as users write it."""
+    return "/".join(map(str, path))
 
 
 class Schema:

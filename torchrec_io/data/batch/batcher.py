@@ -14,7 +14,7 @@ from ...errors import FeatureError
 from ...features import explain
 from ...features.blob import Blob
 from ...features.columns import Columns, Picks
-from ...features.fields import Path, Schema
+from ...features.fields import Path, Schema, name_of
 from ...features.lists import is_text
 from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec
@@ -157,7 +157,7 @@ def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: All
         if len({value.dtype for value in values}) > 1 and not spec:
             return default_collate(values)  # It promotes.
         advice = "" if spec and spec._stacks else _NAME_A_SPEC
-        subject = f': "{_name(path)}"' if path else ""
+        subject = f': "{name_of(path)}"' if path else ""
         raise FeatureError(
             f"Sample {misfit.row} of the batch{subject} {misfit.problem}{advice}"
         ) from None
@@ -184,14 +184,10 @@ def _pick(samples: list[Any], path: Path, specs: dict[Path, Spec]) -> list[Any]:
     for i, sample in enumerate(samples):
         if name not in sample:
             raise FeatureError(
-                f'Sample {i} of the batch has no "{_name(path)}", but others do. '
+                f'Sample {i} of the batch has no "{name_of(path)}", but others do. '
                 "Give all samples the same keys."
             )
     return [sample[name] for sample in samples]
-
-
-def _name(path: Path) -> str:
-    return "/".join(map(str, path))
 
 
 collate_with(batch_for_main_process, *_WITH_SPECS)

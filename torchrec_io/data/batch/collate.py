@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils.data import get_worker_info
@@ -65,9 +65,10 @@ class Collate:
             return workers.for_main_process(samples, destination.arrival(seeds))
         return workers.for_main_process(destination.finish(samples, seeds))
 
-    @property
-    def _is_overridden(self) -> bool:
-        return type(self).__call__ is not Collate.__call__
+
+def is_plain(collate_fn: object) -> TypeGuard[Collate]:
+    """Whether this is a `Collate` whose work a Loader may do in steps: no subclass overrides it."""
+    return isinstance(collate_fn, Collate) and type(collate_fn).__call__ is Collate.__call__
 
 
 class Destination:

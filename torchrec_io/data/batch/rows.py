@@ -105,8 +105,8 @@ class Block:
 
     def _cell(self, column: Any, row: int) -> Any:
         value = row_of(column, row)
-        if self.copies and hasattr(value, "copy"):
-            value = deepcopy(value) if isinstance(value, list) else value.copy("K")
+        if self.copies:
+            value = value.copy("K") if isinstance(value, np.ndarray) else deepcopy(value)
         return to_torch(value)
 
 

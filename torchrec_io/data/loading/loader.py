@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -13,7 +13,7 @@ from ...plan import sharding
 from ...plan import state as states
 from ...plan.sharding import Balance
 from .. import wrappers
-from ..batch.collate import Collate
+from ..batch.collate import Collate, is_plain
 from ..compat.lightning import Advance, LightningTracker
 from ..iterable import Stream
 from ..mixture import Mixture
@@ -92,11 +92,10 @@ class Loader:
             if device is not None and to != own:
                 raise ValueError(f"collate_fn has device={own}, but the Loader has {device}.")
             to = own
-            if collate_fn._is_overridden and own.type != "cuda":
+            if not is_plain(collate_fn) and own.type != "cuda":
                 self._threads = 0  # It makes its own copies, which only CUDA allows in a thread.
         self._device = to
-        is_plain = isinstance(self._collate, Collate) and not self._collate._is_overridden
-        given = self._collate._schema if is_plain and batch_size else None  # type: ignore[attr-defined]
+        given = self._collate._schema if is_plain(self._collate) and batch_size else None
 
         self._feed: Feed
         if isinstance(dataset, Mixture) and dataset._is_map_style:
@@ -175,13 +174,12 @@ class Loader:
         if (loop := tracker.begin()) is None:
             return
         transfer = transfer_to(self._device) if self._device else None
-        collate: Any = self._collate
         work = Work(
             self._feed,
             loop.epoch,
             self._feed.split(loop.position, workers),
             feed_collates=isinstance(self.dataset, Stream) and bool(self.dataset.batch_size),
-            collate_fn=collate,
+            collate_fn=self._collate,
             has_device=transfer is not None,
         )
         with ExitStack() as stack:
@@ -193,7 +191,7 @@ class Loader:
                 item: Any = raise_deferred(outcome)
                 batch = transfer.receive(item.content) if transfer else with_tensors(item.content)
                 if work.defers_transform:
-                    batch = collate._destination.finish(batch, item.seeds)
+                    batch = work.collate_fn._destination.finish(batch, item.seeds)
                 advance(loop, self._feed.merge(loop.position, item.worker, item.position, workers))
                 if following is None:
                     tracker.finish(loop)
@@ -209,7 +207,7 @@ class Loader:
             items = work.in_workers(self._prefetch, stack)
             stack.callback(pool.close)
             if transfer:
-                stage = partial(_changed, transfer.stage)
+                stage = partial(Item.mapped, change=transfer.stage)
                 items = pool.map(stage, zip(items), 1) if pool.width else map(stage, items)
         else:
             if self._threads is None:  # Another loop may be open on the same dataset.
@@ -218,9 +216,4 @@ class Loader:
                 pool = ThreadPool(self._threads, setup)
             stack.callback(pool.close)
             items = work.in_threads(pool, self._prefetch, transfer)
-        return map(partial(_changed, transfer.send), items) if transfer else items
-
-
-def _changed(change: Callable[[Any], Any], item: Item) -> Item:
-    item.content = change(item.content)
-    return item
+        return map(Item.mapped, items, repeat(transfer.send)) if transfer else items

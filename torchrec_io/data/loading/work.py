@@ -1,11 +1,11 @@
 """Running a Loader's jobs, in threads or in worker processes, up to the copy to a device."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain, repeat, starmap
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ...plan.state import Pass, as_tuples
 from ...storage.threads import Executor
 from .. import randomness
 from ..batch import batcher
-from ..batch.collate import Collate
+from ..batch.collate import is_plain
 from ..batch.rows import as_sample
 from ..batch.samples import as_list
 from ..compat.torch import stop_workers
@@ -42,6 +42,10 @@ class Item:
     seeds: Any
     content: Any
 
+    def mapped(self, change: Callable[[Any], Any]) -> "Item":
+        self.content = change(self.content)
+        return self
+
 
 @dataclass
 class Work(IterableDataset[Any]):
@@ -57,8 +61,7 @@ class Work(IterableDataset[Any]):
     has_device: bool
 
     def __post_init__(self) -> None:
-        collate = self.collate_fn
-        self._has_plain_collate = isinstance(collate, Collate) and not collate._is_overridden
+        self._has_plain_collate = is_plain(self.collate_fn)
         self.defers_transform = self.has_device and self._has_plain_collate
         """Whether `Collate`'s transform is left for the device."""
 
@@ -70,9 +73,7 @@ class Work(IterableDataset[Any]):
         finish = transfer.stage if transfer else with_tensors
 
         def items(job: Job, positions: Sequence[Any]) -> Iterator[Item]:
-            for item in self._items(0, job, positions, allocate):
-                item.content = finish(item.content)
-                yield item
+            return map(Item.mapped, self._items(0, job, positions, allocate), repeat(finish))
 
         def all_items(job: Job, positions: Sequence[Any]) -> list[Item | Exception]:
             return list(defer_error(items(job, positions)))

@@ -18,25 +18,24 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from ... import codec
 from ...codec import memory
-from ...codec.framing import Check, FileTable, Ranges
-from ...codec.interface import Array
+from ...codec.interface import NO_DATA, Array
 from ...errors import TFRecordError, printable
-from ...features.fields import Path, nest, unnest
+from ...features.fields import Path, name_of, nest, unnest
 from ...features.seeds import zero_seeds
 from ...features.spec import Spec
 from ...features.steps import LISTED, STACKED, Episodes, Feature, Runs, Wanted
 from ...features.values import Values, form_of, offsets_of, row_of, rows_of, stack
+from ...records.spans import gathered
 from ..bad_samples import split_at_bad
 from ..transfer.tensors import to_array, to_torch
-from .windows import copied
 
 Episode: TypeAlias = dict[Path, Any]
 """Arrays, strings and lists, by their place in the nested dicts."""
@@ -91,7 +90,7 @@ class WholeEpisodes:
 
     def call(self, function: Callable[[Any], Any], name: str, number: int, episode: Episode) -> Any:
         """Give a user's function the episode as nested dicts of tensors, which it may change."""
-        nested = nest((path, to_torch(copied(value))) for path, value in episode.items())
+        nested = nest((path, to_torch(deepcopy(value))) for path, value in episode.items())
         if name == "prepare":  # It may add to a group that holds only images.
             for path in self._groups:
                 branch = nested
@@ -142,13 +141,12 @@ class Memo:
 
     The system removes the file however the process ends. Nothing is added once its disk is nine
     tenths full, nor outside Linux, where a file without a name cannot be opened again.
-
-    Attributes:
-        places: Where each episode's bytes begin, or 0 if they are not here.
     """
 
     def __init__(self, episodes: int) -> None:
-        self.places = np.frombuffer(mmap.mmap(-1, 8 * episodes + 8), np.int64, episodes)
+        # Where each episode's bytes begin, or 0 if they are not here.
+        self._places = np.frombuffer(mmap.mmap(-1, 8 * episodes + 8), np.int64, episodes)
+        self._mapped: Array = NO_DATA
         self._path: str | None = None
         if sys.platform == "linux":
             with suppress(OSError), tempfile.TemporaryFile(buffering=0) as file:
@@ -158,7 +156,7 @@ class Memo:
                 self._path = f"/proc/self/fd/{descriptor}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memo, (len(self.places),)
+        return Memo, (len(self._places),)
 
     def add(self, contents: dict[int, bytes]) -> None:
         """Append each episode's bytes, unless the disk is nearly full."""
@@ -170,29 +168,26 @@ class Memo:
             disk = os.fstatvfs(file.fileno())
             if 10 * disk.f_bavail >= disk.f_blocks and file.write(data) == len(data):
                 starts = offsets_of(list(map(len, contents.values())))[:-1]
-                self.places[list(contents)] = file.tell() - len(data) + starts
+                self._places[list(contents)] = file.tell() - len(data) + starts
 
-    def read(self, episodes: Array, offsets: Array, sizes: Array, fresh: dict[int, bytes]) -> Array:
-        """Return ranges of episodes' bytes, end to end. `fresh` has any that `add` did not keep."""
-        places = self.places[episodes]
-        if (is_kept := places != 0).all():
-            return self._read(places + offsets, sizes)
-        out, from_file = np.empty(sizes.sum(), np.uint8), is_kept.repeat(sizes)
-        if is_kept.any():
-            out[from_file] = self._read((places + offsets)[is_kept], sizes[is_kept])
-        ranges = np.stack([episodes, offsets, offsets + sizes], axis=1)[~is_kept].tolist()
-        parts = [fresh[episode][start:end] for episode, start, end in ranges]
-        out[~from_file] = np.frombuffer(b"".join(parts), np.uint8)
-        return out
+    def get(
+        self, episodes: Array, make: Callable[[Array], dict[int, bytes]]
+    ) -> tuple[Array, Array]:
+        """Return a buffer, and where these episodes' bytes begin in it.
 
-    def _read(self, offsets: Array, sizes: Array) -> Array:
+        `make` returns the bytes of episodes that are not here, and offers them to `add`.
+        """
+        made = make(np.unique(episodes[self._places[episodes] == 0]))
+        if not (places := self._places[episodes]).all():  # There was no room for them.
+            made |= make(np.unique(episodes[~np.isin(episodes, list(made))]))
+            starts = dict(zip(made, offsets_of(list(map(len, made.values()))), strict=False))
+            data = np.frombuffer(b"".join(made.values()), np.uint8)
+            return data, np.array([starts[episode] for episode in episodes.tolist()])
         assert self._path is not None
-        table, out = FileTable([(self._path, -1, -1)]), memory.empty_bytes(int(sizes.sum()))
-        ranges = Ranges(table, np.zeros_like(offsets), offsets, sizes)
-        if status := codec.active().read(ranges, Check.NOTHING, out)[0]:
-            reason = os.strerror(status) if status > 0 else "it is cut short"
-            raise OSError(f"Cannot read back the temporary file of what prepare made: {reason}.")
-        return out
+        if len(data := self._mapped) < os.path.getsize(self._path):
+            # The file has no name, so nothing can shorten it under the mapping.
+            data = self._mapped = np.asarray(np.memmap(self._path, np.uint8, "r"))
+        return data, places
 
 
 class SampleFeature(NamedTuple):
@@ -223,7 +218,7 @@ class Prepared:
         self._memo = Memo(len(self._lengths))
         number, stored = first
         prepared = self._call(number, stored)
-        self.leaves = {_name(path): self._leaf(path, v, in_group) for path, v in prepared.items()}
+        self.leaves = {name_of(path): self._leaf(path, v, in_group) for path, v in prepared.items()}
         self._check(number, prepared)
         self._arrays: dict[str, Array] = {}
         """One step of each per-step array that `prepare` changes or adds."""
@@ -234,9 +229,9 @@ class Prepared:
                 self._arrays[name] = np.empty_like(value[0, ...], order="C")
 
     def _leaf(self, path: Path, value: Any, in_group: Callable[[str], bool]) -> SampleFeature:
-        is_array, feature = isinstance(value, np.ndarray), self._whole.features.get(_name(path))
+        is_array, feature = isinstance(value, np.ndarray), self._whole.features.get(name_of(path))
         has_length = _has_length(value)
-        is_per_step = feature.is_per_step if feature else has_length and in_group(_name(path))
+        is_per_step = feature.is_per_step if feature else has_length and in_group(name_of(path))
         if feature and has_length and is_array == feature.field.spec._stacks:
             return SampleFeature(path, is_per_step, feature.spec)
         return SampleFeature(path, is_per_step, STACKED if is_array else LISTED)
@@ -257,7 +252,7 @@ class Prepared:
         paths, length = {leaf.path for leaf in self.leaves.values()}, int(self._lengths[number])
         if odd := paths.symmetric_difference(prepared):
             raise ValueError(
-                f'{self._whole.place(number)}: prepare gives "{printable(_name(min(odd)))}" for '
+                f'{self._whole.place(number)}: prepare gives "{printable(name_of(min(odd)))}" for '
                 "some episodes and not for others, or twice. Always return the same features."
             )
         for name, (path, is_per_step, _) in self.leaves.items():
@@ -302,43 +297,24 @@ class Prepared:
 
     def apply(self, episodes: Array, wanted: Wanted, values: dict[str, Values]) -> None:
         """Put into the stored `values` of these episodes what `prepare` changed or added."""
-        fresh: dict[int, bytes] = {}
-        if not (places := self._memo.places[episodes]).all():
-            for some in self._whole.read(np.unique(episodes[places == 0])):
-                fresh |= self.run(some)[1]
-
-        # One read takes the size of each episode's extras, and the wanted steps of each array.
-        lengths = self._lengths[episodes]
-        at = np.full_like(lengths, _SIZE.itemsize)  # Each episode's next array, or its extras.
-        ranges = [(episodes, np.zeros_like(at), at)]
+        data, at = self._memo.get(episodes, self._contents)
+        sizes, at = gathered(data, at, at + _SIZE.itemsize).view(_SIZE), at + _SIZE.itemsize
         for name, step in self._arrays.items():
             if runs := wanted.get(name):
-                offsets = at[runs.rows] + runs.firsts * step.nbytes
-                ranges.append((episodes[runs.rows], offsets, runs.counts * step.nbytes))
-            at = at + lengths * step.nbytes
-        owners, offsets, sizes = np.concatenate(ranges, axis=1)
-        data = self._memo.read(owners, offsets, sizes, fresh)
-        parts = iter(np.split(data, np.cumsum([each.sum() for _, _, each in ranges])))
-        sizes = next(parts).view(_SIZE)
-
-        for name, step in self._arrays.items():
-            if runs := wanted.get(name):  # Copied, so that it is aligned.
-                shape = int(runs.counts.sum()), *step.shape
-                values[name] = next(parts).copy().view(step.dtype).reshape(shape)
+                starts = at[runs.rows] + runs.firsts * step.nbytes
+                found = gathered(data, starts, starts + runs.counts * step.nbytes)
+                values[name] = found.view(step.dtype).reshape(runs.counts.sum(), *step.shape)
+            at = at + self._lengths[episodes] * step.nbytes
         if sizes.any():
-            extras = self._extras(episodes, at, sizes, fresh)
-            for name in {name for each in extras for name in each}.intersection(wanted):
+            spans = list(zip(at.tolist(), (at + sizes).tolist(), strict=True))
+            loaded: dict[Any, Any]
+            loaded = {(a, b): pickle.loads(data[a:b].data) if a < b else {} for a, b in set(spans)}
+            for name in {name for each in loaded.values() for name in each}.intersection(wanted):
+                extras = list(map(loaded.__getitem__, spans))
                 values[name] = _patched(values.get(name), name, wanted[name], extras)
 
-    def _extras(
-        self, episodes: Array, offsets: Array, sizes: Array, fresh: dict[int, bytes]
-    ) -> list[dict[str, Any]]:
-        """Return the extras of each row's episode. Rows of one episode share a dict."""
-        numbers, rows, inverse = np.unique(episodes, return_index=True, return_inverse=True)
-        data = self._memo.read(numbers, offsets[rows], sizes[rows], fresh)
-        parts = np.split(data, np.cumsum(sizes[rows])[:-1])
-        extras: list[Any] = [pickle.loads(part.data) if len(part) else {} for part in parts]
-        return [extras[i] for i in inverse]
+    def _contents(self, numbers: Array) -> dict[int, bytes]:
+        return {n: b for some in self._whole.read(numbers) for n, b in self.run(some)[1].items()}
 
 
 def _patched(
@@ -350,12 +326,8 @@ def _patched(
     for i, row in enumerate(rows.tolist()):
         if name in extras[row]:
             value = extras[row][name]
-            patched[i] = copied(value if steps is None else row_of(value, int(steps[i])))
+            patched[i] = deepcopy(value if steps is None else row_of(value, int(steps[i])))
     return patched
-
-
-def _name(path: Path) -> str:
-    return "/".join(map(str, path))
 
 
 def _has_length(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import deepcopy
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -149,7 +150,7 @@ def arrange(values: Values, inside: Array, item: Spec, edge: str) -> Values:
             windows[blank] = np.zeros((), windows.dtype)
         return windows
     # Editing a repeated step in place must not change another.
-    steps = list(rows_of(values) if stacks else map(copied, rows_of(values)))
+    steps = list(rows_of(values) if stacks else map(deepcopy, rows_of(values)))
     for place in np.flatnonzero(blank).tolist():
         steps[place] = steps[place][:0] if item._is_sequence else _zeros(steps[place])
     groups = nested(steps, blank.shape[1:])
@@ -159,14 +160,6 @@ def arrange(values: Values, inside: Array, item: Spec, edge: str) -> Values:
         except Misfit as misfit:
             raise Misfit(row, f"in one window {misfit.problem}") from None
     return groups
-
-
-def copied(value: Any) -> Any:
-    """Return a deep copy of an array, a string, or nested lists of them."""
-    if isinstance(value, list):
-        is_text = value and isinstance(value[0], str | bytes)
-        return value.copy() if is_text else list(map(copied, value))
-    return value.copy("K") if isinstance(value, np.ndarray) else value
 
 
 def _zeros(value: Any) -> Any:

@@ -27,14 +27,11 @@ _MIN_BLOCK = 1 << 12
 
 
 class _PinnedBlock(memory.Block):
-    def __init__(self, link: Link, capacity: int) -> None:
-        super().__init__(link.pinned(capacity).numpy())
-        self._link = link
-        self.event: Any = None
-        """Follows the last copy from the block."""
+    event: Any = None
+    """Follows the last copy from the block."""
 
     def is_busy(self) -> bool:
-        return self.event is not None and not self._link.has_passed(self.event)
+        return self.event is not None and not self.event.query()
 
 
 class PinnedPool(memory.BufferPool):
@@ -72,7 +69,7 @@ class PinnedPool(memory.BufferPool):
         with self._lock:
             if self.nbytes + capacity > MAX_PINNED_BYTES:
                 return None
-            block = _PinnedBlock(self._link, capacity)
+            block = _PinnedBlock(self._link.pinned(capacity).numpy())
             self._blocks[address_of(block.array)] = block
             self.nbytes += capacity
         return block

@@ -55,9 +55,6 @@ class Link:
         """Start to copy buffers. Return the copies, and an event that follows them."""
         return [source.to(self.device, copy=True) for source in sources], None
 
-    def has_passed(self, event: Any) -> bool:
-        return True
-
     def wait(self, event: Any) -> None:
         """Have the current stream wait for an event. The host does not."""
 
@@ -83,9 +80,6 @@ class CudaLink(Link):
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             copies = [source.to(self.device, non_blocking=True) for source in sources]
         return copies, self._stream.record_event()
-
-    def has_passed(self, event: Any) -> bool:
-        return bool(event.query())
 
     def wait(self, event: Any) -> None:
         torch.cuda.current_stream(self.device).wait_event(event)

@@ -50,7 +50,7 @@ def open_split(
 
 
 def read_class_names(
-    folder: Folder, found: schema.Schema, names: Container[str]
+    folder: Folder, found: schema.Description, names: Container[str]
 ) -> dict[str, list[str]]:
     """Return the class names of each of these features that has a labels file."""
     class_names = {}
@@ -72,7 +72,7 @@ def read_class_names(
 
 
 def _check_name(
-    field: Field, found: schema.Schema, selection: Selection, options: dict[str, Any]
+    field: Field, found: schema.Description, selection: Selection, options: dict[str, Any]
 ) -> None:
     """Refuse a spec for a key that neither features.json nor the first records have."""
     keys = {each.key for each in found.fields}

@@ -50,7 +50,7 @@ class Stated(NamedTuple):
 
 
 @dataclass
-class Schema:
+class Description:
     """The features of a TFDS data set."""
 
     fields: list[Field] = field(default_factory=list)
@@ -86,7 +86,7 @@ class _Place(NamedTuple):
         return self._replace(lengths=(*self.lengths, *_shape([length])))
 
 
-def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Schema:
+def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Description:
     root = folder.json(_FILE)
     reader = _Reader(selection, max_inflated_bytes)
     if root is None:
@@ -100,19 +100,19 @@ def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Schem
             # A name cannot be both a feature and a group.
             groups = [key[:at] for at, letter in enumerate(key) if letter == "/"]
             path = (key,) if any(group in features for group in groups) else tuple(key.split("/"))
-            reader.schema.fields.append(Field(path, key, as_text(spec)))
-            reader.schema.label_files[key] = f"{key.replace('/', '-')}.labels.txt"
-        return reader.schema
+            reader.found.fields.append(Field(path, key, as_text(spec)))
+            reader.found.label_files[key] = f"{key.replace('/', '-')}.labels.txt"
+        return reader.found
     try:
         reader.visit(root, _Place((), ()))
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise folder.broken(_FILE, error) from None
-    return reader.schema
+    return reader.found
 
 
 class _Reader:
     def __init__(self, selection: Selection, max_inflated_bytes: int) -> None:
-        self.schema = Schema()
+        self.found = Description()
         self._selection, self._limit = selection, max_inflated_bytes
         self._census: Census | None = None
 
@@ -156,15 +156,15 @@ class _Reader:
         except _Unsupported as reason:
             self._as_stored(place, str(reason))
             return
-        self.schema.fields.append(Field(place.path, place.key, spec))
+        self.found.fields.append(Field(place.path, place.key, spec))
         classes = None
         if name == "ClassLabel":
             count = content.get("numClasses") or content.get("num_classes")
             classes = count and int(count)
-        self.schema.stated[place.key] = Stated(name, dtype, (*place.lengths, *shape), classes)
+        self.found.stated[place.key] = Stated(name, dtype, (*place.lengths, *shape), classes)
         if name in ("ClassLabel", "LabeledImage"):
             stem = "-".join(part.replace("/", ".") for part in place.path)
-            self.schema.label_files[place.key] = f"{stem}.labels.txt"
+            self.found.label_files[place.key] = f"{stem}.labels.txt"
 
     def _as_stored(self, place: _Place, reason: str) -> None:
         """Read an unsupported feature as flat lists, one for each key under it in the records."""
@@ -174,8 +174,8 @@ class _Reader:
             summary = summaries.get((key, False))
             spec = VarLen(summary.stored_dtype if summary else "bytes", key=key)
             path = place.path if key == place.key else (*place.path, key[len(place.key) + 1 :])
-            self.schema.fields.append(Field(path, key, spec))
-            self.schema.notes[key] = printable(f'Feature "{key}" comes as stored: {reason}.')
+            self.found.fields.append(Field(path, key, spec))
+            self.found.notes[key] = printable(f'Feature "{key}" comes as stored: {reason}.')
 
     def _spec(self, name: str, content: Any, dtype: str, shape: Shape, place: _Place) -> Spec:
         if name in ("Image", "LabeledImage"):
