@@ -48,10 +48,10 @@ def checksums(data: Array, starts: Array, ends: Array, out: Array, /) -> None:
 def split_fields(data: Array, starts: Array, ends: Array, out: Array, /) -> int:
     """Store as many fields as fit the `[n, 4]` of `out`. Return how many there are, or -1."""
 
-def hash_buckets(data: Array, spans: Array, buckets: int, out: Array, /) -> None:
+def hash_buckets(data: Array, spans: Array, buckets: int, out: Array) -> None:
     """Store the Fingerprint64 of each `data[start:end]`, modulo `buckets`. `spans` is `[n, 2]`."""
 
-def strings(data: Array, spans: Array, is_text: bool, /) -> list[Any]:
+def strings(data: Array, spans: Array, is_text: bool) -> list[Any]:
     """Return each `data[start:end]` as bytes or, decoded as UTF-8, as str."""
 
 def split(items: list[Any], offsets: Array) -> list[list[Any]]:

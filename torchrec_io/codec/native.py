@@ -26,10 +26,12 @@ class NativeEngine(Engine):
 
     # These need no wrapper, and some are called for each record.
     collect = staticmethod(_native.collect)
+    hash_buckets = staticmethod(_native.hash_buckets)
     locate = staticmethod(_native.locate)
     map_file = staticmethod(_native.map_file)
     permute = staticmethod(_native.permute)
     split = staticmethod(_native.split)
+    strings = staticmethod(_native.strings)
     framed = staticmethod(_native.framed)
     try_encode = staticmethod(partial(_native.encode, _ARRAY_TYPES))
 
@@ -63,12 +65,6 @@ class NativeEngine(Engine):
         while (count := _native.split_fields(data, *spans, out)) > len(out):
             out = np.empty((count, 4), np.int64)
         return None if count < 0 else out[:count]
-
-    def hash_buckets(self, data: Array, spans: Array, buckets: int, out: Array) -> None:
-        _native.hash_buckets(data, np.ascontiguousarray(spans), buckets, out)
-
-    def strings(self, data: Array, spans: Array, is_text: bool) -> list[Any]:
-        return _native.strings(data, np.ascontiguousarray(spans), is_text)
 
     def try_parse(
         self, records: Spans | Ranges, level: Check, query: Query, allocate: Allocate

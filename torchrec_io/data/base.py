@@ -13,6 +13,7 @@ from ..storage.discovery.patterns import Selection
 from ..storage.files import StrPath
 from ..storage.locate import apply_cache_option
 from .batch.samples import Transform
+from .compat.torch import StandIn
 
 FeaturesOption: TypeAlias = Features | Spec | type[bytes] | None
 
@@ -70,7 +71,7 @@ class TFRecords:
         return [shard.name for shard in self._selection.shards]
 
 
-class _FeaturesCopy(dict[str, Any]):
+class _FeaturesCopy(StandIn, dict[str, Any], plain=dict):
     """What `dataset.features` returns. It may be edited to make another dataset with."""
 
     def __setitem__(self, name: str, spec: Any) -> None:
@@ -80,9 +81,6 @@ class _FeaturesCopy(dict[str, Any]):
             stacklevel=2,
         )
         super().__setitem__(name, spec)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
 
 
 def _copied(features: Any, kind: type[dict[str, Any]]) -> Any:

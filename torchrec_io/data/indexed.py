@@ -3,6 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -85,11 +86,12 @@ def in_range(indices: Any, size: int) -> Array:
     return numbers % size if low < 0 else numbers
 
 
-def one_by_one(dataset: Any, indices: Sequence[Any], seeds: Seeds) -> Samples:
-    """Return samples that are each read by the dataset's own `__getitem__`."""
+def one_by_one(dataset: Any, indices: Sequence[Any], seeds: Seeds, lock: Any = None) -> Samples:
+    """Return samples that are each read by the dataset's own `__getitem__`, under any lock."""
 
     def sample(row: int) -> Any:
-        found = randomness.call(dataset.__getitem__, seeds, row, "dataset", indices[row])
+        with lock or nullcontext():
+            found = randomness.call(dataset.__getitem__, seeds, row, "dataset", indices[row])
         return with_spec(found, dataset._schema) if isinstance(dataset, Indexed) else found
 
     return Lazy(sample, len(indices))

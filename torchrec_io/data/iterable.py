@@ -4,7 +4,6 @@ import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -19,7 +18,7 @@ from .batch.rows import Row, release_block
 from .batch.samples import Samples
 from .compat import accelerate
 from .loading.epochs import Epochs
-from .loading.job import Feed, Job, Plan
+from .loading.job import Feed, Jobs
 from .loading.other_ranks import position_on_this_rank
 from .randomness import this_thread
 from .ranks import Ranks
@@ -83,7 +82,7 @@ class StreamIterator(Iterator[Any]):
     def _go_to(self, position: Any) -> None:
         self._pid = os.getpid()
         self._last: tuple[Sequence[Any], int] = [position], 0  # Only looked up to be saved.
-        self._jobs: Iterator[tuple[Job, Sequence[Any]]] | None = None
+        self._jobs: Jobs | None = None
         self._samples: Samples = ()
         self._row = self._count = 0
         self._handed_out: list[Row] = []
@@ -146,11 +145,8 @@ class StreamIterator(Iterator[Any]):
         states.check_layout(state["layout"], self._current_layout())
         self._pass = self._pass._replace(epoch=state["epoch"], repeat=state["repeat"])
         self._epochs.count(self._pass)
-        self._go_to(
-            position_on_this_rank(
-                self._feed, state["layout"], _planned(self._pass, self._turn), state["position"]
-            )
-        )
+        planned = _planned(self._pass, self._turn)
+        self._go_to(position_on_this_rank(self._feed, state["layout"], planned, state["position"]))
 
 
 def _planned(this: Pass, turn: int | None) -> Pass:
@@ -158,33 +154,15 @@ def _planned(this: Pass, turn: int | None) -> Pass:
     return this._replace(worker=0, workers=1) if turn else this
 
 
-def _jobs(
-    feed: Feed, this: Pass, position: Any, turn: int | None
-) -> Iterator[tuple[Job, Sequence[Any]]]:
-    """Yield a worker's jobs, with the position after each item. Ending this stops its retries."""
+def _jobs(feed: Feed, this: Pass, position: Any, turn: int | None) -> Jobs:
+    """Yield a worker's jobs. Other workers' turns are never decoded. Ending this stops retries."""
     executor = Executor()
+    # A state is saved after one of this worker's turns.
+    done = 0 if position is None else (this.worker + 1) * (turn or 0)
     try:
-        plan = feed.plan(_planned(this, turn), position, executor)
-        if turn:
-            # A state is saved after one of this worker's turns.
-            first = 0 if position is None else (this.worker + 1) * turn
-            yield from _own_turns(plan, this, turn, first)
-        else:
-            yield from plan.jobs()
+        for job, positions in feed.plan(_planned(this, turn), position, executor).jobs(turn):
+            if not turn or done // turn % this.workers == this.worker:
+                yield job, positions
+            done += len(positions)
     finally:
         executor.stopped.is_set = True
-
-
-def _own_turns(plan: Plan, this: Pass, size: int, first: int) -> Iterator[tuple[Job, list[Any]]]:
-    """Like `plan.jobs`, for this worker's turns of `size` items. The others' are never decoded."""
-    positions = []
-    for number in count(first):
-        if has_item := plan.advance():
-            positions.append(plan.position)
-        if positions and (not has_item or plan.is_full() or (number + 1) % size == 0):
-            job = plan.cut()
-            if (number if has_item else number - 1) // size % this.workers == this.worker:
-                yield job, positions
-            positions = []
-        if not has_item:
-            return

@@ -6,7 +6,6 @@ Our own datasets are read a batch at a time. No method that a subclass overrides
 import hashlib
 import threading
 import weakref
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -42,7 +41,7 @@ def read(
     if is_ours(dataset):
         return dataset._read_sound(indices, seeds, allocate)  # type: ignore[no-any-return]
     if getattr(type(dataset), "__getitems__", None) in (None, Indexed.__getitems__):
-        return _foreign_samples(dataset, _as_list(indices), seeds)
+        return one_by_one(dataset, _as_list(indices), seeds, _turn_at(dataset))
     with _turn_at(dataset):
         return randomness.call(dataset.__getitems__, seeds, None, "dataset", _as_list(indices))  # type: ignore[no-any-return]
 
@@ -62,25 +61,15 @@ def _read_concatenated(
         own_seeds = seeds_at(seeds, places)
         if type(member) is ConcatDataset:
             return _read_concatenated(member, given, own, own_seeds, allocate)
-        if is_ours(base := _under_subsets(member)):
+        if is_ours(base := under_subsets(member)):
             samples = read(member, given, own, randomness.wrapped_seeds(own_seeds), allocate)
             if _batches_alike(base._schema, given):
                 return samples
         else:
-            samples = _foreign_samples(member, own.tolist(), own_seeds)
+            samples = one_by_one(member, own.tolist(), own_seeds, _turn_at(base))
         return Lazy(lambda row: as_dict(samples[row]), len(own))
 
     return interleave(np.searchsorted(firsts[1:], indices, "right"), read_member, allocate)
-
-
-def _foreign_samples(dataset: Any, indices: list[Any], seeds: Seeds) -> Samples:
-    samples, turn = one_by_one(dataset, indices, seeds), _turn_at(_under_subsets(dataset))
-
-    def sample(row: int) -> Any:
-        with turn:
-            return samples[row]
-
-    return Lazy(sample, len(indices))
 
 
 def take_turns() -> None:
@@ -106,27 +95,15 @@ def _as_list(indices: Any) -> list[Any]:
     return indices if isinstance(indices, list) else indices.tolist()  # type: ignore[no-any-return]
 
 
-def _under_subsets(dataset: Any) -> Any:
-    return _under_subsets(dataset.dataset) if type(dataset) is Subset else dataset
+def under_subsets(dataset: Any) -> Any:
+    return under_subsets(dataset.dataset) if type(dataset) is Subset else dataset
 
 
 def is_ours(dataset: Any) -> bool:
     """Whether this is one of our datasets, and no subclass that reads in its own way."""
     kind = type(dataset)
-    return (
-        issubclass(kind, Indexed)
-        and kind.__getitem__ is Indexed.__getitem__
-        and kind.__getitems__ is Indexed.__getitems__
-    )
-
-
-def leaves(dataset: Any) -> Iterator[Any]:
-    """Yield the datasets that are wrapped in any subsets and concatenations."""
-    if type(dataset := _under_subsets(dataset)) is ConcatDataset:
-        for member in dataset.datasets:
-            yield from leaves(member)
-    else:
-        yield dataset
+    methods = getattr(kind, "__getitem__", None), getattr(kind, "__getitems__", None)
+    return methods == (Indexed.__getitem__, Indexed.__getitems__)
 
 
 def identity(dataset: Any) -> object:

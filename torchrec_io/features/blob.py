@@ -10,7 +10,7 @@ import numpy as np
 from ..codec.interface import Allocate, Array, Column, Kind, Misfit
 from . import dtypes
 from .seeds import zero_seeds
-from .spec import Context, Spec, check_default, checked_pad, derived, frozen
+from .spec import Context, Spec, check_default, checked_pad, derived, fits, frozen
 from .values import Values, collect, rows_of, stack
 
 MAX_RANK = 30  # NumPy 1 has room for 32 dimensions, and a batch of sequences adds two.
@@ -72,12 +72,8 @@ class Blob(Spec):
         return array
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
-        wanted = self._shape
-        if wanted is not None and (
-            len(shape) != len(wanted)
-            or any(dim not in (None, found) for dim, found in zip(wanted, shape, strict=True))
-        ):
-            raise ValueError(f"its shape is {shape}, not {wanted}")
+        if not fits(shape, self._shape):
+            raise ValueError(f"its shape is {shape}, not {self._shape}")
 
     def _check_counts(self, column: Column) -> None:
         """Raise unless each row has one value, or has none and the default serves."""

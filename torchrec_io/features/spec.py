@@ -181,6 +181,12 @@ def frozen(value: Any) -> Any:
     return tuple(map(frozen, plain)) if isinstance(plain, list) else plain
 
 
+def fits(shape: tuple[int, ...], wanted: tuple[int | None, ...] | None) -> bool:
+    """Whether a shape is as wanted, where None stands for any size or, alone, any shape."""
+    pairs = zip(shape, wanted or (), strict=False)
+    return wanted is None or (len(shape) == len(wanted) and all(w in (None, n) for n, w in pairs))
+
+
 def is_positive(dim: object) -> bool:
     return isinstance(dim, int) and dim > 0
 

@@ -14,7 +14,7 @@ from ..codec.messages import TensorProto
 from ..records.spans import gathered
 from . import dtypes, lists, wire
 from .blob import MAX_RANK, Blob, as_arrays, from_buffer
-from .spec import Context, as_shape, derived
+from .spec import Context, as_shape, derived, fits
 from .values import Values, collect, nested
 
 # TensorFlow's number for each dtype, and the field that holds its values outside tensor_content.
@@ -107,11 +107,8 @@ class SerializedTensor(Blob):
                 raise Misfit.of(row, error) from None
 
     def _accepts(self, dtype: str, shape: tuple[int, ...]) -> bool:
-        try:
-            self._check_shape(shape)
-        except ValueError:
-            return False
-        return self.dtype in (None, dtype) or (self.dtype, dtype) == ("str", "bytes")
+        has_dtype = self.dtype in (None, dtype) or (self.dtype, dtype) == ("str", "bytes")
+        return has_dtype and fits(shape, self.shape)
 
     def _decode_one(self, blob: Array, sharers: int = 1) -> Any:
         """Decode any TensorProto. `sharers` tensors of one record share `max_fill_bytes`."""

@@ -17,7 +17,7 @@ from ...features.columns import Columns, Picks
 from ...features.fields import Path, Schema, name_of
 from ...features.lists import is_text
 from ...features.sequences import FeatureList, VarLen
-from ...features.spec import Spec
+from ...features.spec import Spec, fits
 from ...features.tfds.specs import StepImages
 from ...features.values import Values, stack
 from ..compat.torch import collate_with, collate_without
@@ -165,13 +165,8 @@ def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: All
 
 def _is_one_item(arrays: list[Array], spec: Spec) -> bool:
     """Whether a transform has picked one item of a sequence, which must not be joined up."""
-    if not isinstance(spec, VarLen | FeatureList):
-        return False
-    shape = spec._item._shape
-    return shape is not None and all(
-        array.ndim == len(shape) and all(map(lambda n, size: n in (None, size), shape, array.shape))
-        for array in arrays
-    )
+    shape = spec._item._shape if isinstance(spec, VarLen | FeatureList) else None
+    return shape is not None and all(fits(array.shape, shape) for array in arrays)
 
 
 def _pick(samples: list[Any], path: Path, specs: dict[Path, Spec]) -> list[Any]:

@@ -6,7 +6,7 @@ the work, on any thread and several at once.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ...codec.interface import Allocate
 from ...features.seeds import Seeds
@@ -31,6 +31,10 @@ class Job(NamedTuple):
         return self.source(self.selection, self.seeds, allocate)
 
 
+Jobs: TypeAlias = Iterator[tuple[Job, Sequence[Any]]]
+"""Each job, with the position after each of its items."""
+
+
 class Plan(ABC):
     """One worker's order for an epoch. An item is a batch or, without a size, one sample."""
 
@@ -49,12 +53,12 @@ class Plan(ABC):
     def cut(self) -> Job:
         """Return the job for what was added since the last call."""
 
-    def jobs(self) -> Iterator[tuple[Job, Sequence[Any]]]:
-        """Yield each job, with the position after each of its items."""
+    def jobs(self, turn: int | None = None) -> Jobs:
+        """Yield the jobs that are left. None reaches over a multiple of `turn` items."""
         positions: list[Any] = []
-        while self.advance():
+        for items, _ in enumerate(iter(self.advance, False), 1):
             positions.append(self.position)
-            if self.is_full():
+            if self.is_full() or (turn and items % turn == 0):
                 yield self.cut(), positions
                 positions = []
         if positions:

@@ -1,7 +1,7 @@
 """A `TFRecordStream` as a feed."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ from ..base import TFRecords
 from ..batch.samples import Samples, Transform, decoded
 from ..ranks import Ranks
 from .filtering import FilterPlan
-from .job import Feed, Job, Plan
+from .job import Feed, Job, Jobs, Plan
 
 _STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
 _DECODED_BLOCK_BYTES = 1 << 23
@@ -176,9 +176,9 @@ class _StreamPlan(Plan):
         records = self.buffer.cut()
         return Job(self.read, records, self.seeds_of(records))
 
-    def jobs(self) -> Iterator[tuple[Job, Sequence[Any]]]:
-        if self.options.batch_size is not None:
-            return super().jobs()
+    def jobs(self, turn: int | None = None) -> Jobs:
+        if self.options.batch_size or turn:
+            return super().jobs(turn)
         blocks = self.buffer.blocks()  # Much quicker than advancing by one sample at a time.
         return ((Job(self.read, each, self.seeds_of(each)), after) for each, after in blocks)
 

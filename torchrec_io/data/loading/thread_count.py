@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import ConcatDataset
 
 from ...storage.threads import cpu_count
 from .. import wrappers
@@ -35,11 +36,12 @@ def default_threads(data: Any) -> int:
 
 
 def _datasets(data: Any) -> Iterator[Any]:
-    if isinstance(data, Mixture):
-        for member in data._mixing.members:
+    """Yield the datasets and streams under any subsets, concatenations and mixtures."""
+    if isinstance(data, Mixture) or type(data := wrappers.under_subsets(data)) is ConcatDataset:
+        for member in data._mixing.members if isinstance(data, Mixture) else data.datasets:
             yield from _datasets(member)
     else:
-        yield from wrappers.leaves(data)
+        yield data
 
 
 def _decodes_images(dataset: TFRecords | Steps) -> bool:

@@ -26,7 +26,7 @@ from ..compat.torch import stop_workers
 from ..transfer import workers
 from ..transfer.device import Transfer
 from ..transfer.tensors import with_tensors
-from .job import Feed, Job, defer_error, raise_deferred
+from .job import Feed, Job, Jobs, defer_error, raise_deferred
 from .threads import ThreadPool, keeping_interrupt
 
 _inherited: list[Any] = []  # A fork must not even finalise its parent's workers.
@@ -118,7 +118,7 @@ class Work(IterableDataset[Any]):
                     arrival = partial(Item, worker, as_tuples(item.position), seeds)
                     yield workers.Handover(item.content, arrival)
 
-    def _jobs(self, turn: int, executor: Executor) -> Iterator[tuple[Job, Sequence[Any]]]:
+    def _jobs(self, turn: int, executor: Executor) -> Jobs:
         worker, position = self.starts[turn]
         this = Pass(self.epoch, 0, worker, len(self.starts))
         yield from self.feed.plan(this, position, executor).jobs()

@@ -5,6 +5,7 @@ parsing it. Here, large arrays travel in the recycled slab that they were parsed
 share one slab, and are copied out of it on arrival.
 """
 
+import copy
 import io
 import pickle
 from collections.abc import Callable
@@ -98,7 +99,7 @@ def _reduce(batch: _Marked | Handover) -> tuple[Any, ...]:
         return _in_turn, (_unpack, batch.arrival, *_pack(batch.content))
     except Exception:
         # Raised here, in the queue's thread, it would be printed and the loop would wait for ever.
-        return _identity, (current_error("as a worker handed over a batch"),)
+        return copy.copy, (current_error("as a worker handed over a batch"),)
 
 
 def _in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -159,10 +160,6 @@ class _Pickler(ForkingPickler):
 
 def _arrive(content: Any, arrival: Arrival) -> Any:
     return (arrival or with_tensors)(content)
-
-
-def _identity(value: Any) -> Any:
-    return value
 
 
 for _kind in (_Dict, _Tuple, Collated, Handover):
