@@ -138,11 +138,7 @@ def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str
             corners = np.array(lists, float).T
             if corners.max(initial=0) > _MAX_NORMALISED:
                 corners /= [size[1], size[0]] * 2
-        elif (
-            _BOXES.search(name)
-            and len(values) % 4 == 0
-            and max(values, default=0) <= _MAX_NORMALISED
-        ):
+        elif _BOXES.search(name) and len(values) % 4 == 0 and max([0, *values]) <= _MAX_NORMALISED:
             corners = np.array(values, float).reshape(-1, 4)[:, [1, 0, 3, 2]]
         else:
             continue

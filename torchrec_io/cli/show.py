@@ -211,11 +211,9 @@ def _choose_image(records: list[Record], args: Namespace) -> str:
     names = _names(records)
     for name in sorted(names, key=rank):
         is_encoded = _is_encoded(records, name)
-        is_image = [
-            not isinstance(each, ValueError) and min(each.shape[:2]) > 1
-            for each in (_picture(one, name, args, is_encoded) for one in records[:_SAMPLE_RECORDS])
-            if each is not None
-        ]
+        tried = [_picture(one, name, args, is_encoded) for one in records[:_SAMPLE_RECORDS]]
+        found = [each for each in tried if each is not None]
+        is_image = [not isinstance(each, ValueError) and min(each.shape[:2]) > 1 for each in found]
         if any(is_image) and (is_encoded or sum(is_image) >= len(is_image) / 2):
             return name
     if names == [BARE]:

@@ -84,9 +84,7 @@ class BufferPool:
         return block.lease(block, self._idle[larger])
 
     def _capacity(self, size: int) -> int:
-        step = (
-            1 << size.bit_length() - 2
-        )  # So a block holds 2, 3, 4, 6, 8, 12, ... times some unit.
+        step = 1 << size.bit_length() - 2  # So blocks hold 2, 3, 4, 6, 8, 12, ... times some unit.
         return -(-size // step) * step
 
     def _new_block(self, capacity: int) -> Block | None:

@@ -146,9 +146,8 @@ class ParseProgram:
         columns: list[Any] = list(arrays)
         take = iter(outputs).__next__
         firsts = counts[0].tolist() if len(counts) else [None] * len(varies)
-        for (position, key), rows, first, differs in zip(
-            self._others.items(), counts.T, firsts, varies, strict=True
-        ):
+        found = zip(self._others.items(), counts.T, firsts, varies, strict=True)
+        for (position, key), rows, first, differs in found:
             column = Column(take(), NO_DATA, rows, None if differs else first)
             if key.buckets:
                 column.is_hashed = True

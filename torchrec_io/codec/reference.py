@@ -61,10 +61,8 @@ class Engine:
             try:
                 with open(table.path(number), "rb") as file:
                     for i in own:
-                        status = _read_range(
-                            file, offsets[i], out[bounds[i] : bounds[i + 1]], level
-                        )
-                        if status:
+                        part = out[bounds[i] : bounds[i + 1]]
+                        if status := _read_range(file, offsets[i], part, level):
                             break
                     now = os.fstat(file.fileno())
             except OSError as error:

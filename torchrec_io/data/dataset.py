@@ -69,10 +69,9 @@ class TFRecordDataset(TFRecords, Indexed):
         self._replaces = on_error == "replace"
         selection = Selection.of(files, storage_options)
         TFRecords.__init__(self, selection, features, transform, cache)
-        indexer = Indexer(
-            selection.shards, max_record_bytes, self._replaces, index, storage_options
-        )
-        self._reader = Reader(selection, indexer, max_record_bytes, verify)
+        shards = selection.shards
+        indexer = Indexer(shards, max_record_bytes, self._replaces, index, storage_options)
+        self._reader = Reader(selection, indexer, verify)
 
     def __len__(self) -> int:
         return len(self._reader)

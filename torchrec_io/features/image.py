@@ -139,9 +139,8 @@ class Image(Blob):
                 raise ValueError(f"its shape is {pixels.shape}, not [{channels or 'C'}, H, W]")
             if self._dtype == "uint16" and len(pixels) > 1:
                 raise ValueError("Pillow cannot write 16-bit colour, so pass an encoded PNG")
-            value = PIL.Image.fromarray(
-                pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
-            )
+            pixels = pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)
+            value = PIL.Image.fromarray(pixels)
         if value.mode in ("I", "F"):  # Pillow would clip the one, and fail on the other.
             value = PIL.Image.fromarray(dtypes.exactly(np.asarray(value), np.dtype(np.uint16)))
         out = io.BytesIO()

@@ -102,9 +102,8 @@ class Summary:
         self.counts.add(column.counts)
         if column.steps is not None:
             self.steps.add(column.steps)
-        self.present += int(
-            np.count_nonzero(column.counts if column.steps is None else column.steps)
-        )
+        by_record = column.counts if column.steps is None else column.steps
+        self.present += int(np.count_nonzero(by_record))
         if self.kind is Kind.BYTES:
             self.contents.add(column, records)
 
@@ -165,10 +164,9 @@ class Census:
         self.records += len(records)
         in_use = sum(len(column.values) > 0 for column in parsed.columns)
         # A key with no kind so far is parsed as bytes. Only a new survey notices if it is bytes.
-        serves = (
-            all(each.kind for each in summaries) and 0 < len(summaries) <= 2 * in_use + _FEW_KEYS
-        )
-        self._decoder = decoder if serves else None
+        have_kinds = all(each.kind for each in summaries)
+        are_mostly_used = 0 < len(summaries) <= 2 * in_use + _FEW_KEYS
+        self._decoder = decoder if have_kinds and are_mostly_used else None
 
     def _learn(self, records: Records) -> Kinds:
         """Note the records' keys, and return those to parse."""

@@ -64,9 +64,8 @@ def as_stored(kinds: Kinds) -> SpecDecoder:
     for name, is_list in sorted(key for key, seen in kinds.items() if len(seen) <= 1):
         label = name_in_sample(name, is_list, kinds)
         spec = VarLen(STORED_DTYPES[min(kinds[name, is_list], default=Kind.BYTES)])
-        features[label] = (
-            FeatureList(spec, key=None if label == name else name) if is_list else spec
-        )
+        key = None if label == name else name
+        features[label] = FeatureList(spec, key=key) if is_list else spec
     return SpecDecoder(features, as_stored=True)
 
 

@@ -193,12 +193,8 @@ def parse(blob: Array | bytes) -> tuple[Any, str, tuple[int, ...]]:
     if proto.dtype not in _TYPES:
         raise ValueError(f"holds TensorFlow's dtype number {proto.dtype}. Read it as Fixed(bytes).")
     shape = tuple(dim.size for dim in proto.tensor_shape.dim[: MAX_RANK + 1])
-    if (
-        proto.tensor_shape.unknown_rank
-        or len(shape) > MAX_RANK
-        or min(shape, default=0) < 0
-        or math.prod(filter(None, shape)) >= 2**48
-    ):
+    has_rank = not proto.tensor_shape.unknown_rank and len(shape) <= MAX_RANK
+    if not has_rank or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**48:
         raise Undecodable(f"holds a damaged tensor, with the shape {shape}.")
     return proto, _TYPES[proto.dtype][0], shape
 

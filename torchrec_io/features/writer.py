@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from operator import itemgetter
+from operator import eq, itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -142,9 +142,8 @@ class Encoder:
         self._specs = [field.spec for field in stored.values()]
         self._rules = np.array(list(map(_rule, self._specs)), np.int64).tobytes()
         # Whether each field is one feature of an Example, and has nothing to do with the others.
-        self._is_simple = len(set(self._keys)) == len(stored) and not any(
-            spec._siblings or spec._is_list for spec in self._specs
-        )
+        are_plain = not any(spec._siblings or spec._is_list for spec in self._specs)
+        self._is_simple = are_plain and len(set(self._keys)) == len(stored)
 
     def encode(self, sample: Mapping[str, Any]) -> bytes:
         if self._fields is None:
@@ -242,9 +241,8 @@ def _by_type(value: Any) -> Stored | None:
 
 def _put(features: dict[str, Any], key: str, stored: Any) -> None:
     earlier = features.setdefault(key, stored)
-    if earlier is not stored and not (
-        np.array_equal(earlier, stored) if isinstance(stored, np.ndarray) else earlier == stored
-    ):
+    are_equal: Any = np.array_equal if isinstance(stored, np.ndarray) else eq
+    if earlier is not stored and not are_equal(earlier, stored):
         raise ValueError(f'"{key}" would be both {earlier!s:.40} and {stored!s:.40}')
 
 

@@ -117,11 +117,8 @@ class _Filler:
                 return
             piece, cursor = self._cursors.popleft()
             self._read_ahead(self._executor.width - 1)
-            parts = cursor.take(
-                min(self._turn[0], most - self._count, wanted),
-                min(self._turn[1], most_bytes - self._bytes),
-                self._is_lazy,
-            )
+            count = min(self._turn[0], most - self._count, wanted)
+            parts = cursor.take(count, min(self._turn[1], most_bytes - self._bytes), self._is_lazy)
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
             # A local read is best parsed by the core that made it.

@@ -18,12 +18,10 @@ from .source import Copying, ShardFiles
 class Reader:
     """Random access to indexed shards. It pickles to a size that depends only on their number."""
 
-    def __init__(
-        self, selection: Selection, indexer: Indexer, max_record_bytes: int, verify: bool
-    ) -> None:
+    def __init__(self, selection: Selection, indexer: Indexer, verify: bool) -> None:
         self.shards = selection.shards
         self.names = [shard.name for shard in self.shards]
-        self.indexer, self._limit = indexer, max_record_bytes
+        self.indexer, self._limit = indexer, indexer.limit
         # Headers are always checked, since they are what shows that the index is right.
         self._level = Check.PAYLOADS if verify else Check.HEADERS
         self.counts = healing(lambda: self._open("required"), lambda is_last: None)

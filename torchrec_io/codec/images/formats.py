@@ -83,9 +83,8 @@ def _essential_chunks(png: bytes) -> bytes:
     while (end := at + 12 + int.from_bytes(png[at : at + 4])) <= len(png):
         chunk, kind = png[at:end], png[at + 4 : at + 8]
         is_optional = kind.isalpha() and kind[:1].islower()
-        if not is_optional or (
-            kind == b"tRNS" and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
-        ):
+        is_sound_alpha = kind == b"tRNS" and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+        if is_sound_alpha or not is_optional:
             kept.append(chunk)
         at = end
         if kind == b"IEND":

@@ -182,8 +182,7 @@ def resize(pixels: Array, job: np.void, style: Style, out: Array) -> None:
         planes = [PIL.Image.fromarray(pixels[..., c].astype(np.int32)) for c in range(channels)]
         pixels = np.stack([np.asarray(both(plane)) for plane in planes], 2).clip(0, 65535)
     else:
-        image = both(
-            PIL.Image.frombytes(_WEIGHTED_MODES[channels], (width, height), pixels.tobytes())
-        )
+        mode = _WEIGHTED_MODES[channels]
+        image = both(PIL.Image.frombytes(mode, (width, height), pixels.tobytes()))
         pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(new_height, new_width, channels)
     style.target(out, job)[...] = (pixels[:, ::-1] if job["flip"] else pixels).transpose(2, 0, 1)

@@ -133,19 +133,15 @@ def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: All
     """Batch what the samples have at `path` value by value, by that path's spec if there is one."""
     first, spec = values[0], specs.get(path)
     if isinstance(first, Mapping):
-        names = dict.fromkeys(name for value in values for name in value)
-        return {
-            name: _merge(_pick(values, (*path, name), specs), (*path, name), specs, allocate)
-            for name in names
-        }
+        paths = {name: (*path, name) for value in values for name in value}
+        return {n: _merge(_pick(values, p, specs), p, specs, allocate) for n, p in paths.items()}
     if spec and not spec._stacks and (isinstance(first, list) or isinstance(spec, Blob)):
         return values
     if isinstance(spec, StepImages) and any(isinstance(value, list) for value in values):
         return list(map(list, values))
     # The default would transpose lists of strings, and so mix up the samples.
-    if isinstance(first, bytes | str) or (
-        isinstance(first, list) and all(not value or is_text(value) for value in values)
-    ):
+    are_texts = isinstance(first, list) and all(not value or is_text(value) for value in values)
+    if are_texts or isinstance(first, bytes | str):
         return values
     if (arrays := plain_arrays(values)) is None:
         return default_collate(values)

@@ -138,9 +138,8 @@ class Work(IterableDataset[Any]):
             seeds = seeds_at(job.seeds, slice(row, row + 1))
             if is_worker and len(positions) > 1:  # So that it does not matter where a block begins.
                 _seed_globals(seeds)
-            yield Item(
-                worker, position, seeds, self._collate(as_sample(samples[row]), seeds, allocate)
-            )
+            sample = self._collate(as_sample(samples[row]), seeds, allocate)
+            yield Item(worker, position, seeds, sample)
 
     def _collate(self, content: Any, seeds: Seeds, allocate: Allocate) -> Any:
         """Do all that comes between the samples and the copy to a device."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -149,10 +150,8 @@ class Steps(Indexed):
         if name not in self._leaves:
             small = [other for other in self._leaves if other not in images]
             raise unknown_name_error("There is no column", name, small)
-        parts = [
-            self._column(name, np.arange(start, min(start + _STEPS_AT_ONCE, len(self))))
-            for start in range(0, len(self), _STEPS_AT_ONCE)
-        ]
+        bounds = pairwise([*range(0, len(self), _STEPS_AT_ONCE), len(self)])
+        parts = [self._column(name, np.arange(start, stop)) for start, stop in bounds]
         spec = self._leaves[name].spec
         if not parts:
             return to_torch(spec._no_items() if spec._stacks else [])

@@ -50,9 +50,8 @@ class Layout:
         self._sizes = [sizes[i] for i in self.small]
 
         # The shared buffer has each small array, and after it some padding: [arrays, 2].
-        lengths = np.array(
-            [(size, -size % _ALIGNMENT) for size in self._sizes] or [(0, _ALIGNMENT)]
-        )
+        padded = [(size, -size % _ALIGNMENT) for size in self._sizes]
+        lengths = np.array(padded or [(0, _ALIGNMENT)])
         self.size = int(lengths.sum())
         self._offsets = (lengths.sum(1).cumsum() - lengths.sum(1)).tolist()[: len(self.small)]
         sources = np.full_like(lengths, len(self.small))

@@ -214,6 +214,5 @@ def _forget_parent() -> None:
 
 if AVAILABLE:
     # Counting on both sides of the fork covers a view that another thread receives in between.
-    os.register_at_fork(
-        before=_count_fork, after_in_parent=_count_fork, after_in_child=_forget_parent
-    )
+    os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
+    os.register_at_fork(after_in_child=_forget_parent)

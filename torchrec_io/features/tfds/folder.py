@@ -110,9 +110,8 @@ class Folder:
                     start, stop = max(low - first, 0), min(high - first, lengths[number])
                     # A shard that is said to be empty is opened too, to check that it is.
                     if start < stop or (low, high) == (0, total):
-                        spans.append(
-                            Span(shards.setdefault((name, number), len(shards)), start, stop)
-                        )
+                        shard = shards.setdefault((name, number), len(shards))
+                        spans.append(Span(shard, start, stop))
         if not spans:
             raise ValueError(f"The split {split!r} has no records.")
         locations = [self.location / self._shard_name(*shard) for shard in shards]

@@ -3,6 +3,7 @@
 import math
 import zlib
 from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -90,9 +91,8 @@ class EncodedTensor(Blob):
                     shape = shapes[owners[row]][places[row] * rank :][:rank].tolist()
                 budget = self.max_inflated_bytes if places[row] == 0 else budget
                 try:
-                    content = (
-                        _inflate(data[start:end], budget) if self.compressed else data[start:end]
-                    )
+                    stored = data[start:end]
+                    content = _inflate(stored, budget) if self.compressed else stored
                     budget -= len(content)
                     if shapes is not None:
                         self._check_shape(tuple(shape))
@@ -180,8 +180,5 @@ class Nested(_Wrapper):
                 sizes = lengths[row].tolist()
                 if min(sizes, default=0) < 0 or sum(sizes) != len(items):
                     raise Misfit(row, f'has {len(items)} items, which "{key}" does not add up to.')
-                ends = offsets_of(sizes).tolist()[1:]
-                samples[row] = [
-                    items[end - size : end] for end, size in zip(ends, sizes, strict=True)
-                ]
+                samples[row] = [items[a:b] for a, b in pairwise(offsets_of(sizes).tolist())]
         return samples

@@ -59,7 +59,7 @@ class Indexer:
         storage_options: StorageOptions = None,
     ) -> None:
         self.shards = shards
-        self._limit, self._allow_damage = max_record_bytes, allow_damage
+        self.limit, self._allow_damage = max_record_bytes, allow_damage
         self._remote = any(shard.location.is_remote for shard in shards)
         self._budget = _CHECKSUM_BUDGET
         self._folder: Location | None = None
@@ -90,7 +90,7 @@ class Indexer:
 
     def for_steps(self, allow_damage: bool) -> "Indexer":
         """Return an indexer of step indexes. It shares the folder, but not any given files."""
-        indexer = Indexer(self.shards, self._limit, allow_damage)
+        indexer = Indexer(self.shards, self.limit, allow_damage)
         indexer.kind, indexer._folder = StepIndex, self._folder
         return indexer
 
@@ -192,7 +192,7 @@ class Indexer:
 
     def _scan(self, shard: Source, report: Report) -> bytes:
         build = steps.build if self.kind is StepIndex else scan
-        return build(shard, self._limit, self._allow_damage, report)
+        return build(shard, self.limit, self._allow_damage, report)
 
     def _open_given(self, shard: Source, file: Source) -> Index:
         """Open an index, native or text, that `index=` names. Raises if it does not fit."""
@@ -203,11 +203,9 @@ class Indexer:
             if index := self._open_current(path, shard):
                 return index
             offsets = from_text(file)
-            if offsets[-1] == shard.size and headers_match(
-                shard, lambda i: offsets[i : i + 2], len(offsets) - 1
-            ):
+            size, count = int(offsets[-1]), len(offsets) - 1
+            if size == shard.size and headers_match(shard, lambda i: offsets[i : i + 2], count):
                 return _store(path, encode(shard, offsets, 0), Index)
-            size = int(offsets[-1])
         elif index.is_valid_for(shard) and self._is_usable(index):
             return index
         else:

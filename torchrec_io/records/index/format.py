@@ -170,11 +170,8 @@ def raise_if_truncated(shard: Source, index: Index | None = None) -> None:
         return
     offsets = index.offsets(0, header.records + 1)
     kept = int(offsets.searchsorted(shard.size))
-    if shard.size == 0 or (
-        header.content_size == header.file_size
-        and offsets[kept] == shard.size
-        and _first_crc(shard, offsets) == header.first_crc
-    ):
+    ends_at_a_record = header.content_size == header.file_size and offsets[kept] == shard.size
+    if shard.size == 0 or (ends_at_a_record and _first_crc(shard, offsets) == header.first_crc):
         raise CorruptRecordError(
             f"{place(shard.name, kept, shard.size)}: the file ends here, but its index "
             f"{index.file.name} has {header.records:,} records. Restore the file or, if it was "

@@ -78,11 +78,9 @@ class Mirror:
                     start = offset // block * block
                     stop = min(-(-(offset + cached) // block) * block, reserved)
                     # Other readers of these blocks wait for the lock, and then find them cached.
-                    timeout = 60 + (stop - start) / 1e6
-                    with locks.holding(self.path, timeout, (start, stop)):
-                        self._download_missing(
-                            file, out[:cached], offset, range(start, stop), download
-                        )
+                    blocks = range(start, stop)
+                    with locks.holding(self.path, 60 + len(blocks) / 1e6, (start, stop)):
+                        self._download_missing(file, out[:cached], offset, blocks, download)
         if cached < len(out):
             download(offset + cached, offset + len(out), array_sink(out[cached:]))
 

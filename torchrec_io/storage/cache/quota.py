@@ -215,10 +215,8 @@ def _read_ledger(root: Path, limit: int | None) -> tuple[int, float | None]:
 
 def _write_ledger(root: Path, available: int, limit: int | None, counted_at: float) -> None:
     # Not truncated first, which some file systems answer by flushing the file.
-    with (
-        suppress(OSError),
-        open(os.open(root / _LEDGER_NAME, os.O_RDWR | os.O_CREAT, 0o666), "wb") as file,
-    ):
+    flags = os.O_RDWR | os.O_CREAT
+    with suppress(OSError), open(os.open(root / _LEDGER_NAME, flags, 0o666), "wb") as file:
         file.write(_LEDGER.pack(available, -1 if limit is None else limit, counted_at))
 
 

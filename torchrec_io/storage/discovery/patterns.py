@@ -146,12 +146,9 @@ def _glob(pattern: Location) -> Iterator[Location]:
     if not _WILDCARD.search(pattern.name) or pattern.parent.name == pattern.name:
         return
     name, parent = pattern.basename, pattern.parent
-    listing = parent.children()
-    folders = (
-        [(parent, listing)]
-        if listing is not None
-        else [(folder, folder.children()) for folder in _glob(parent)]
-    )
+    folders = [(parent, listing := parent.children())]
+    if listing is None:
+        folders = [(folder, folder.children()) for folder in _glob(parent)]
     for folder, children in folders:
         if children is None:
             continue

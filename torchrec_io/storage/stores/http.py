@@ -46,9 +46,8 @@ class Http(Store):
     def listing(self, url: str) -> list[tuple[str, Info]]:
         path, separator, query = url.partition("?")
         own, found = unquote(path).rstrip("/"), []
-        for entry in self.fs.ls(
-            _quote_url(f"{path.removesuffix('/')}/{separator}{query}"), detail=True
-        ):
+        folder = _quote_url(f"{path.removesuffix('/')}/{separator}{query}")
+        for entry in self.fs.ls(folder, detail=True):
             parent, _, name = entry["name"].partition("?")[0].rstrip("/").rpartition("/")
             if unquote(parent) == own:
                 found.append((unquote(name), Info(entry["type"] == "directory")))

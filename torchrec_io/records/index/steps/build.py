@@ -111,9 +111,8 @@ def _add_records(heap: bytearray, records: Records) -> Array:
         message.DiscardUnknownFields()
         data = np.frombuffer(message.SerializeToString(), np.uint8)
         return _add(heap, data, outline(data, np.array([0]), np.array([len(data)])), 1, None)
-    return _add(
-        heap, records.data, found, len(records), int(records.offsets[0] - records.starts[0])
-    )
+    offset = int(records.offsets[0] - records.starts[0])
+    return _add(heap, records.data, found, len(records), offset)
 
 
 def _add(heap: bytearray, data: Array, found: Outline, count: int, offset: int | None) -> Array:

@@ -1,6 +1,7 @@
 """Reads chosen values of chosen episodes through the step index, in a few native calls."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,16 +9,7 @@ import numpy as np
 from .... import codec
 from ....codec import memory
 from ....codec.framing import FOOTER, HEADER, Check, FileTable, Ranges, Spans
-from ....codec.interface import (
-    NO_DATA,
-    Allocate,
-    Array,
-    Column,
-    Key,
-    Kind,
-    ParseError,
-    Query,
-)
+from ....codec.interface import NO_DATA, Allocate, Array, Column, Key, Kind, ParseError, Query
 from ....errors import CorruptRecordError, printable
 from ....storage.cache.retry import healing
 from ....storage.files import LocalFile
@@ -109,10 +101,8 @@ class StepReader:
         except _Damaged as damaged:
             number = int(np.searchsorted(bounds, damaged.args[0], "right")) - 1
             raise self._damage(records, lookups[number], damaged.args[0] - bounds[number]) from None
-        return [
-            lookup.column(found.where(slice(start, end)))
-            for lookup, start, end in zip(lookups, bounds, bounds[1:], strict=False)
-        ]
+        parts = [found.where(slice(start, end)) for start, end in pairwise(bounds)]
+        return list(map(_Lookup.column, lookups, parts))
 
     def _fetch(self, places: Array, shards: Array | None = None) -> tuple[Array, Spans]:
         """Read and verify the pieces listed at these places. Rebuilds an index that is lost.
@@ -204,10 +194,8 @@ class _Lookup:
         starts, filled = np.zeros_like(counts), counts > 0
         first_pieces = self._uses[(np.cumsum(self._spans) - self._spans)[filled]]
         starts[filled] = bounds[first_pieces] + (firsts % self._per_piece)[filled]
-        size = values.itemsize
-        runs = gathered(
-            values.view(np.uint8), size * starts, size * (starts + counts), allocate or memory.empty
-        )
+        starts, ends = values.itemsize * starts, values.itemsize * (starts + counts)
+        runs = gathered(values.view(np.uint8), starts, ends, allocate or memory.empty)
         return Column.of(runs.view(values.dtype), NO_DATA, counts)
 
 
