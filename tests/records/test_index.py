@@ -14,8 +14,8 @@ from crc32c import crc32c
 
 import torchrec_io as tio
 from tests.support import COMPRESS, ID, flip, framed, ids, masked_crc, numbered, write
+from torchrec_io.records import reader
 from torchrec_io.records.index import find as index
-from torchrec_io.records.index import offsets
 from torchrec_io.records.scanner import Scanner
 from torchrec_io.storage import compression
 
@@ -276,7 +276,7 @@ def test_a_shard_that_changes_during_a_run_is_an_error(tmp_path, engine, kind, s
 
 @pytest.mark.parametrize("indices", [[5], [9, 2, 4], [0, 299, 0], [650, 1, 300, 299], [3, 299]])
 def test_offsets_are_the_same_from_disk_as_from_memory(tmp_path, engine, monkeypatch, indices):
-    monkeypatch.setattr(offsets, "_MAX_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(reader, "_MAX_RESIDENT_BYTES", 0)
     assert ids([tio.TFRecordDataset(numbered(tmp_path, [300, 0, 400]), ID)[indices]]) == indices
 
 

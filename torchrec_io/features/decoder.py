@@ -13,12 +13,12 @@ from ..records.records import Records
 from ..records.spans import as_column
 from . import explain
 from .columns import Columns
+from .explain import SpellingCheck
 from .fields import Field, Schema, flatten, is_optional
 from .fixed import Fixed
 from .origin import Origin, places
 from .seeds import Seeds
 from .spec import Context, Features, first_filled
-from .spelling import SpellingCheck
 from .values import Values
 
 PAYLOADS = Schema([Field((), "", Fixed(bytes))])

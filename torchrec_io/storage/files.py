@@ -1,6 +1,8 @@
 """Paths and files, local or remote, behind one interface."""
 
 import errno
+import io
+import json
 import os
 import stat
 from abc import ABC, abstractmethod
@@ -126,6 +128,11 @@ class Source(ABC):
 def open_each(locations: list[Location]) -> list[Source | None]:
     """Open each location, concurrently if any is remote. None stands for no file."""
     return each_file(lambda at: at.open(), locations, any(at.is_remote for at in locations))
+
+
+def decode_text(content: bytes) -> str:
+    """Decode a text file as editors and shells save it: with a BOM or not, even as UTF-16."""
+    return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
 
 
 class LocalPath(Location):

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from ...plan import sharding
 from ...plan import state as states
 from ...plan.sharding import Balance
-from .. import wrappers
+from .. import indexed
 from ..batch.collate import Collate, is_plain
 from ..compat.lightning import Advance, LightningTracker
 from ..iterable import Stream
@@ -211,7 +211,7 @@ class Loader:
                 items = pool.map(stage, zip(items), 1) if pool.width else map(stage, items)
         else:
             if self._threads is None:  # Another loop may be open on the same dataset.
-                pool = ThreadPool(default_threads(self.dataset), setup, wrappers.take_turns)
+                pool = ThreadPool(default_threads(self.dataset), setup, indexed.take_turns)
             else:
                 pool = ThreadPool(self._threads, setup)
             stack.callback(pool.close)

@@ -14,7 +14,7 @@ from ...plan import blending, order
 from ...plan.sharding import Balance, Share
 from ...plan.state import Pass
 from ...storage.threads import Executor
-from .. import wrappers
+from .. import indexed
 from ..batch.samples import Samples, interleave
 from ..ranks import Ranks
 from .job import Feed, Job, Plan
@@ -61,7 +61,7 @@ class _MapFeed(Feed):
         return Share(*self.ranks.resolve(), self.batch_size or 1, self.balance, self.drop_last)
 
     def _digests(self, datasets: list[Any]) -> list[str]:
-        self._data = self._data or [f"{order.hash64(wrappers.identity(d)):016x}" for d in datasets]
+        self._data = self._data or [f"{order.hash64(indexed.identity(d)):016x}" for d in datasets]
         return list(self._data)
 
     def length(self, workers: int) -> int:
@@ -143,7 +143,7 @@ class DatasetFeed(_MapFeed):
         return indices, hashed(indices, order.hash64("samples", self.seed, this.epoch))
 
     def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
-        return wrappers.read(self.dataset, self.given, selection, seeds, allocate)
+        return indexed.read(self.dataset, self.given, selection, seeds, allocate)
 
 
 class Mixing(NamedTuple):
@@ -205,6 +205,6 @@ class BlendFeed(_MapFeed):
     def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
         def read_member(member: int, places: Array, allocate: Allocate) -> Samples:
             dataset, indices = self.datasets[member], selection[places, 1]
-            return wrappers.read(dataset, self.given, indices, seeds_at(seeds, places), allocate)
+            return indexed.read(dataset, self.given, indices, seeds_at(seeds, places), allocate)
 
         return interleave(selection[:, 0], read_member, allocate)

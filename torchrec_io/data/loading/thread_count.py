@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from ...storage.threads import cpu_count
-from .. import wrappers
+from .. import indexed
 from ..base import TFRecords
 from ..mixture import Mixture
 from ..steps import Steps
@@ -29,7 +29,7 @@ _OWN_CGROUP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def default_threads(data: Any) -> int:
     """Return this rank's share of the cores, up to the number that the GIL leaves room for."""
     datasets = list(_datasets(data))
-    if not all(isinstance(each, TFRecordStream) or wrappers.is_ours(each) for each in datasets):
+    if not all(isinstance(each, TFRecordStream) or indexed.is_ours(each) for each in datasets):
         return 1
     most = _FOR_IMAGES if all(map(_decodes_images, datasets)) else _FOR_OTHERS
     return min(cores_of_this_rank(), most)
@@ -37,7 +37,7 @@ def default_threads(data: Any) -> int:
 
 def _datasets(data: Any) -> Iterator[Any]:
     """Yield the datasets and streams under any subsets, concatenations and mixtures."""
-    if isinstance(data, Mixture) or type(data := wrappers.under_subsets(data)) is ConcatDataset:
+    if isinstance(data, Mixture) or type(data := indexed.under_subsets(data)) is ConcatDataset:
         for member in data._mixing.members if isinstance(data, Mixture) else data.datasets:
             yield from _datasets(member)
     else:

@@ -20,9 +20,8 @@ from ...plan import steps as plan
 from ...records.records import Records
 from ..batch.samples import Samples, Transform, decoded
 from ..dataset import TFRecordDataset
-from ..indexed import Indexed, in_range
+from ..indexed import Indexed, identity, in_range
 from ..transfer.tensors import to_torch
-from ..wrappers import identity
 from .prepared import Episode, Prepared, SampleFeature, WholeEpisodes
 from .windows import EmptyGroup, Offsets, StepWindows, arrange, unknown_name_error, window_spec
 

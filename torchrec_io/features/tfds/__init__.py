@@ -9,10 +9,10 @@ from ...records.scanner import MAX_RECORD_BYTES
 from ...storage.discovery.patterns import Selection
 from ...storage.files import StrPath
 from ...storage.locate import locate
+from ..explain import near_match
 from ..fields import Field, flatten, nest
 from ..infer import read_all
 from ..origin import Origin
-from ..spelling import near_match
 from ..stored import survey
 from . import schema
 from .folder import Folder

@@ -13,9 +13,8 @@ from itertools import accumulate
 from typing import Any
 
 from ...errors import TFRecordError, printable
-from ...records.index.text import decode_text
 from ...storage.discovery.patterns import Selection, Span, open_all
-from ...storage.files import Location
+from ...storage.files import Location, decode_text
 
 _INFO = "dataset_info.json"
 _MAX_INFLATED_TEXT = 1 << 28

@@ -12,8 +12,7 @@ from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
 from ..scanner import MAX_RECORD_BYTES
 from .find import Indexer
-from .format import BODY, Index, by_name, in_folder, open_index
-from .text import TEXT_SUFFIX, to_text
+from .format import BODY, TEXT_SUFFIX, Index, by_name, in_folder, open_index, to_text
 
 
 def build_index(

@@ -21,10 +21,12 @@ from ...storage.threads import each_file
 from ..scanner import Scanner
 from .format import (
     FOLDER,
+    TEXT_SUFFIX,
     Index,
     by_name,
     digest,
     encode,
+    from_text,
     headers_match,
     in_folder,
     open_index,
@@ -32,7 +34,6 @@ from .format import (
 )
 from .steps import build as steps
 from .steps.format import StepIndex
-from .text import TEXT_SUFFIX, from_text
 
 IndexOption: TypeAlias = StrPath | Sequence[StrPath] | None
 

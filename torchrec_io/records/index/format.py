@@ -1,4 +1,4 @@
-"""One shard's index file: its format (docs/formats.md), its names, and whether it is valid."""
+"""One shard's index file: its formats (docs/formats.md), its names, and whether it is valid."""
 
 import os
 import struct
@@ -13,7 +13,7 @@ from ...codec.framing import FOOTER, FRAMING, HEADER, payload_length
 from ...codec.interface import Array
 from ...errors import CorruptRecordError, place
 from ...storage import cache, compression
-from ...storage.files import Location, Source
+from ...storage.files import Location, Source, decode_text
 
 MAGIC, VERSION = b"TIOINDEX", 1
 _FIELDS = struct.Struct("<8sIIQQQqIII")
@@ -23,6 +23,7 @@ BODY = _FIELDS.size + 4
 _SPOT_CHECKS = 32
 
 FOLDER = ".torchrec_io"
+TEXT_SUFFIX = "idx"
 
 
 class Header(NamedTuple):
@@ -205,3 +206,29 @@ def open_index(location: Location, kind: type[Index] = Index) -> Index | None:
         return kind.open(file) if file else None
     except OSError:  # A server may answer in any way for a file that it does not have.
         return None
+
+
+def to_text(offsets: Array) -> bytes:
+    lines = map("{} {}\n".format, offsets[:-1].tolist(), np.diff(offsets).tolist())
+    return "".join(lines).encode()
+
+
+def from_text(file: Source) -> Array:
+    """Return the offsets in a DALI or tfrecord2idx index, which must list records end to end."""
+    offsets = [0]
+    for number, line in enumerate(decode_text(file.read()).splitlines(), 1):
+        if not (fields := line.split()):
+            continue
+        if len(fields) != 2 or not all(field.isdecimal() and len(field) < 19 for field in fields):
+            problem = f'expected "offset size", but found {line[:40]!r}'
+        elif int(fields[0]) != offsets[-1]:
+            problem = f"the record starts at byte {int(fields[0]):,}, not at {offsets[-1]:,}"
+        elif int(fields[1]) < FRAMING:
+            problem = f"a size of {fields[1]} is less than a record's {FRAMING} framing bytes"
+        else:
+            offsets.append(offsets[-1] + int(fields[1]))
+            continue
+        raise CorruptRecordError(
+            f"{file.name}, line {number}: {problem}. Leave out index= to have an index built."
+        )
+    return np.array(offsets, np.int64)

@@ -13,10 +13,9 @@ from ....codec.interface import NO_DATA, Allocate, Array, Column, Key, Kind, Par
 from ....errors import CorruptRecordError, printable
 from ....storage.cache.retry import healing
 from ....storage.files import LocalFile
-from ...reader import Reader
+from ...reader import Reader, index_gone, read_indexes
 from ...records import Records
 from ...spans import as_column, gathered, ramp
-from ..offsets import index_gone, read_indexes
 from .format import ENTRY, PIECE, StepIndex, key_id
 
 _POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
