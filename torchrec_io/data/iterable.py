@@ -23,7 +23,7 @@ from .batch.rows import Row, release_block
 from .batch.samples import Samples
 from .compat import accelerate
 from .loading.job import Feed, Jobs
-from .loading.other_ranks import position_on_this_rank
+from .loading.other_ranks import on_this_rank
 from .randomness import this_thread
 from .ranks import Ranks
 from .transfer.workers import allocator
@@ -138,26 +138,22 @@ class StreamIterator(Iterator[Any]):
         return self._layout | ({"turn": self._turn} if self._turn else {})
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "version": states.VERSION,
-            "layout": self._current_layout(),
-            "epoch": self._pass.epoch,
-            "repeat": self._pass.repeat,
-            "position": states.as_tuples(self._position),
-        }
+        state = states.to_state(self._current_layout(), self._pass.epoch, self._position)
+        return state | {"repeat": self._pass.repeat}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        states.check_version(state)
-        epoch = self._epochs.get()
-        if epoch is not None and epoch > state["epoch"]:
+        epoch, ranks, position = states.from_state(state)
+        if (current := self._epochs.get()) is not None and current > epoch:
             return  # Saved at the end of an epoch, and the loop has moved on to the next.
-        if state["position"] is not None:  # It belongs to the way in which it was planned.
+        if position is not None:  # It belongs to the way in which it was planned.
             self._turn = state["layout"].get("turn")
-        states.check_layout(state["layout"], self._current_layout())
-        self._pass = self._pass._replace(epoch=state["epoch"], repeat=state["repeat"])
+        states.check_layout(state["layout"], layout := self._current_layout())
+        self._pass = self._pass._replace(epoch=epoch, repeat=state["repeat"])
         self._epochs.count(self._pass)
-        planned = _planned(self._pass, self._turn)
-        self._go_to(position_on_this_rank(self._feed, state["layout"], planned, state["position"]))
+        if position is not None and ranks != states.ranks_of(layout):
+            planned = _planned(self._pass, self._turn)
+            _, (position,) = on_this_rank(self._feed, [planned], 0, [position])
+        self._go_to(position)
 
 
 def _planned(this: Pass, turn: int | None) -> Pass:

@@ -122,6 +122,9 @@ class _MixtureFeed(Feed):
         data = [layout.pop("data") for layout in layouts]
         return {"data": data, "rank": layouts[0]["rank"], "streams": layouts, **self.mixing.layout}
 
+    def others_go_on(self, position: Any) -> bool:
+        return any(member.others_go_on(None) for member in self.members)
+
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         return _MixturePlan(self, this, position, executor)
 

@@ -37,6 +37,10 @@ class Share(NamedTuple):
     def must_keep_step(self) -> bool:
         return self.world_size > 1 and self.balance != "none"
 
+    @property
+    def is_uneven(self) -> bool:
+        return self.world_size > 1 and self.balance == "none"
+
     def of(self, total: int) -> tuple[int, int]:
         """Return where this rank's records start among `total`, and how many it reads.
 

@@ -1,9 +1,14 @@
 """Identifies a pass over the data, and converts and checks saved states."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-VERSION = 1
+VERSION = 2
+
+# A setting that differs only because one of these does is not worth naming.
+_FOLLOWS = {"seed": {"shuffle"}, "interleave": {"shuffle"}, "indexed": {"world_size", "workers"}}
+# What a mixture's map-style member takes from the first stream, where it is compared.
+_INHERITED = {"world_size", "batch_size", "balance", "drop_last", "workers"}
 
 
 class Pass(NamedTuple):
@@ -20,37 +25,76 @@ class Pass(NamedTuple):
     """Whether a mixture repeats this data forever, so that ranks may have unequal lengths."""
 
 
+class Saved(NamedTuple):
+    """Where a loop stood, and whose loop it was.
+
+    A state holds these in one value. `torch.distributed.checkpoint` takes each key of a state
+    from whichever rank it likes, so what differs between ranks must not be spread over several.
+    """
+
+    epoch: int
+    ranks: Any
+    """What `ranks_of` gives for the layout of the rank that saved it."""
+    position: Any
+
+
+def to_state(layout: Mapping[str, Any], epoch: int, position: Any) -> dict[str, Any]:
+    """Return a state that shares no list or dict with its arguments, which a load may edit."""
+    saved = Saved(epoch, ranks_of(layout), position)
+    return as_lists({"version": VERSION, "layout": layout, "epoch": epoch, "position": saved})  # type: ignore[no-any-return]
+
+
+def from_state(state: Mapping[str, Any]) -> Saved:
+    """Read a state of any version. Its layout is left for `check_layout`."""
+    if "version" not in state or "layout" not in state:
+        raise ValueError("This is not a state that torchrec_io saved.")
+    if (version := state["version"]) not in (1, VERSION):
+        raise ValueError(f"This state has version {version}. Upgrade torchrec_io to load it.")
+    first = state["epoch"], ranks_of(state["layout"]), state["position"]
+    return Saved(*as_lists(first if version == 1 else state["position"]))
+
+
+def ranks_of(layout: Mapping[str, Any]) -> list[Any]:
+    """Return the rank in a layout, and in those of a mixture's members."""
+    return [layout.get("rank"), *map(ranks_of, layout.get("streams", ()))]
+
+
 def as_lists(value: Any) -> Any:
-    """Return a position as nested lists, as a round trip through JSON would."""
+    """Return a copy as nested lists and dicts, as a round trip through JSON would."""
+    if isinstance(value, dict):
+        return {name: as_lists(item) for name, item in value.items()}
     return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def as_tuples(value: Any) -> Any:
-    """Return a position as nested plain tuples, since `torch.load` refuses our named ones."""
-    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
-
-
-def check_version(state: Mapping[str, Any]) -> None:
-    if "version" not in state or "layout" not in state:
-        raise ValueError("This is not a state that torchrec_io saved.")
-    if state["version"] != VERSION:
-        raise ValueError(
-            f"This state has version {state['version']}. Upgrade torchrec_io to load it."
-        )
-
-
 def check_layout(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if saved.get("data") != now["data"]:
-        raise ValueError("This state was saved from other data, so it cannot be resumed here.")
-    saved, now = _without_rank(saved), _without_rank(now)
-    if changes := [f"{k}={saved.get(k)}, not {v}" for k, v in now.items() if saved.get(k) != v]:
+    """Raise unless a state's data and settings are those of now, apart from the rank."""
+    before, data = saved.get("data", ""), now["data"]
+    if before != data:
+        is_comparable = type(before) is type(data) is list and len(before) == len(data)
+        members = [n for n, own in enumerate(data) if before[n] != own] if is_comparable else []
+        where = f" in member {members[0]} of the Mixture" if members else ""
+        raise ValueError(f"This state was saved from other data{where}, so it cannot be resumed.")
+    places: dict[str, list[str]] = {}
+    for change, where in _changes(saved, now, "", _has_stream(now)):
+        places.setdefault(change, []).append(where)
+    if changes := [change + where[0] * (len(where) == 1) for change, where in places.items()]:
         raise ValueError(
             f"This state was saved with {'; '.join(changes)}. Resume with the same settings."
         )
 
 
-def _without_rank(layout: Mapping[str, Any]) -> dict[str, Any]:
-    shared = {name: value for name, value in layout.items() if name != "rank"}
-    if "streams" in shared:
-        shared["streams"] = list(map(_without_rank, shared["streams"]))
-    return shared
+def _changes(
+    saved: Mapping[str, Any], now: Mapping[str, Any], where: str, has_stream: bool
+) -> Iterator[tuple[str, str]]:
+    """Yield each setting that differs, and the member of a mixture that has it."""
+    differing = [name for name in now if saved.get(name) != now[name]]
+    ignored = {"rank", "streams", *(_INHERITED if has_stream and "stop" in now else ())}
+    for name in differing:
+        if name not in ignored and _FOLLOWS.get(name, set()).isdisjoint(differing):
+            yield f"{name}={saved.get(name)}, not {now[name]}", where
+    for n, pair in enumerate(zip(saved.get("streams", ()), now.get("streams", ()), strict=False)):
+        yield from _changes(*pair, f" in member {n}{where.replace(' in ', ' of ', 1)}", has_stream)
+
+
+def _has_stream(layout: Mapping[str, Any]) -> bool:
+    return "buffer_size" in layout or any(map(_has_stream, layout.get("streams", ())))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from ...plan.state import from_state
 from ..loading.progress import EpochTracker, Loop
 from .callers import caller, calls
 
@@ -107,7 +108,8 @@ class LightningTracker(EpochTracker):
         stateful = [each for each in fit._combined_loader.flattened if hasattr(each, "state_dict")]
         unloaded = dict(zip(map(id, stateful), fit._combined_loader_states_to_load, strict=False))
         if "position" in (state := unloaded.get(id(loader), {})):
-            self.load(state["epoch"], state["position"])
+            saved = from_state(state)
+            self.load(saved.epoch, saved.position)
         elif not self._was_loaded:  # `trainer.current_epoch` may still be one too low here.
             self.load(fit.epoch_progress.current.processed, None)
             if fit.restarting and not is_over and current.processed:

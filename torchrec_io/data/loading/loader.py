@@ -24,7 +24,7 @@ from ..transfer.gpu import Device
 from ..transfer.tensors import with_tensors
 from .job import Feed, defer_error, raise_deferred
 from .map_feed import BlendFeed, DatasetFeed
-from .other_ranks import position_on_this_rank
+from .other_ranks import on_this_rank
 from .thread_count import default_threads
 from .threads import ThreadPool
 from .work import Item, Work
@@ -140,26 +140,18 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that the loop received, as JSON-safe values."""
         epoch, position = self._synced_tracker().resume_point()
-        return {
-            "version": states.VERSION,
-            "layout": self._feed.layout(self._workers or 1),
-            "epoch": epoch,
-            "position": states.as_lists(position),
-        }
+        return states.to_state(self._feed.layout(self._workers or 1), epoch, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a state that any rank saved. Other data or another order is refused."""
-        states.check_version(state)
-        workers, epoch, position = self._workers or 1, state["epoch"], state["position"]
+        (epoch, ranks, position), workers = states.from_state(state), self._workers or 1
         layout = self._feed.layout(workers)
         if position is None and "rank" in layout:
             layout = {"data": layout["data"]}  # Between epochs, a stream can be split in any way.
         states.check_layout(state["layout"], layout)
-        if position is not None and "rank" in layout:
-            turn, places = position
+        if position is not None and ranks != states.ranks_of(layout):
             passes = [states.Pass(epoch, 0, worker, workers) for worker in range(workers)]
-            own = partial(position_on_this_rank, self._feed, state["layout"])
-            position = turn, list(map(own, passes, places))
+            position = on_this_rank(self._feed, passes, *position)
         self._synced_tracker().load(epoch, states.as_lists(position))
 
     def __len__(self) -> int:
@@ -194,7 +186,7 @@ class Loader:
                     batch = work.collate_fn._destination.finish(batch, item.seeds)
                 advance(loop, self._feed.merge(loop.position, item.worker, item.position, workers))
                 if following is None:
-                    tracker.finish(loop)
+                    tracker.finish(loop, self._feed.others_go_on(loop.position))
                 yield batch
             tracker.finish(loop)  # It may have had no batches.
 

@@ -72,6 +72,9 @@ class _MapFeed(Feed):
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         return _MapPlan(self._steps(this, position or 0), self)
 
+    def others_go_on(self, position: Any) -> bool:
+        return self.share.is_uneven and (position or 0) < self._total()
+
     def split(self, position: Any, workers: int) -> list[tuple[int, Any]]:
         step = -(-(position or 0) // self.share.stride)
         return [((step + turn) % workers, position) for turn in range(workers)]

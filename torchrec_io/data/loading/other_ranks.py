@@ -3,8 +3,9 @@
 Ranks read different records but stay in step, so only each worker's count of items carries over.
 """
 
+from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from ...plan.shuffle_buffer import Mark, Position
 from ...plan.state import Pass
@@ -12,29 +13,30 @@ from ...storage.threads import Executor
 from .job import Feed
 
 
-def position_on_this_rank(feed: Feed, saved: Mapping[str, Any], this: Pass, position: Any) -> Any:
-    """Return this rank's equivalent of `position`, which a worker saved with layout `saved`."""
-    if position is None or _ranks(saved) == _ranks(feed.layout(this.workers)):
-        return position
-    if "streams" not in saved and _drops_samples(saved):
+def on_this_rank(feed: Feed, passes: list[Pass], turn: int, positions: list[Any]) -> Any:
+    """Given whose turn it is and each worker's position on another rank, return this rank's."""
+    layout = feed.layout(passes[0].workers)
+    if "streams" not in layout and _drops_samples(layout):
         raise ValueError(
-            f"This state is rank {saved['rank']}'s. Each rank of this stream leaves out samples "
-            "of its own and makes up for none, so it says nothing of the others. Load each rank's "
-            'own state, or read the stream through Mixture([stream], [1], stop="never").'
+            "This state is another rank's. Each rank of this stream leaves out samples of its own "
+            "and makes up for none, so it says nothing of the others. Load each rank's own state, "
+            'or read the stream through Mixture([stream], [1], stop="never").'
         )
-    if all(map(_stays_in_step, saved.get("streams", ()))):
-        return _as_counts(saved, position)
-    # A mixture's members run out at different draws on each rank, so replay the draws.
-    plan, own = feed.plan(this, None, Executor()), None
-    while (own is None or _items_yielded(own) < _items_yielded(position)) and plan.advance():
-        own = plan.position
-        if plan.is_full():
-            plan.cut()
-    return own
-
-
-def _ranks(layout: Mapping[str, Any]) -> list[Any]:
-    return [layout.get("rank"), *map(_ranks, layout.get("streams", ()))]
+    if all(map(_stays_in_step, layout.get("streams", ()))):
+        return turn, [_as_counts(layout, position) for position in positions]
+    # A mixture's members and workers run out at other times on each rank, so replay its steps.
+    size = cast(Any, feed).draws_an_item
+    steps = sum(-(-_items_yielded(position) // size) for position in positions if position)
+    plans = deque(enumerate(feed.plan(this, None, Executor()) for this in passes))
+    turn, positions = 0, [None] * len(passes)
+    while steps and plans:
+        worker, plan = plans.popleft()
+        if plan.advance():
+            steps, turn, positions[worker] = steps - 1, (worker + 1) % len(passes), plan.position
+            plans.append((worker, plan))
+            if plan.is_full():
+                plan.cut()
+    return turn, positions
 
 
 def _drops_samples(layout: Mapping[str, Any]) -> bool:

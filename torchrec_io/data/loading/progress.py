@@ -46,6 +46,7 @@ class EpochTracker:
         self._exits: Counter[LoopState] = Counter()
         self._finished_epoch: int | None = None  # Set by loading a state from an epoch's end.
         self._skip_next_loop = False
+        self._last_step: Loop | None = None  # Is at its last batch, though other ranks go on.
 
     def _active(self) -> Loop | None:
         """Return the loop whose position is saved: the latest, unless that is a peek."""
@@ -54,10 +55,13 @@ class EpochTracker:
 
     def resume_point(self) -> tuple[int, Any]:
         """Return the epoch and position to save, which follow the active loop's last batch."""
-        return self.epoch, (active.position if (active := self._active()) else self._start)
+        if active := self._active() or self._last_step:
+            return active.epoch, active.position
+        return self.epoch, self._start
 
     def set_epoch(self, epoch: int) -> None:
         self._exits.clear()
+        self._last_step = None
         # After a resume from an epoch's last batch, setting that epoch gives an empty loop.
         self._skip_next_loop = epoch == self._finished_epoch
         if epoch not in (self.epoch, self._finished_epoch):
@@ -95,10 +99,15 @@ class EpochTracker:
             if loop.batches > 1:
                 self._finished_epoch = None
 
-    def finish(self, loop: Loop) -> None:
-        """Record that `loop` has received all its batches, and move on to the next epoch."""
+    def finish(self, loop: Loop, others_go_on: bool = False) -> None:
+        """Record that `loop` has received all its batches, and move on to the next epoch.
+
+        If other ranks may have a step left, a state stays in this epoch until the loop has ended.
+        """
         if loop.state == "running" and loop.epoch == self.epoch:
             self._go_to(self.epoch + 1, None)
+        if loop.epoch + 1 == self.epoch:
+            self._last_step = loop if others_go_on else None
         loop.state = "finished"
 
     def leave(self, loop: Loop) -> None:

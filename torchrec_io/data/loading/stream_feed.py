@@ -106,6 +106,9 @@ class StreamFeed(Feed):
             **({} if self.filter is None else {"filter": True}),
         }
 
+    def others_go_on(self, position: Any) -> bool:
+        return self.share.is_uneven
+
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         options, share = self.options, self.share
         if self.filter is not None and share.must_keep_step and not this.is_endless:

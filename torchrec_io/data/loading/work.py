@@ -15,7 +15,7 @@ from ...codec import memory
 from ...codec.interface import Allocate
 from ...features.seeds import Seeds, seeds_at
 from ...plan import order
-from ...plan.state import Pass, as_tuples
+from ...plan.state import Pass, as_lists
 from ...storage.threads import Executor
 from .. import randomness
 from ..batch import batcher
@@ -115,7 +115,7 @@ class Work(IterableDataset[Any]):
             for job, positions in self._jobs(info.id, Executor()):
                 for item in self._items(worker, job, positions, workers.allocator()):
                     seeds = randomness.portable(item.seeds) if self.defers_transform else None
-                    arrival = partial(Item, worker, as_tuples(item.position), seeds)
+                    arrival = partial(Item, worker, as_lists(item.position), seeds)
                     yield workers.Handover(item.content, arrival)
 
     def _jobs(self, turn: int, executor: Executor) -> Jobs:
