@@ -84,3 +84,77 @@ def test_members_of_two_dtypes_get_advice_that_works(tmp_path):
         batch("float32", "float64")
     assert len(batch("float64", "float64")) == 16
     assert len(batch("float32", "float64", transform=lambda s: {"x": s["x"].float()})) == 16
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_endless_mixture_goes_on_where_a_ranks_share_has_nothing(tmp_path, shuffle, workers):
+    paths = numbered(tmp_path, [10] * 4)
+    for rank in range(4):
+        options = {"shuffle": shuffle, "rank": rank, "world_size": 4}
+        stream = tio.TFRecordStream(paths, ID, filter=lambda sample: sample["id"] < 3, **options)
+        loader = tio.Loader(tio.Mixture([stream], [1], stop="never"), 5, num_workers=workers)
+        seen = ids(islice(loader, 20))
+        assert len(seen) == 100 and set(seen) == {0, 1, 2}
+
+
+def test_a_random_filter_keeps_its_weight_after_an_empty_lap(tmp_path):
+    few, many = numbered(tmp_path, [2, 50])
+    rare = tio.TFRecordStream(few, ID, filter=lambda sample: tio.rng().random() < 0.1)
+    mixture = tio.Mixture([rare, tio.TFRecordStream(many, ID)], [1, 1], stop="never")
+    assert 70 < sum(n < 2 for n in ids(islice(mixture, 200))) < 130
+
+
+NOTHING = {
+    "empty stream": lambda empty, full: tio.TFRecordStream(empty, ID),
+    "empty dataset": lambda empty, full: tio.TFRecordDataset(empty, ID),
+    "filter": lambda empty, full: tio.TFRecordStream(full, ID, filter=lambda sample: False),
+}
+
+
+@pytest.mark.parametrize("other", [tio.TFRecordStream, tio.TFRecordDataset])
+@pytest.mark.parametrize("make", NOTHING.values(), ids=NOTHING)
+def test_a_member_that_never_gives_a_sample_is_named(tmp_path, make, other):
+    empty, full = numbered(tmp_path, [0, 200])
+    with pytest.warns(UserWarning, match="Member 1 of the endless Mixture, <TFRecord") as caught:
+        mixture = tio.Mixture([other(full, ID), make(empty, full)], [1, 1], stop="never")
+        assert len(ids(islice(mixture, 300))) == 300
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match=r"Member 0 .* No other member"):
+        next(iter(tio.Mixture([make(empty, full)], [1], stop="never")))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_map_style_members_are_sharded_and_batched_as_the_stream_is(tmp_path, nested):
+    first, *others = numbered(tmp_path, [14, 14, 14])
+    seen = []
+    for rank in range(2):
+        stream = tio.TFRecordStream(
+            first, ID, batch_size=3, drop_last=True, rank=rank, world_size=2
+        )
+        members = [tio.TFRecordDataset(path, ID) for path in others]
+        members = [tio.Mixture(members, [1, 1])] if nested else members
+        batches = id_batches(tio.Mixture([*members, stream], [1] * (len(members) + 1)))
+        assert list(map(len, batches)) == [3] * 6
+        seen += [n for batch in batches for n in batch]
+    assert len(set(seen)) == len(seen)
+
+
+def test_a_refused_state_names_only_what_differs(tmp_path):
+    paths = numbered(tmp_path, [20, 20])
+
+    def make(second=1, ranks=1, **options):
+        sharding = {"rank": 0, "world_size": ranks}
+        inner = [tio.TFRecordDataset(paths, ID), tio.TFRecordStream(paths[0], ID, **sharding)]
+        stream = tio.TFRecordStream(paths[second], ID, **sharding, **options)
+        members = [tio.Mixture(inner, [1, 1]), tio.Mixture([stream], [1])]
+        return tio.Loader(tio.Mixture(members, [1, 1]), 4)
+
+    next(iter(saver := make()))
+    for loader, message in [
+        (make(ranks=2), "with world_size=1, not 2. "),
+        (make(shuffle=True), "with shuffle=False, not True in member 0 of member 1. "),
+        (make(second=0), "other data in member 1 of the Mixture, "),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            loader.load_state_dict(saver.state_dict())

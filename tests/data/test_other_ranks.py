@@ -5,9 +5,11 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import torch.distributed.checkpoint as dcp
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchrec_io as tio
+from tests.golden.test_golden import resumables
 from tests.support import ID, flip, id_batches, numbered
 from torchrec_io.records.scanner import Scanner
 
@@ -131,3 +133,60 @@ def test_a_state_of_version_0_1_resumes_another_rank():
     whole = id_batches(loader)
     loader.load_state_dict(state)
     assert id_batches(loader) == whole[2:]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "filtered", "nested"])
+def test_the_layout_and_the_position_may_come_from_different_ranks(tmp_path, kind):
+    files = numbered(tmp_path, [50, 1, 0, 11])
+    wholes, states = [], []
+    for rank in range(RANKS):
+        loop = iter(loader := KINDS[kind](files, rank))
+        list(islice(loop, 2))
+        states.append(loader.state_dict())
+        wholes.append(id_batches(islice(loop, 3)))
+    for rank in range(RANKS):
+        (loader := KINDS[kind](files, rank)).load_state_dict(
+            states[0] | {"position": states[1]["position"]}
+        )
+        assert id_batches(islice(loader, 3)) == wholes[rank]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["map", "ranks", "mixture"])
+def test_a_distributed_checkpoint_of_a_version_1_state_loads(tmp_path, name):
+    folder = Path(__file__).parents[1] / "golden/v1"
+    lines = map(json.loads, (folder / "states.jsonl").read_text().splitlines())
+    ((state, rest),) = [(state, rest) for own, state, rest in lines if own == name]
+    dcp.save({"loader": state}, checkpoint_id=tmp_path)
+    dcp.load({"loader": (loader := resumables(folder / "data")[name])}, checkpoint_id=tmp_path)
+    assert id_batches(loader) == rest
+
+
+@pytest.mark.parametrize("kind", [tio.TFRecordDataset, tio.TFRecordStream])
+def test_a_state_stays_in_its_epoch_while_another_rank_has_a_step_left(tmp_path, kind):
+    files = numbered(tmp_path, [9])
+
+    def make(rank):
+        sharding = {"rank": rank, "world_size": 2, "balance": "none"}
+        if kind is tio.TFRecordStream:
+            return tio.Loader(kind(files, ID, **sharding), 2)
+        return tio.Loader(kind(files, ID), 2, **sharding)
+
+    loop = iter(saver := make(0))
+    list(islice(loop, 2))
+    within = saver.state_dict()
+    assert not list(loop)
+    for state, epoch, rests in [(within, 0, [0, 1]), (saver.state_dict(), 1, [2, 3])]:
+        for rank, rest in enumerate(rests):
+            (loader := make(rank)).load_state_dict(state)
+            assert (loader.epoch, len(list(loader))) == (epoch, rest)
+
+
+def test_an_uneven_mixture_resumes_when_the_workers_end_at_other_steps(tmp_path):
+    files = numbered(tmp_path, [60])
+
+    def make(rank):
+        kept = stream(files, rank, shuffle=False, balance="none", filter=lambda s: s["id"] > 7)
+        return tio.Loader(tio.Mixture([kept], [1]), 2, num_workers=2)
+
+    check(make, [5], savers=[0])

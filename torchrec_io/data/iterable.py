@@ -15,17 +15,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..codec import memory
 from ..plan import order
 from ..plan import state as states
-from ..plan.sharding import Balance
 from ..plan.state import Pass
 from ..storage.threads import Executor
 from .batch.batcher import batch_for_main_process
 from .batch.rows import Row, release_block
 from .batch.samples import Samples
 from .compat import accelerate
-from .loading.job import Feed, Jobs
+from .loading.job import Batching, Feed, Jobs
 from .loading.other_ranks import on_this_rank
 from .randomness import this_thread
-from .ranks import Ranks
 from .transfer.workers import allocator
 
 _SLOTS = 255
@@ -40,8 +38,8 @@ class Stream(IterableDataset[Any], ABC):
     """The base class of our iterable datasets."""
 
     batch_size: int | None
-    _ranks: Ranks
-    _balance: Balance
+    _batching: Batching | None
+    """What a mixture's map-style members follow. None for a mixture that has only such members."""
     _inherited_turn: int | None = None
 
     def __init__(self) -> None:

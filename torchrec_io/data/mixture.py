@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -13,16 +14,18 @@ from torch.utils.data import IterableDataset
 from ..codec.interface import Allocate, Array
 from ..features.seeds import Seeds, hashed, lazy_seeds, uniform
 from ..plan import order
+from ..plan.sharding import Share
 from ..plan.shuffle_buffer import BLOCK_RECORDS
 from ..plan.state import Pass
 from ..storage.threads import Executor
 from .batch.samples import Samples, interleave
 from .iterable import Stream
-from .loading.job import Feed, Job, Plan
+from .loading.job import Batching, Feed, Job, Plan
 from .loading.map_feed import BlendFeed, Mixing
 from .ranks import Ranks
 
 _DRAWS = 1024
+_PATIENCE = 1000  # A member is given up after so many tries in a row, in whole laps.
 
 
 class Mixture(Stream):
@@ -70,26 +73,49 @@ class Mixture(Stream):
             raise ValueError(f"Weights must be positive, not {weights}.")
         if stop not in ("longest", "shortest", "never"):
             raise ValueError(f'stop must be "longest", "shortest" or "never", not {stop!r}.')
-        if len({stream.batch_size is None for stream in iterables}) > 1:
+        batchings = [stream._batching for stream in iterables if stream._batching]
+        if len({batching.size is None for batching in batchings}) > 1:
             raise ValueError("Give batch_size to all of a Mixture's streams, or to none.")
-        self.batch_size = iterables[0].batch_size if iterables else None
+        self._batching = batchings[0] if batchings else None
+        self.batch_size = batchings[0].size if batchings else None
+        self._ranks = Ranks(None, None)
         self._is_map_style = not iterables
-        self._ranks = iterables[0]._ranks if iterables else Ranks(None, None)
-        self._balance = iterables[0]._balance if iterables else "pad"
+        if self._is_map_style and stop == "never":
+            empty = [number for number, dataset in enumerate(streams) if not len(dataset)]
+            for number in empty:
+                _leave_out(self._mixing, number, is_last=len(empty) == len(streams))
 
-    def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
-        def blend(mixing: Mixing) -> Feed:
-            return BlendFeed(self.batch_size, False, self._ranks, self._balance, None, mixing)
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self._mixing.members):,} members>"
+
+    def _feed(
+        self, batch_size: int | None = None, drop_last: bool = False, outer: Batching | None = None
+    ) -> Feed:
+        """`outer` is for a mixture without streams: that of a Loader, or of a stream beside it."""
+        batching = self._batching or outer or Batching(None, False, self._ranks, "pad")
+
+        def feed_of(member: Any) -> Feed:
+            if isinstance(member, Mixture):
+                return member._feed(outer=batching)
+            if isinstance(member, Stream):
+                return member._feed()
+            return BlendFeed(batching, None, Mixing([member], [1], self._mixing.seed, "longest"))
 
         if self._is_map_style:
-            return blend(self._mixing)
-        streams, _, seed, _ = self._mixing
-        members = [
-            one._feed() if isinstance(one, Stream) else blend(Mixing([one], [1], seed, "longest"))
-            for one in streams
-        ]
-        size = batch_size or self.batch_size
+            return BlendFeed(batching, None, self._mixing)
+        members, size = list(map(feed_of, self._mixing.members)), batch_size or batching.size
         return _MixtureFeed(members, self._mixing, size, batch_size or 1, drop_last)
+
+
+def _leave_out(mixing: Mixing, number: int, is_last: bool) -> None:
+    """Warn that an endless mixture's member never gives a sample, or raise if it was the last."""
+    problem = (
+        f"Member {number} of the endless Mixture, {mixing.members[number]!r}, gives no samples: it "
+        "is empty, its filter keeps none, or it has too few for a step"
+    )
+    if is_last:
+        raise ValueError(f"{problem}. No other member has any either.")
+    warnings.warn(f"{problem}. The others take its share.", stacklevel=1)
 
 
 def _is_map_style(data: Any) -> bool:
@@ -107,6 +133,10 @@ class _MixtureFeed(Feed):
     draws_an_item: int
     """More than one where the members give samples, and the mixture batches them."""
     drop_last: bool
+
+    @property
+    def share(self) -> Share:
+        return self.members[0].share
 
     def length(self, workers: int) -> int:
         if self.mixing.stop != "longest":
@@ -134,6 +164,8 @@ class _Place(NamedTuple):
 
     lap: int = 0
     position: Any = None
+    shift: int = 0
+    """Whose share of the lap it reads: the worker's so many after this one, over all ranks."""
 
 
 class _MixturePlan(Plan):
@@ -180,6 +212,10 @@ class _MixturePlan(Plan):
         salt = order.hash64(this.salt, self._seed, number)
         is_endless = this.is_endless or self._stop == "never"
         this = this._replace(epoch=epoch, salt=salt, is_endless=is_endless)
+        if place.shift:
+            ranks, worker = place.shift // this.workers, (this.worker + place.shift) % this.workers
+            repeat = order.hash64(this.repeat, place.shift)  # For an order and numbers of its own.
+            this = this._replace(worker=worker, rank_shift=this.rank_shift + ranks, repeat=repeat)
         return self._feed.members[number].plan(this, place.position, self._executor)
 
     def _draw(self) -> bool:
@@ -187,21 +223,38 @@ class _MixturePlan(Plan):
         while self._plans:
             self._drawn += 1
             number = self._choose(next(self._draws))
-            plan, (lap, position) = self._plans[number], self._places[number]
-            has_item = plan.advance()
-            if not has_item and self._stop == "never" and position is not None:
-                lap += 1
-                plan = self._plans[number] = self._open(number, _Place(lap))
-                has_item = plan.advance()
-            if has_item:
-                self._places[number] = _Place(lap, plan.position)
+            if self._plans[number].advance() or (self._stop == "never" and self._go_round(number)):
+                plan, (lap, _, shift) = self._plans[number], self._places[number]
+                self._places[number] = _Place(lap, plan.position, shift)
                 self._picks.append(plan)
                 return True
             self._places[number] = None
-            del self._plans[number]
-            if self._stop == "shortest":
+            # With "shortest", another lap may draw other members before this one.
+            self.tries += self._plans.pop(number).tries + (self._stop == "shortest")
+            if self._stop == "never":
+                _leave_out(self._feed.mixing, number, is_last=not self._plans)
+            elif self._stop == "shortest":
                 self._plans.clear()
             self._total = math.fsum(self._weights[number] for number in self._plans)
+        return False
+
+    def _go_round(self, number: int) -> bool:
+        """Advance a member to its first item in a new lap, unless it can never give one.
+
+        If this worker's share of the lap has none, it tries every other worker's share in turn.
+        """
+        lap, position, _ = self._places[number]
+        readers = self._pass.workers * self._feed.members[number].share.world_size
+        tries = self._plans[number].tries if position is None else 0
+        for attempt in count(lap * readers + (1 if position is None else readers)):
+            lap, shift = divmod(attempt, readers)
+            place = self._places[number] = _Place(lap, None, shift)
+            plan = self._plans[number] = self._open(number, place)
+            if plan.advance():
+                return True
+            tries += plan.tries
+            if shift == readers - 1 and not 0 < tries < _PATIENCE:
+                break
         return False
 
     def _choose(self, draw: float) -> int:

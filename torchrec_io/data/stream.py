@@ -13,7 +13,7 @@ from ..storage.files import StorageOptions
 from .base import FeaturesOption, TFRecords
 from .batch.samples import Transform
 from .iterable import Stream
-from .loading.job import Feed
+from .loading.job import Batching, Feed
 from .loading.stream_feed import StreamFeed
 from .ranks import Ranks
 
@@ -95,7 +95,8 @@ class TFRecordStream(TFRecords, Stream):
         if drop_last and batch_size is None:
             raise ValueError("drop_last needs batch_size. Give both here, or both to the loader.")
         self.batch_size = None if batch_size is None else int(batch_size)
-        self._ranks, self._balance = Ranks(rank, world_size), balance
+        ranks = Ranks(rank, world_size)
+        self._batching = Batching(self.batch_size, drop_last, ranks, balance)
         selection = Selection.of(files, storage_options)
         TFRecords.__init__(self, selection, features, transform, cache)
         options = StreamOptions(
@@ -112,10 +113,13 @@ class TFRecordStream(TFRecords, Stream):
             max_record_bytes=max_record_bytes,
         )
         indexer = Indexer(selection.shards, max_record_bytes, options.skips, index, storage_options)
-        self._template = StreamFeed(options, selection, indexer, self._ranks, filter, self)
+        self._template = StreamFeed(options, selection, indexer, ranks, filter, self)
         if index is not None:
             self._template.indexes[False] = indexer.find(cached=False)
         self._template.counts(1)  # Several ranks count the records now, and not in each worker.
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {len(self.files):,} files from {self.files[0]} on>"
 
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
         feed = replace(self._template, stream=self)

@@ -41,6 +41,9 @@ class Share(NamedTuple):
     def is_uneven(self) -> bool:
         return self.world_size > 1 and self.balance == "none"
 
+    def shifted(self, this: Pass) -> "Share":
+        return self._replace(rank=(self.rank + this.rank_shift) % self.world_size)
+
     def of(self, total: int) -> tuple[int, int]:
         """Return where this rank's records start among `total`, and how many it reads.
 

@@ -23,6 +23,8 @@ class Pass(NamedTuple):
     """Mixed into the seeds, so that each member of a mixture has its own random numbers."""
     is_endless: bool = False
     """Whether a mixture repeats this data forever, so that ranks may have unequal lengths."""
+    rank_shift: int = 0
+    """Reads the share of the rank so many after this one, whose own share has no samples."""
 
 
 class Saved(NamedTuple):

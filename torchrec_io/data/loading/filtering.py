@@ -95,6 +95,7 @@ class FilterPlan(Plan):
     def _take_block(self) -> bool:
         """Add the samples that the next block has kept to those waiting, unless there is none."""
         for block in islice(self._blocks, 2 * self.executor.width + 1 - len(self._coming)):
+            self.tries += 0 if isinstance(block, Exception) else len(block[0])
             self._coming.append(Prefetch(partial(self._select, block), self.executor))
         if not self._coming:
             return False

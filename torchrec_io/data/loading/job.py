@@ -10,11 +10,25 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ...codec.interface import Allocate
 from ...features.seeds import Seeds
+from ...plan.sharding import Balance, Share
 from ...plan.state import Pass
 from ...storage.threads import Executor
 from ..batch.samples import Samples
+from ..ranks import Ranks
 
 _T = TypeVar("_T")
+
+
+class Batching(NamedTuple):
+    """How samples are cut into batches, and how those are shared among the ranks."""
+
+    size: int | None
+    drop_last: bool
+    ranks: Ranks
+    balance: Balance
+
+    def share(self) -> Share:
+        return Share(*self.ranks.resolve(), self.size or 1, self.balance, self.drop_last)
 
 
 class Job(NamedTuple):
@@ -40,6 +54,8 @@ class Plan(ABC):
 
     position: Any
     """Where the pass stands after the last item: nested tuples of numbers, or lists from JSON."""
+    tries = 0
+    """How often chance may have decided whether there is a sample, as for each filtered record."""
 
     @abstractmethod
     def advance(self) -> bool:
@@ -69,6 +85,11 @@ class Feed(ABC):
     """Data, with its order, its sharding and its batch size."""
 
     batch_size: int | None
+
+    @property
+    @abstractmethod
+    def share(self) -> Share:
+        """This rank's part in a pass, by the ranks as they are now."""
 
     @abstractmethod
     def length(self, workers: int) -> int:

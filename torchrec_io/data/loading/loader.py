@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from ...features.fields import Schema
 from ...plan import sharding
 from ...plan import state as states
 from ...plan.sharding import Balance
@@ -22,7 +23,7 @@ from ..transfer import gpu
 from ..transfer.device import Transfer, transfer_to
 from ..transfer.gpu import Device
 from ..transfer.tensors import with_tensors
-from .job import Feed, defer_error, raise_deferred
+from .job import Batching, Feed, defer_error, raise_deferred
 from .map_feed import BlendFeed, DatasetFeed
 from .other_ranks import on_this_rank
 from .thread_count import default_threads
@@ -98,26 +99,19 @@ class Loader:
         given = self._collate._schema if is_plain(self._collate) and batch_size else None
 
         self._feed: Feed
-        if isinstance(dataset, Mixture) and dataset._is_map_style:
-            if seed:
-                raise ValueError("Give seed to the Mixture.")
+        if isinstance(dataset, Stream):
             dataset._refuse_own_iter("A Loader")
-            batching = self.batch_size, drop_last, Ranks(rank, world_size), balance, given
-            self._feed = BlendFeed(*batching, dataset._mixing, is_shared=True)
-        elif isinstance(dataset, Stream):
+        if isinstance(dataset, Stream) and dataset._batching:
             if shuffle or seed or rank is not None or world_size is not None or balance != "pad":
                 raise ValueError("Give shuffle, seed, rank, world_size and balance to the stream.")
-            dataset._refuse_own_iter("A Loader")
             if dataset.batch_size and (batch_size not in (None, dataset.batch_size) or drop_last):
                 raise ValueError(
                     "The stream batches by itself. Leave out batch_size and drop_last."
                 )
             self._feed = dataset._feed(None if dataset.batch_size else self.batch_size, drop_last)
-        elif isinstance(dataset, IterableDataset):
-            raise TypeError("A Loader cannot shard or resume this iterable. Use a DataLoader.")
         else:
-            batching = self.batch_size, drop_last, Ranks(rank, world_size), balance, given
-            self._feed = DatasetFeed(*batching, dataset, bool(shuffle), operator.index(seed))
+            batching = Batching(self.batch_size, drop_last, Ranks(rank, world_size), balance)
+            self._feed = _map_style_feed(dataset, batching, given, shuffle, seed)
         self._tracker = LightningTracker()
         self._epoch_calls = 0
 
@@ -209,3 +203,19 @@ class Loader:
             stack.callback(pool.close)
             items = work.in_threads(pool, self._prefetch, transfer)
         return map(Item.mapped, items, repeat(transfer.send)) if transfer else items
+
+
+def _map_style_feed(
+    dataset: Any, batching: Batching, given: Schema | None, shuffle: bool, seed: int
+) -> Feed:
+    """Return the feed of a map-style dataset, or of a mixture that has only those at any depth."""
+    if not isinstance(dataset, IterableDataset):
+        return DatasetFeed(batching, given, dataset, bool(shuffle), operator.index(seed))
+    if not isinstance(dataset, Mixture):
+        raise TypeError("A Loader cannot shard or resume this iterable. Use a DataLoader.")
+    if seed:
+        raise ValueError("Give seed to the Mixture.")
+    if dataset._is_map_style:
+        return BlendFeed(batching, given, dataset._mixing, is_shared=True)
+    singles = batching._replace(size=None, drop_last=False)
+    return dataset._feed(batching.size, batching.drop_last, outer=singles)

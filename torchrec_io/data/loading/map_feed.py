@@ -11,13 +11,12 @@ from ...codec.interface import Allocate, Array
 from ...features.fields import Schema
 from ...features.seeds import Seeds, hashed, known_seeds, seeds_at
 from ...plan import blending, order
-from ...plan.sharding import Balance, Share
+from ...plan.sharding import Share
 from ...plan.state import Pass
 from ...storage.threads import Executor
 from .. import indexed
 from ..batch.samples import Samples, interleave
-from ..ranks import Ranks
-from .job import Feed, Job, Plan
+from .job import Batching, Feed, Job, Plan
 
 _ORDER_AT_ONCE = 1 << 14
 
@@ -33,14 +32,14 @@ class _MapFeed(Feed):
     Worker w makes the steps whose number is w modulo the number of workers.
     """
 
-    batch_size: int | None
-    drop_last: bool
-    ranks: Ranks
-    balance: Balance
+    batching: Batching
     given: Schema | None
     """The `features` of the plain `Collate` that will batch the samples, if one will."""
     _data: list[str] | None = field(default=None, init=False)
     singles_a_job: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        self.batch_size = self.batching.size
 
     @abstractmethod
     def _total(self) -> int: ...
@@ -58,7 +57,7 @@ class _MapFeed(Feed):
 
     @property
     def share(self) -> Share:
-        return Share(*self.ranks.resolve(), self.batch_size or 1, self.balance, self.drop_last)
+        return self.batching.share()
 
     def _digests(self, datasets: list[Any]) -> list[str]:
         self._data = self._data or [f"{order.hash64(indexed.identity(d)):016x}" for d in datasets]
@@ -83,7 +82,7 @@ class _MapFeed(Feed):
         return place
 
     def _steps(self, this: Pass, done: int) -> Iterator[_Step]:
-        share, total = self.share, self._total()
+        share, total = self.share.shifted(this), self._total()
         stride = share.stride
         for block in share.positions(done, total, self._steps_at_once(share, this.workers)):
             step = -(-done // stride)
@@ -172,6 +171,7 @@ class BlendFeed(_MapFeed):
     singles_a_job: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.datasets, weights, self.seed, self.stop = self.mixing
         self._sizes = list(map(len, self.datasets))
         seed = order.hash64("mixture", self.seed)

@@ -64,7 +64,7 @@ def _as_counts(layout: Mapping[str, Any], position: Any) -> Any:
     if "streams" in layout:
         drawn, places = position
         return drawn, [
-            None if place is None else (place[0], _as_counts(member, place[1]))
+            None if place is None else (place[0], _as_counts(member, place[1]), *place[2:])
             for member, place in zip(layout["streams"], places, strict=True)
         ]
     mark, handed_out = position

@@ -110,7 +110,7 @@ class StreamFeed(Feed):
         return self.share.is_uneven
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
-        options, share = self.options, self.share
+        options, share = self.options, self.share.shifted(this)
         if self.filter is not None and share.must_keep_step and not this.is_endless:
             raise ValueError(
                 "With filter=, ranks would take different numbers of steps, and training would "
