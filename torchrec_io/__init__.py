@@ -19,6 +19,7 @@ from .features.writer import TFRecordWriter
 from .records.index.build import build_index
 
 __all__ = [
+    "BucketSampler",
     "Collate",
     "CorruptRecordError",
     "Crop",
@@ -46,7 +47,17 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from .data import Collate, Loader, Mixture, Ragged, Steps, TFRecordDataset, TFRecordStream, rng
+    from .data import (
+        BucketSampler,
+        Collate,
+        Loader,
+        Mixture,
+        Ragged,
+        Steps,
+        TFRecordDataset,
+        TFRecordStream,
+        rng,
+    )
 else:
     # These import torch, which takes seconds that the command line should not wait for.
     def __getattr__(name: str) -> object:

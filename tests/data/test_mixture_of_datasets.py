@@ -98,3 +98,56 @@ def test_another_mixtures_state_is_refused(paths):
             tio.Loader(other, 4).load_state_dict(state)
     with pytest.raises(TypeError, match="takes TFRecordStreams"):
         tio.Mixture(["data/train-*"], [1])
+
+
+def scheduled(weights, **options):
+    mixture = tio.Mixture([range(30), range(100, 107)], weights, stop="never")
+    return tio.Loader(mixture, 10, **options)
+
+
+def values(loader, steps):
+    return [n for batch in islice(loader, steps) for n in batch.tolist()]
+
+
+def test_a_schedule_changes_the_weights_and_each_member_goes_on_where_it_was():
+    seen = values(scheduled({0: [3, 1], 45: [0, 1], 60: [1, 0], 80: [1, 1]}), 12)
+    assert seen[:45] == values(scheduled([3, 1]), 5)[:45]
+    assert min(seen[45:60]) >= 100 > max(seen[60:80])
+    assert 19 <= sum(n < 100 for n in seen[80:]) <= 21
+    for is_first, weights in [(True, [1, 0]), (False, [0, 1])]:
+        own = [n for n in seen if (n < 100) == is_first]
+        assert own == values(scheduled(weights), 12)[: len(own)]
+
+
+def test_a_schedule_counts_the_samples_of_all_ranks():
+    weights = {0: [1, 0], 25: [0, 1]}
+    ranks = [values(scheduled(weights, rank=rank, world_size=2), 2) for rank in range(2)]
+    whole = values(scheduled(weights), 4)
+    assert ranks == [whole[:10] + whole[20:30], whole[10:20] + whole[30:]]
+
+
+def test_a_state_loads_under_any_schedule_that_agrees_so_far():
+    values(saver := scheduled({0: [3, 1], 20: [1, 1], 90: [5, 1]}), 4)
+    annealed = {0: [3, 1], 10: [3, 1], 20: [1, 1], 40: [0, 1]}
+    (loader := scheduled(annealed)).load_state_dict(json.loads(json.dumps(saver.state_dict())))
+    assert values(loader, 2) == values(scheduled(annealed), 6)[40:]
+    for other in [[3, 1], {0: [3, 1], 20: [1, 1], 39: [0, 1]}, {0: [3, 1], 21: [1, 1]}]:
+        with pytest.raises(ValueError, match=r"weights=\{0: \[3.0, 1.0\], 20: \[1.0, 1.0\]\}, not"):
+            scheduled(other).load_state_dict(saver.state_dict())
+    values(saver := scheduled([3, 1]), 2)
+    scheduled(annealed).load_state_dict(saver.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("weights", "stop", "message"),
+    [
+        ({5: [1, 1]}, "never", "from 0 on"),
+        ({"0": [1, 1]}, "never", "from 0 on"),
+        ({0: [1, 1], 5: [1]}, "never", "cannot have 1 weights"),
+        ({0: [1, 1], 5: [0, 0]}, "never", "must be positive"),
+        ({0: [1, 1], 5: [1, 2]}, "longest", 'stop="never"'),
+    ],
+)
+def test_a_bad_schedule_is_refused(weights, stop, message):
+    with pytest.raises(ValueError, match=message):
+        tio.Mixture([range(3), range(3)], weights, stop=stop)

@@ -7,5 +7,6 @@ from .loading.loader import Loader as Loader
 from .mixture import Mixture as Mixture
 from .ragged import Ragged as Ragged
 from .randomness import rng as rng
+from .samplers import BucketSampler as BucketSampler
 from .steps import Steps as Steps
 from .stream import TFRecordStream as TFRecordStream

@@ -8,7 +8,7 @@ import operator
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -108,15 +108,17 @@ def one_by_one(dataset: Any, indices: Sequence[Any], seeds: Seeds, lock: Any = N
 def read(
     dataset: Any, given: Schema | None, indices: Any, seeds: Seeds, allocate: Allocate
 ) -> Samples:
-    """Return the samples at some indices.
+    """Return the samples at some indices: an array of those in range, or a list of any.
 
     If a plain `Collate` will batch them, `given` is its `features`, which may be empty.
     """
     if type(dataset) is Subset:
         indices = [dataset.indices[index] for index in _as_list(indices)]
-        if type(whole := dataset.dataset) is ConcatDataset or is_ours(whole):
-            indices = in_range(indices, len(whole))  # type: ignore[arg-type]
-        return read(whole, given, indices, seeds, allocate)
+        return read(dataset.dataset, given, indices, seeds, allocate)
+    if type(indices) is list and (type(dataset) is ConcatDataset or is_ours(dataset)):
+        if indices and (isinstance(indices[0], slice) or np.ndim(indices[0])):  # Each is a batch.
+            return one_by_one(dataset, indices, seeds)
+        indices = in_range(indices, len(dataset))
     if type(dataset) is ConcatDataset:
         return _read_concatenated(dataset, given, indices, seeds, allocate)
     if is_ours(dataset):
@@ -198,4 +200,4 @@ def identity(dataset: Any) -> object:
         return identity(dataset.dataset), indices
     if isinstance(dataset, ConcatDataset):
         return [identity(part) for part in dataset.datasets]
-    return len(dataset)
+    return len(dataset) if isinstance(dataset, Sized) else None

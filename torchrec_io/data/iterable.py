@@ -145,7 +145,7 @@ class StreamIterator(Iterator[Any]):
             return  # Saved at the end of an epoch, and the loop has moved on to the next.
         if position is not None:  # It belongs to the way in which it was planned.
             self._turn = state["layout"].get("turn")
-        states.check_layout(state["layout"], layout := self._current_layout())
+        states.check_layout(state["layout"], layout := self._current_layout(), position)
         self._pass = self._pass._replace(epoch=epoch, repeat=state["repeat"])
         self._epochs.count(self._pass)
         if position is not None and ranks != states.ranks_of(layout):

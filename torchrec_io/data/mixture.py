@@ -3,9 +3,10 @@
 import math
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -38,7 +39,9 @@ class Mixture(Stream):
 
     Args:
         streams: Streams, mixtures or map-style datasets. If one stream yields batches, all must.
-        weights: A positive number for each. They count items: samples, or such batches.
+        weights: A positive number for each. They count items: samples, or such batches. An
+            endless mixture of map-style datasets also takes zeros, and a schedule such as
+            `{0: [3, 1], 1_000_000: [0, 1]}`, which changes them after so many samples of all ranks.
         seed: With the epoch, decides the choices, and the order of each map-style dataset.
         stop: "longest" goes on until all have ended, and so gives every sample once. "shortest"
             ends when one has run out. "never" starts that one again.
@@ -52,14 +55,13 @@ class Mixture(Stream):
     def __init__(
         self,
         streams: Sequence[Any],
-        weights: Sequence[float],
+        weights: Sequence[float] | Mapping[int, Sequence[float]],
         *,
         seed: int = 0,
         stop: Literal["longest", "shortest", "never"] = "longest",
     ) -> None:
         super().__init__()
-        streams, weights = list(streams), [float(weight) for weight in weights]
-        self._mixing = Mixing(streams, weights, operator.index(seed), stop)
+        streams = list(streams)
         if not all(isinstance(each, Stream) or _is_map_style(each) for each in streams):
             raise TypeError(
                 "A Mixture takes TFRecordStreams, map-style datasets or other Mixtures."
@@ -67,12 +69,15 @@ class Mixture(Stream):
         iterables = [each for each in streams if isinstance(each, Stream)]
         for stream in iterables:
             stream._refuse_own_iter("A Mixture")
-        if not streams or len(weights) != len(streams):
-            raise ValueError(f"{len(streams)} streams cannot have {len(weights)} weights.")
-        if not all(0 < weight < math.inf for weight in weights):
-            raise ValueError(f"Weights must be positive, not {weights}.")
         if stop not in ("longest", "shortest", "never"):
             raise ValueError(f'stop must be "longest", "shortest" or "never", not {stop!r}.')
+        (_, first), *changes = phases = _phases(weights, len(streams))
+        if (iterables or stop != "never") and (changes or not all(first)):
+            raise ValueError(
+                "Weights must be positive and cannot change, unless all members are map-style "
+                f'datasets and stop="never". They are {weights}.'
+            )
+        self._mixing = Mixing(streams, first, operator.index(seed), stop, changes)
         batchings = [stream._batching for stream in iterables if stream._batching]
         if len({batching.size is None for batching in batchings}) > 1:
             raise ValueError("Give batch_size to all of a Mixture's streams, or to none.")
@@ -81,9 +86,11 @@ class Mixture(Stream):
         self._ranks = Ranks(None, None)
         self._is_map_style = not iterables
         if self._is_map_style and stop == "never":
-            empty = [number for number, dataset in enumerate(streams) if not len(dataset)]
-            for number in empty:
-                _leave_out(self._mixing, number, is_last=len(empty) == len(streams))
+            empty = {number for number, dataset in enumerate(streams) if not len(dataset)}
+            for _, own in phases:
+                wanted = {number for number, weight in enumerate(own) if weight}
+                for number in sorted(wanted & empty):
+                    _leave_out(self._mixing, number, is_last=wanted <= empty)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self._mixing.members):,} members>"
@@ -105,6 +112,23 @@ class Mixture(Stream):
             return BlendFeed(batching, None, self._mixing)
         members, size = list(map(feed_of, self._mixing.members)), batch_size or batching.size
         return _MixtureFeed(members, self._mixing, size, batch_size or 1, drop_last)
+
+
+def _phases(weights: Any, members: int) -> list[tuple[int, list[float]]]:
+    """Check weights or a schedule. Return the position at which each new set of them begins."""
+    schedule = weights if isinstance(weights, Mapping) else {0: weights}
+    if not all(isinstance(start, Integral) for start in schedule) or min(schedule, default=1):
+        raise ValueError(f"A schedule's keys are counts of samples, from 0 on, not {[*schedule]}.")
+    phases: list[tuple[int, list[float]]] = []
+    for start in sorted(schedule):
+        own = [float(weight) for weight in schedule[start]]
+        if not members or len(own) != members:
+            raise ValueError(f"{members} streams cannot have {len(own)} weights.")
+        if not any(own) or not all(0 <= weight < math.inf for weight in own):
+            raise ValueError(f"Weights must be positive, not {own}.")
+        if not phases or own != phases[-1][1]:
+            phases.append((int(start), own))
+    return phases
 
 
 def _leave_out(mixing: Mixing, number: int, is_last: bool) -> None:
@@ -173,7 +197,7 @@ class _MixturePlan(Plan):
 
     def __init__(self, feed: _MixtureFeed, this: Pass, position: Any, executor: Executor) -> None:
         self._feed, self._pass, self._executor = feed, this, executor
-        _, self._weights, self._seed, self._stop = feed.mixing
+        _, self._weights, self._seed, self._stop, _ = feed.mixing
         self._drawn: int
         self._drawn, saved = position or (0, [_Place()] * len(feed.members))
         self._places = [place and _Place(*place) for place in saved]

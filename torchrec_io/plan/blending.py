@@ -6,6 +6,7 @@ proportions, and can be worked out without what came before.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from . import order
 ENDLESS = 2**62
 _SMALL = 1 << 12
 
+Phases = Sequence[tuple[int, list[float]]]
+"""The position at which each set of weights begins, from 0 on."""
+
 
 class Blend:
     """One pass over members of these sizes. `total` is its count of samples."""
@@ -24,7 +28,8 @@ class Blend:
     def __init__(
         self, sizes: Sequence[int], weights: Sequence[float], stop: str, seed: int
     ) -> None:
-        self._seed, self._weights = seed, np.array(weights) / max(weights)
+        sizes = [size if weight else 0 for size, weight in zip(sizes, weights, strict=True)]
+        self._seed, self._weights = seed, np.array([w / max(weights) or 1 for w in weights])
         self._limits = np.array([ENDLESS if size and stop == "never" else size for size in sizes])
         # When each member runs out, and about how many samples there are by then.
         self._ends = np.unique(np.append(self._limits / self._weights, 0))
@@ -35,13 +40,23 @@ class Blend:
 
     def stretch(self, start: int, stop: int) -> tuple[Array, Array]:
         """Return the member at each of these positions, and how many it has given before."""
+        firsts, members, counts = self._around(start, stop)
+        chosen = slice(start - firsts.sum(), stop - firsts.sum())
+        return members[chosen], counts[chosen]
+
+    def given_before(self, position: int) -> Array:
+        """Return how many samples each member has given before a position."""
+        firsts, members, _ = self._around(position, position)
+        return firsts + np.bincount(members[: position - firsts.sum()], minlength=len(firsts))  # type: ignore[no-any-return]
+
+    def _around(self, start: int, stop: int) -> tuple[Array, Array, Array]:
+        """Return each member's count a little before `start`, and the order until after `stop`."""
         margin = 2 * len(self._limits) + 2  # Each member's count is within one of its share.
         early, late = np.interp([start - margin, stop + margin], self._totals, self._ends)
         firsts = self._counts(early, 0)
         members, counts = _ranges(firsts, self._counts(late, 2))
         chosen = self._times(members, counts).argsort(kind="stable")
-        chosen = chosen[start - firsts.sum() : stop - firsts.sum()]
-        return members[chosen], counts[chosen]
+        return firsts, members[chosen], counts[chosen]
 
     def _counts(self, time: float, more: int) -> Array:
         """Return about how many samples each member has given by a time, and `more` than that."""
@@ -57,6 +72,30 @@ class Blend:
         firsts = self._counts(end, -1)
         near = self._times(*_ranges(firsts, self._counts(end, 2)))
         return int(firsts.sum() + np.count_nonzero(near <= end))
+
+
+class Schedule:
+    """Blends that take over from each other at some positions. A member goes on where it was."""
+
+    def __init__(self, sizes: Sequence[int], phases: Phases, stop: str, seed: int) -> None:
+        self._phases: list[tuple[int, int, Blend, Array]] = []
+        given = np.zeros(len(sizes), np.int64)
+        for (start, weights), (end, _) in pairwise([*phases, (ENDLESS, [])]):
+            blend = Blend(sizes, weights, stop, order.hash64(seed, start) if start else seed)
+            self._phases.append((start, end, blend, given))
+            if end < ENDLESS:
+                given = given + blend.given_before(end - start)
+        self.total = blend.total
+
+    def stretch(self, start: int, stop: int) -> tuple[Array, Array]:
+        """Like `Blend.stretch`."""
+        parts = []
+        for first, end, blend, given in self._phases:
+            if (low := max(start, first)) < (high := min(stop, end)):
+                members, counts = blend.stretch(low - first, high - first)
+                parts.append([members, counts + given[members]])
+        members, counts = np.concatenate(parts, axis=1)
+        return members, counts
 
 
 def _ranges(starts: Array, stops: Array) -> tuple[Array, Array]:

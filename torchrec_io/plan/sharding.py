@@ -61,6 +61,17 @@ class Share(NamedTuple):
             return start, min(own, -(-fewest // batch) * batch)
         return start, own
 
+    def in_turn(self, count: int) -> range:
+        """Return this rank's places among one step's items, if the ranks take one each in turn.
+
+        As with `of`, it may get one past their end, which repeats an item.
+        """
+        own = range(self.rank, count, self.world_size)
+        fewest = len(own) if self.balance == "none" else count // self.world_size
+        if (self.drop_last and fewest < self.batch_size) or (self.balance == "drop" and not fewest):
+            return range(0)
+        return own if own or self.balance == "none" else range(self.rank, self.rank + 1)
+
     def steps(self, total: int) -> int:
         return -(-self.of(total)[1] // self.batch_size)
 
@@ -128,6 +139,10 @@ def by_files(spans: Sequence[Span], worker: int, workers: int) -> list[Piece]:
 def check_options(balance: str, **counts: int | None) -> None:
     if balance not in ("pad", "drop", "none"):
         raise ValueError(f'balance must be "pad", "drop" or "none", not {balance!r}.')
+    check_counts(**counts)
+
+
+def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, int | np.integer) or count < 1):
             raise ValueError(f"{name} must be a positive integer, not {count!r}.")

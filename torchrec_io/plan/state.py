@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 VERSION = 2
 
 # A setting that differs only because one of these does is not worth naming.
-_FOLLOWS = {"seed": {"shuffle"}, "interleave": {"shuffle"}, "indexed": {"world_size", "workers"}}
+_FOLLOWS = {
+    "shuffle": {"order"},
+    "seed": {"shuffle", "order"},
+    "interleave": {"shuffle"},
+    "indexed": {"world_size", "workers", "batch_size"},
+}
 # What a mixture's map-style member takes from the first stream, where it is compared.
 _INHERITED = {"world_size", "batch_size", "balance", "drop_last", "workers"}
 
@@ -68,14 +73,19 @@ def as_lists(value: Any) -> Any:
     return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def check_layout(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def check_layout(saved: Mapping[str, Any], now: Mapping[str, Any], position: Any) -> None:
     """Raise unless a state's data and settings are those of now, apart from the rank."""
     before, data = saved.get("data", ""), now["data"]
     if before != data:
         is_comparable = type(before) is type(data) is list and len(before) == len(data)
         members = [n for n, own in enumerate(data) if before[n] != own] if is_comparable else []
         where = f" in member {members[0]} of the Mixture" if members else ""
-        raise ValueError(f"This state was saved from other data{where}, so it cannot be resumed.")
+        raise ValueError(
+            f"This state was saved from other data{where}, or with another Subset, packing or "
+            "choice of steps, so it cannot be resumed."
+        )
+    if "weights" in saved and "weights" in now and "streams" not in {*saved, *now}:
+        saved, now = ({**one, "weights": _up_to(one["weights"], position)} for one in (saved, now))
     places: dict[str, list[str]] = {}
     for change, where in _changes(saved, now, "", _has_stream(now)):
         places.setdefault(change, []).append(where)
@@ -89,6 +99,7 @@ def _changes(
     saved: Mapping[str, Any], now: Mapping[str, Any], where: str, has_stream: bool
 ) -> Iterator[tuple[str, str]]:
     """Yield each setting that differs, and the member of a mixture that has it."""
+    now = {"order": None, **now}  # Only a Loader with a sampler has one.
     differing = [name for name in now if saved.get(name) != now[name]]
     ignored = {"rank", "streams", *(_INHERITED if has_stream and "stop" in now else ())}
     for name in differing:
@@ -96,6 +107,14 @@ def _changes(
             yield f"{name}={saved.get(name)}, not {now[name]}", where
     for n, pair in enumerate(zip(saved.get("streams", ()), now.get("streams", ()), strict=False)):
         yield from _changes(*pair, f" in member {n}{where.replace(' in ', ' of ', 1)}", has_stream)
+
+
+def _up_to(weights: list[Any], position: int | None) -> Any:
+    """Return the part of a mixture's weights, or of their schedule, that a position has used."""
+    if not isinstance(weights[0], list):
+        return weights
+    used = {start: own for start, own in weights if start < (position or 1)}
+    return used if len(used) > 1 else used[0]
 
 
 def _has_stream(layout: Mapping[str, Any]) -> bool:

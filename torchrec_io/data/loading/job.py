@@ -19,6 +19,9 @@ from ..ranks import Ranks
 _T = TypeVar("_T")
 
 
+Read: TypeAlias = Callable[[Any, Seeds, Allocate], Samples]
+
+
 class Batching(NamedTuple):
     """How samples are cut into batches, and how those are shared among the ranks."""
 
@@ -34,7 +37,7 @@ class Batching(NamedTuple):
 class Job(NamedTuple):
     """Some samples to read, check and decode: a batch, or a block of single samples."""
 
-    source: Callable[[Any, Seeds, Allocate], Samples]
+    source: Read
     selection: Any
     """What `source` is to read: indices, records, or its members' jobs."""
     seeds: Seeds

@@ -1,7 +1,7 @@
 """The short way to the fastest correct loop."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, pairwise, repeat
@@ -13,6 +13,7 @@ from ...features.fields import Schema
 from ...plan import sharding
 from ...plan import state as states
 from ...plan.sharding import Balance
+from ...storage.threads import Executor
 from .. import indexed
 from ..batch.collate import Collate, is_plain
 from ..compat.lightning import Advance, LightningTracker
@@ -26,6 +27,7 @@ from ..transfer.tensors import with_tensors
 from .job import Batching, Feed, defer_error, raise_deferred
 from .map_feed import BlendFeed, DatasetFeed
 from .other_ranks import on_this_rank
+from .sampler_feed import SamplerFeed
 from .thread_count import default_threads
 from .threads import ThreadPool
 from .work import Item, Work
@@ -43,6 +45,9 @@ class Loader:
             `Mixture`. A stream brings its own order and sharding, and a mixture its order.
         batch_size: Samples a batch, on each rank. None passes on the dataset's items.
         shuffle: Gives each epoch one permutation of all samples, decided by `(seed, epoch)`.
+        sampler: Gives the whole job's order of indices, as for a DataLoader. It is sharded and
+            resumed as `shuffle`'s is. One with `num_replicas` gives this rank's share.
+        batch_sampler: Likewise gives lists of indices, which are dealt to the ranks in turn.
         seed: Decides the order, and the numbers of `rng()`. It must be the same on all ranks.
         drop_last: Leaves out a last step that is short.
         threads: How many run the jobs: by default this rank's share of the cores, up to 8, or
@@ -70,6 +75,8 @@ class Loader:
         batch_size: int | None = None,
         *,
         shuffle: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
         seed: int = 0,
         drop_last: bool = False,
         threads: int | None = None,
@@ -86,6 +93,11 @@ class Loader:
             raise ValueError("threads and num_workers cannot be negative.")
         if drop_last and batch_size is None:
             raise ValueError("drop_last needs batch_size.")
+        order = sampler if batch_sampler is None else batch_sampler
+        if order is not None:
+            _check_sampler(order, dataset, shuffle)
+        if batch_sampler is not None and (batch_size or sampler is not None):
+            raise ValueError("batch_sampler makes the batches. Leave out batch_size and sampler.")
         self.dataset, self.batch_size = dataset, batch_size and int(batch_size)
         self._threads, self._workers, self._prefetch = threads, num_workers, prefetch
         self._collate, to = collate_fn or Collate(), gpu.check(device)
@@ -96,7 +108,8 @@ class Loader:
             if not is_plain(collate_fn) and own.type != "cuda":
                 self._threads = 0  # It makes its own copies, which only CUDA allows in a thread.
         self._device = to
-        given = self._collate._schema if is_plain(self._collate) and batch_size else None
+        has_batches = batch_size or batch_sampler is not None
+        given = self._collate._schema if is_plain(self._collate) and has_batches else None
 
         self._feed: Feed
         if isinstance(dataset, Stream):
@@ -111,7 +124,11 @@ class Loader:
             self._feed = dataset._feed(None if dataset.batch_size else self.batch_size, drop_last)
         else:
             batching = Batching(self.batch_size, drop_last, Ranks(rank, world_size), balance)
-            self._feed = _map_style_feed(dataset, batching, given, shuffle, seed)
+            seed, gives_batches = operator.index(seed), batch_sampler is not None
+            if order is None:
+                self._feed = _map_style_feed(dataset, batching, given, shuffle, seed)
+            else:
+                self._feed = SamplerFeed(batching, given, dataset, seed, order, gives_batches)
         self._tracker = LightningTracker()
         self._epoch_calls = 0
 
@@ -142,7 +159,9 @@ class Loader:
         layout = self._feed.layout(workers)
         if position is None and "rank" in layout:
             layout = {"data": layout["data"]}  # Between epochs, a stream can be split in any way.
-        states.check_layout(state["layout"], layout)
+        states.check_layout(state["layout"], layout, position)
+        if position is not None and isinstance(self._feed, SamplerFeed):
+            self._feed.plan(states.Pass(epoch, 0, 0, 1), position, Executor())  # Checks the order.
         if position is not None and ranks != states.ranks_of(layout):
             passes = [states.Pass(epoch, 0, worker, workers) for worker in range(workers)]
             position = on_this_rank(self._feed, passes, *position)
@@ -205,12 +224,24 @@ class Loader:
         return map(Item.mapped, items, repeat(transfer.send)) if transfer else items
 
 
+def _check_sampler(sampler: Any, dataset: Any, shuffle: bool) -> None:
+    if isinstance(dataset, IterableDataset):
+        raise ValueError(
+            f"A sampler needs a map-style dataset, but a {type(dataset).__name__} has its own "
+            "order. Use a TFRecordDataset, or a ConcatDataset of several."
+        )
+    if shuffle:
+        raise ValueError("A sampler decides the order. Leave out shuffle=True.")
+    if not isinstance(sampler, Iterable):
+        raise TypeError(f"A sampler must give indices when it is iterated, not be {sampler!r:.60}.")
+
+
 def _map_style_feed(
     dataset: Any, batching: Batching, given: Schema | None, shuffle: bool, seed: int
 ) -> Feed:
     """Return the feed of a map-style dataset, or of a mixture that has only those at any depth."""
     if not isinstance(dataset, IterableDataset):
-        return DatasetFeed(batching, given, dataset, bool(shuffle), operator.index(seed))
+        return DatasetFeed(batching, given, dataset, bool(shuffle), seed)
     if not isinstance(dataset, Mixture):
         raise TypeError("A Loader cannot shard or resume this iterable. Use a DataLoader.")
     if seed:

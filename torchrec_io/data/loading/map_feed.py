@@ -1,7 +1,7 @@
 """Map-style data as feeds: one order an epoch, of which each rank takes its share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,16 +12,16 @@ from ...features.fields import Schema
 from ...features.seeds import Seeds, hashed, known_seeds, seeds_at
 from ...plan import blending, order
 from ...plan.sharding import Share
-from ...plan.state import Pass
+from ...plan.state import Pass, as_lists
 from ...storage.threads import Executor
 from .. import indexed
 from ..batch.samples import Samples, interleave
-from .job import Batching, Feed, Job, Plan
+from .job import Batching, Feed, Job, Plan, Read
 
 _ORDER_AT_ONCE = 1 << 14
 
 
-_Step = tuple[Array, Array, int]
+Step = tuple[Any, Array, Any]
 """One item of a worker's pass: its selection, its seeds, and the position after it."""
 
 
@@ -60,7 +60,7 @@ class _MapFeed(Feed):
         return self.batching.share()
 
     def _digests(self, datasets: list[Any]) -> list[str]:
-        self._data = self._data or [f"{order.hash64(indexed.identity(d)):016x}" for d in datasets]
+        self._data = self._data or list(map(digest_of, datasets))
         return list(self._data)
 
     def length(self, workers: int) -> int:
@@ -69,7 +69,8 @@ class _MapFeed(Feed):
         return whole + share.steps(rest)
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
-        return _MapPlan(self._steps(this, position or 0), self)
+        size = 1 if self.batch_size else self.singles_a_job
+        return MapPlan(self._steps(this, position or 0), self.read, size)
 
     def others_go_on(self, position: Any) -> bool:
         return self.share.is_uneven and (position or 0) < self._total()
@@ -81,7 +82,7 @@ class _MapFeed(Feed):
     def merge(self, position: Any, worker: int, place: Any, workers: int) -> Any:
         return place
 
-    def _steps(self, this: Pass, done: int) -> Iterator[_Step]:
+    def _steps(self, this: Pass, done: int) -> Iterator[Step]:
         share, total = self.share.shifted(this), self._total()
         stride = share.stride
         for block in share.positions(done, total, self._steps_at_once(share, this.workers)):
@@ -97,10 +98,12 @@ class _MapFeed(Feed):
             done += len(block) * stride
 
 
-class _MapPlan(Plan):
-    def __init__(self, steps: Iterator[_Step], feed: _MapFeed) -> None:
-        self._steps, self._feed = steps, feed
-        self._added: list[_Step] = []
+class MapPlan(Plan):
+    """Cuts a job for `read` from every `size` steps."""
+
+    def __init__(self, steps: Iterator[Step], read: Read, size: int) -> None:
+        self._steps, self._read, self._size = steps, read, size
+        self._added: list[Step] = []
 
     def advance(self) -> bool:
         if (step := next(self._steps, None)) is None:
@@ -110,13 +113,13 @@ class _MapPlan(Plan):
         return True
 
     def is_full(self) -> bool:
-        return self._feed.batch_size is not None or len(self._added) >= self._feed.singles_a_job
+        return len(self._added) >= self._size
 
     def cut(self) -> Job:
         (selections, seeds, _), self._added = zip(*self._added, strict=True), []
         if len(seeds) == 1:
-            return Job(self._feed.read, selections[0], known_seeds(seeds[0]))
-        return Job(self._feed.read, np.concatenate(selections), known_seeds(np.concatenate(seeds)))
+            return Job(self._read, selections[0], known_seeds(seeds[0]))
+        return Job(self._read, np.concatenate(selections), known_seeds(np.concatenate(seeds)))
 
 
 @dataclass
@@ -155,10 +158,13 @@ class Mixing(NamedTuple):
     weights: list[float]
     seed: int
     stop: str
+    changes: Sequence[tuple[int, list[float]]] = ()
+    """The rest of a schedule: after how many samples the weights change, and to what."""
 
     @property
     def layout(self) -> dict[str, Any]:
-        return {"weights": list(self.weights), "seed": self.seed, "stop": self.stop}
+        weights = [(0, self.weights), *self.changes] if self.changes else self.weights
+        return {"weights": as_lists(weights), "seed": self.seed, "stop": self.stop}
 
 
 @dataclass
@@ -172,10 +178,10 @@ class BlendFeed(_MapFeed):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.datasets, weights, self.seed, self.stop = self.mixing
+        self.datasets, weights, self.seed, self.stop, changes = self.mixing
         self._sizes = list(map(len, self.datasets))
         seed = order.hash64("mixture", self.seed)
-        self._blend = blending.Blend(self._sizes, weights, self.stop, seed)
+        self._blend = blending.Schedule(self._sizes, [(0, weights), *changes], self.stop, seed)
 
     def length(self, workers: int) -> int:
         if self.stop == "never":
@@ -211,3 +217,7 @@ class BlendFeed(_MapFeed):
             return indexed.read(dataset, self.given, indices, seeds_at(seeds, places), allocate)
 
         return interleave(selection[:, 0], read_member, allocate)
+
+
+def digest_of(dataset: Any) -> str:
+    return f"{order.hash64(indexed.identity(dataset)):016x}"

@@ -26,14 +26,12 @@ from ..base import TFRecords
 from ..batch.samples import Samples, Transform, decoded
 from ..ranks import Ranks
 from .filtering import FilterPlan
-from .job import Feed, Job, Jobs, Plan
+from .job import Feed, Job, Jobs, Plan, Read
 
 _STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
 _DECODED_BLOCK_BYTES = 1 << 23
 _MIN_BLOCK_RECORDS = 64
 _UNKNOWN_BYTES = 1 << 18  # What an image or a tensor of no stated shape is taken to decode to.
-
-_Read = Callable[[Records, Seeds, Allocate], Samples]
 
 
 @dataclass
@@ -162,7 +160,7 @@ class _StreamPlan(Plan):
     buffer: ShuffleBuffer
     options: StreamOptions
     seeds_of: Callable[[Records], Seeds]
-    read: _Read
+    read: Read
 
     def advance(self) -> bool:
         wanted = self.options.batch_size or 1
@@ -187,7 +185,7 @@ class _StreamPlan(Plan):
 
 
 def _read_in_step(
-    read: _Read, spares: Prefetch[Records], records: Records, seeds: Seeds, allocate: Allocate
+    read: Read, spares: Prefetch[Records], records: Records, seeds: Seeds, allocate: Allocate
 ) -> Samples:
     """Read records, and repeat a sound one for each bad one. The bad one's seed decides which."""
 

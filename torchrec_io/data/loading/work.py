@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, repeat, starmap
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from ...codec import memory
 from ...codec.interface import Allocate
@@ -26,7 +26,8 @@ from ..compat.torch import stop_workers
 from ..transfer import workers
 from ..transfer.device import Transfer
 from ..transfer.tensors import with_tensors
-from .job import Feed, Job, Jobs, defer_error, raise_deferred
+from .job import Feed, Job, Jobs, Plan, defer_error, raise_deferred
+from .sampler_feed import SamplerFeed
 from .threads import ThreadPool, keeping_interrupt
 
 _inherited: list[Any] = []  # A fork must not even finalise its parent's workers.
@@ -87,9 +88,15 @@ class Work(IterableDataset[Any]):
 
     def in_workers(self, prefetch: int, stack: ExitStack) -> Iterator[Item]:
         """Yield the items from worker processes, which run until `stack` is closed."""
+        dataset: Dataset[Any] = self
+        planned = None
+        if isinstance(self.feed, SamplerFeed):  # Its order might differ from worker to worker.
+            dataset = _Planned(replace(self, feed=self.feed.without_sampler()))
+            planned = ((job[1:], after) for job, after in self._jobs(0, Executor()))
         loader = DataLoader(
-            self,
+            dataset,
             batch_size=None,
+            sampler=planned,
             num_workers=len(self.starts),
             prefetch_factor=prefetch,
             generator=torch.Generator(),  # It would draw from the global one.
@@ -109,10 +116,13 @@ class Work(IterableDataset[Any]):
     def __iter__(self) -> Iterator[workers.Handover]:
         info = get_worker_info()
         assert info is not None
-        worker = self.starts[info.id][0]
+        return self.handovers(self.starts[info.id][0], self._jobs(info.id, Executor()))
+
+    def handovers(self, worker: int, jobs: Jobs) -> Iterator[workers.Handover]:
+        """Do jobs in a worker, and yield their items for the main process."""
         # A fork has the modes of the thread that it came from.
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            for job, positions in self._jobs(info.id, Executor()):
+            for job, positions in jobs:
                 for item in self._items(worker, job, positions, workers.allocator()):
                     seeds = randomness.portable(item.seeds) if self.defers_transform else None
                     arrival = partial(Item, worker, as_lists(item.position), seeds)
@@ -121,7 +131,10 @@ class Work(IterableDataset[Any]):
     def _jobs(self, turn: int, executor: Executor) -> Jobs:
         worker, position = self.starts[turn]
         this = Pass(self.epoch, 0, worker, len(self.starts))
-        yield from self.feed.plan(this, position, executor).jobs()
+        start = partial(self.feed.plan, this, position, executor)
+        if isinstance(self.feed, SamplerFeed):  # The user's sampler starts on the loop's thread.
+            return start().jobs()
+        return _when_asked(start)
 
     def _items(
         self, worker: int, job: Job, positions: Sequence[Any], allocate: Allocate
@@ -153,6 +166,23 @@ class Work(IterableDataset[Any]):
         if not self._has_plain_collate:
             return randomness.call(collate, seeds, None, "collate_fn", with_tensors(content))
         return content if self.defers_transform else collate._destination.finish(content, seeds)
+
+
+@dataclass
+class _Planned(Dataset[Any]):
+    """Has workers do the jobs that the main process plans. An "index" is a job with one item."""
+
+    work: Work
+
+    def __getitem__(self, planned: Any) -> workers.Handover:
+        (selection, seeds), positions = planned
+        job = Job(self.work.feed.read, selection, seeds)  # type: ignore[attr-defined]
+        (handover,) = self.work.handovers(0, iter([(job, positions)]))
+        return handover
+
+
+def _when_asked(start: Callable[[], Plan]) -> Jobs:
+    yield from start().jobs()
 
 
 def _seed_globals(seeds: Seeds) -> None:
