@@ -206,6 +206,36 @@ def test_a_time_is_the_same_in_any_type():
     assert not store.parse_info(entry | {"mtime": 86401}).has_content_of(listed)
 
 
+@pytest.mark.parametrize("tag", ['"0x8D1"', 'W/"0x8D1"'])
+def test_an_etag_is_the_same_in_a_listing_that_leaves_out_its_quotes(tmp_path, monkeypatch, tag):
+    url = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe(f"{url}/file", write(tmp_path / "file", [b"a"]).read_bytes())
+    ls, info = MemoryFileSystem.ls, MemoryFileSystem.info
+    monkeypatch.setattr(  # As in adlfs before 2026.5.
+        MemoryFileSystem, "ls", lambda *a, **k: [e | {"etag": "0x8D1"} for e in ls(*a, **k)]
+    )
+    monkeypatch.setattr(MemoryFileSystem, "info", lambda *a, **k: info(*a, **k) | {"etag": tag})
+    monkeypatch.setattr("torchrec_io.storage.remote._RECHECK_SECONDS", 0)
+    dataset = tio.TFRecordDataset(url, bytes)
+    assert dataset[0] == b"a"
+    tag = '"0x8D2"'
+    with pytest.raises(tio.CorruptRecordError, match="has changed"):
+        dataset[0]
+
+
+def test_an_etag_is_the_same_in_a_response_that_leaves_out_its_quotes(tmp_path):
+    class Tagged(Handler):
+        def send_file(self, path, headers):
+            return super().send_file(path, {"ETag": self.server.tag})
+
+    write(tmp_path / "file", [b"record"])
+    with serve(tmp_path, Tagged) as server:
+        server.tag = '"a"'
+        dataset = tio.TFRecordDataset(f"{server.url}/file", bytes)
+        server.tag = "a"
+        assert dataset[0] == b"record"
+
+
 def test_a_shuffled_stream_shows_its_first_buffer_filling(server, tmp_path, monkeypatch, capsys):
     def order(files):
         return ids(tio.TFRecordStream(files, ID, shuffle=True, buffer_size=50))

@@ -1,6 +1,7 @@
 """The real gcsfs, HfFileSystem, s3fs and aiohttp, against imitations on loopback."""
 
 import gzip
+import hashlib
 import os
 import pickle
 import shutil
@@ -85,6 +86,16 @@ def test_only_other_content_is_a_change(store, tmp_path):
     with pytest.raises(tio.CorruptRecordError, match="has changed"):
         dataset[0]
     assert tio.TFRecordDataset(f"{store.root}/one", bytes, **store.options)[0] == b"new"
+
+
+def test_the_version_that_indexes_store_is_a_hash_of_the_stores_own_tag(store, tmp_path):
+    path = tmp_path / "data/part-00000"
+    digest = imitations.digest(path)
+    tags = {"gs": digest, "hf": digest, "s3": f'"{digest}"', "http": f'"{path.stat().st_mtime_ns}"'}
+    expected = hashlib.sha256(tags[store.root.partition(":")[0]].encode()).digest()[:7]
+    folder = locate(f"{store.root}/data", store.options["storage_options"])
+    for location in folder / path.name, folder.children()[0]:
+        assert location.open().version == int.from_bytes(expected)
 
 
 @pytest.mark.parametrize("status", [404, 403])

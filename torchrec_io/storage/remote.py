@@ -27,6 +27,7 @@ from .stores.base import (
     Store,
     UnknownVersion,
     Version,
+    bare_tag,
     without_user,
 )
 from .stores.gcs import Gcs
@@ -141,11 +142,12 @@ class RemoteFile(Source):
     location: RemotePath
 
     def __init__(self, location: RemotePath, info: Info) -> None:
+        # Indexes and mirrors store this version, so the validator is hashed in the store's form.
         validator = info.validators[0][1] if info.validators else ""
         version = int.from_bytes(hashlib.sha256(validator.encode()).digest()[:7])
         super().__init__(location, info.size or 0, version)
         self._info, self._checked_at = info, time.time()
-        self._tags = {value for _, value in info.validators}  # The tags accepted in responses.
+        self._tags = {bare_tag(tag) for _, tag in info.validators}  # Accepted in responses.
         self._endpoints = {endpoint for endpoint, _ in info.validators}
         self._responses_have_tags = self._ignores_range = False
         self._session = os.urandom(8).hex()  # Workers inherit it, and so share a download.
@@ -220,14 +222,15 @@ class RemoteFile(Source):
 
     def _accept_version(self, version: Version) -> None:
         """Accept a response's unknown tag if the content is unchanged, and otherwise raise."""
+        tag = bare_tag(version.tag)
         if not self._is_http:
             self.location.store.invalidate()
             self._revalidate()
-        elif version.tag not in self._tags and (
+        elif tag not in self._tags and (
             version.endpoint in self._endpoints or not self._has_same_fingerprint()
         ):
             raise self.changed() from None
-        self._tags.add(version.tag)
+        self._tags.add(tag)
         self._endpoints.add(version.endpoint)
 
     def _has_same_fingerprint(self) -> bool:

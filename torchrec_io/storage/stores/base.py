@@ -27,6 +27,12 @@ def range_header(start: int, stop: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{stop - 1}"}
 
 
+def bare_tag(tag: str) -> str:
+    """Return a validator in the form in which it is compared: without an ETag's `W/` and quotes."""
+    # Proxies weaken tags as they please, and some listings leave out the quotes.
+    return tag.removeprefix("W/").strip('"')
+
+
 class Version(NamedTuple):
     """The version of a file, according to a response. `tag` is an ETag or the like."""
 
@@ -73,7 +79,7 @@ class Range:
         """Raise unless the file size and version in a response are those of the opened file."""
         if size not in (None, self._size):
             raise FileChanged
-        if version.tag and self._tags is not None and version.tag not in self._tags:
+        if version.tag and self._tags is not None and bare_tag(version.tag) not in self._tags:
             raise UnknownVersion(version)
         self.has_tag = bool(version.tag)
 
@@ -115,8 +121,8 @@ class Info(NamedTuple):
 
     def has_content_of(self, other: "Info") -> bool:
         # A listing and a stat of one file need not give the same fields.
-        theirs = dict(other.validators)
-        same = (value == theirs[field] for field, value in self.validators if field in theirs)
+        theirs = {field: bare_tag(value) for field, value in other.validators}
+        same = (bare_tag(tag) == theirs[field] for field, tag in self.validators if field in theirs)
         return self.size == other.size and next(same, True)
 
 

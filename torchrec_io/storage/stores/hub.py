@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from ..files import StorageOptions
 from . import http
-from .base import Info, Range, Store, Version
+from .base import Info, Range, Store
 
 _LISTING_SECONDS = 30
 
@@ -108,4 +108,4 @@ class Hub(Store):
                 if any("X-Linked-ETag" in each.headers for each in response.history):
                     self._redirects[url] = str(response.url)
 
-        http.read(self._http.fs, get, wanted, lambda r: Version(http.version_of(r).tag.strip('"')))
+        http.read(self._http.fs, get, wanted, http.version_of)

@@ -5,7 +5,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from . import failures
-from .base import FileChanged, Info, Range, Store, Version, range_header
+from .base import FileChanged, Info, Range, Store, Version, bare_tag, range_header
 
 _CHUNK = 1 << 20
 
@@ -22,7 +22,9 @@ class S3(Store):
         return fs
 
     def parse_info(self, entry: dict[str, Any]) -> Info:
-        return super().parse_info(entry | {"ETag": _quoted(entry.get("ETag"))})
+        # A file's stored version is that of its quoted ETag, though some listings give it bare.
+        tag = bare_tag(entry.get("ETag") or "")
+        return super().parse_info(entry | {"ETag": tag and f'"{tag}"'})
 
     def classify(self, error: Exception) -> failures.Failure:
         # s3fs raises some of its translations without naming botocore's error as their cause.
@@ -44,7 +46,7 @@ class S3(Store):
                 raise
             try:
                 size = response.get("ContentRange", "").rpartition("/")[2]
-                version = Version(_quoted(response.get("ETag")))
+                version = Version(response.get("ETag", ""))
                 wanted.validate(int(size) if size.isdecimal() else None, version)
                 start = wanted.at if size else 0
                 await wanted.receive_body(lambda: response["Body"].read(_CHUNK), start)
@@ -55,9 +57,3 @@ class S3(Store):
 
     def write(self, url: str, content: bytes) -> None:
         self.fs.pipe_file(url, content)  # `makedirs` would list the bucket, or create it.
-
-
-def _quoted(tag: str | None) -> str:
-    """Return an ETag in quotes, which some implementations of S3 leave out in listings."""
-    bare = (tag or "").removeprefix("W/").strip('"')
-    return f'"{bare}"' if bare else ""
