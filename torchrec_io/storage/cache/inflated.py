@@ -24,9 +24,10 @@ class _OverQuota(Exception):
 def find(shard: Source, size: int) -> LocalFile | None:
     """Return the cached copy of this version of the shard, if one exists with `size` bytes."""
     for folder in cache.entries(shard.identity):
-        copy = LocalPath(str(folder / _name(shard))).open()
-        if copy and copy.size == size:
-            return copy
+        with suppress(OSError):  # This user may not be allowed to enter the cache.
+            copy = LocalPath(str(folder / _name(shard))).open()
+            if copy and copy.size == size:
+                return copy
     return None
 
 
