@@ -208,21 +208,22 @@ def _copies(
         copies = {number: inflated.find(shards[number], size) for number, size in sizes.items()}
     missing = [number for number, copy in copies.items() if copy is None]
     if missing and copying != "never":
+        uncopied = [shards[number] for number in missing]
         tenant = quota.Tenant(next(cache.entries(shard.identity)) for shard in shards)
         if copying == "required":
-            inflated.check_disk_space(shards[missing[0]], sum(sizes[n] for n in missing), tenant)
+            inflated.check_disk_space(uncopied, sum(sizes[n] for n in missing), tenant)
         else:
             tenant.was_evicted()
 
         def create(i: int, report: Report) -> LocalFile | None:
             try:
-                return inflated.create(shards[missing[i]], sizes[missing[i]], report, tenant)
+                return inflated.create(uncopied[i], sizes[missing[i]], report, tenant)
             except OSError:
                 if copying == "required":
                     raise
                 return None
 
-        made = with_progress("Inflating", [shards[number] for number in missing], create)
+        made = with_progress("Inflating", uncopied, create)
         copies.update(zip(missing, made, strict=True))
     if None in copies.values():
         warnings.warn(

@@ -31,14 +31,15 @@ def find(shard: Source, size: int) -> LocalFile | None:
     return None
 
 
-def check_disk_space(shard: Source, size: int, tenant: quota.Tenant) -> None:
-    """Raise if the disk cannot hold `size` bytes of copies, or the quota if that is less."""
-    folder = cache.writable_entry(shard.identity)
+def check_disk_space(shards: list[Source], size: int, tenant: quota.Tenant) -> None:
+    """Raise if the disk cannot hold these shards' `size` bytes, or the quota if that is less."""
+    folder = cache.writable_entry(shards[0].identity)
+    entries = {cache.digest(shard.identity) for shard in shards}
     limit = quota.max_bytes()
     needed = size if limit is None else min(size, limit)
     with suppress(FileNotFoundError):
         free = shutil.disk_usage(folder).free
-        if free < needed and free + quota.evictable(folder.parent, tenant) < needed:
+        if free < needed and quota.room_for_copies(folder.parent, entries, tenant) < needed:
             raise _disk_full(folder, f"They take {size:,} bytes, and {free:,} are free")
 
 

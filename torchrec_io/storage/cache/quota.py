@@ -60,10 +60,11 @@ class Tenant:
         self._backoff_until = time.time() + _IN_USE_SECONDS
 
     def may_evict(self, file: "_File", kind: Kind, now: float) -> bool:
-        idle = now - file.used_at
+        idle, is_own = now - file.used_at, file.path.parent.name in self.entries
         if file.kind is None:
-            return idle > _ABANDONED_SECONDS
-        if file.path.parent.name in self.entries:
+            # A job that restarts under another host name needs the room of what it left behind.
+            return idle > (_IN_USE_SECONDS if is_own else _ABANDONED_SECONDS)
+        if is_own:
             return file.kind < kind
         # An index is small, and rebuilding it takes a pass over the data.
         if file.kind is Kind.INDEX:
@@ -124,10 +125,16 @@ def reserve(
         return file.truncate(size - short) if is_granted else before
 
 
-def evictable(root: Path, tenant: Tenant) -> int:
-    """Return how much of the disk could be freed for inflated copies."""
-    now, kind = time.time(), Kind.INFLATED
-    return sum(f.size - f.unwritten for f in _scan(root)[0] if tenant.may_evict(f, kind, now))
+def room_for_copies(root: Path, entries: set[str], tenant: Tenant) -> int:
+    """Return how much of the disk the inflated copies that these entries lack could have."""
+    # Measured on both sides of the scan, since other ranks write and delete meanwhile.
+    free, room, now = _disk(root)[1], 0, time.time()
+    for file in _scan(root)[0]:
+        # Whatever such an entry holds of a copy either becomes the new copy or makes way for it.
+        is_replaced = file.path.parent.name in entries and file.kind in (None, Kind.INFLATED)
+        if is_replaced or tenant.may_evict(file, Kind.INFLATED, now):
+            room += file.size - file.unwritten
+    return room + max(free, _disk(root)[1])
 
 
 def _evict(root: Path, limit: int | None, wanted: int, kind: Kind, tenant: Tenant) -> int:
