@@ -110,16 +110,18 @@ def reserve(
         wanted = _rounded(size) - _rounded(before)
         if before == 0:  # Its folder may be new too.
             wanted += _UNIT
+        tolerance = (size - max(least or size, before + 1)) // _UNIT * _UNIT
         available, counted_at = _read_ledger(root, limit)
         # If indexes alone exceed the quota, a scan for each of thousands more would not help.
         is_futile = kind is Kind.INDEX and available < 0
         if counted_at is None or (available < wanted and not is_futile):
-            available, counted_at = _evict(root, limit, wanted, kind, tenant), time.time()
+            available = _evict(root, limit, wanted, tolerance, kind, tenant)
+            counted_at = time.time()
         # Without a quota, mirrors leave a tenth of the disk free. Inflated copies may use that
         # margin, since a run cannot do without them.
         margin = _disk(root)[0] // 10 if limit is None and kind is Kind.INFLATED else 0
         short = 0 if kind is Kind.INDEX else _rounded(max(0, wanted - available - margin))
-        is_granted = size - short >= max(least or size, before + 1)
+        is_granted = short <= tolerance
         granted = wanted - short if is_granted else 0
         _write_ledger(root, available - granted, limit, counted_at)
         return file.truncate(size - short) if is_granted else before
@@ -137,26 +139,41 @@ def room_for_copies(root: Path, entries: set[str], tenant: Tenant) -> int:
     return room + max(free, _disk(root)[1])
 
 
-def _evict(root: Path, limit: int | None, wanted: int, kind: Kind, tenant: Tenant) -> int:
-    """Evict least recently used files until `wanted` bytes fit. Returns the bytes available."""
+def _evict(
+    root: Path, limit: int | None, wanted: int, tolerance: int, kind: Kind, tenant: Tenant
+) -> int:
+    """Evict least recently used files until `wanted` bytes fit. Returns the bytes available.
+
+    Nothing is evicted if more than `tolerance` bytes would still be lacking.
+    """
     (files, folders), (total, free), now = _scan(root), _disk(root), time.time()
     available = free - sum(file.unwritten for file in files)
     if limit is None:
         available -= total // 10
     else:
         available = min(available, limit - _UNIT * (folders + 2) - sum(file.size for file in files))
-    for file in sorted(files, key=lambda file: file.used_at):
-        if available >= wanted:
-            break
+    files = [file for file in files if tenant.may_evict(file, kind, now)]
+    lacking = wanted - available
+    victims = _oldest(files, lacking, tolerance)
+    if limit is None and kind > Kind.BYTES:
         # On a disk that is nearly full anyway, copies that are in use should not evict each other.
-        fits_in_margin = limit is None and kind > Kind.BYTES and available + total // 10 >= wanted
-        if fits_in_margin and file.kind is Kind.INFLATED and now - file.used_at < _DAY:
-            continue
-        if tenant.may_evict(file, kind, now):
-            with suppress(OSError):
-                file.path.unlink(missing_ok=True)
-                available += file.size
+        idle = [f for f in files if f.kind is not Kind.INFLATED or now - f.used_at > _DAY]
+        victims = _oldest(idle, lacking) or _oldest(files, lacking - total // 10)
+    for file in victims:
+        with suppress(OSError):
+            file.path.unlink(missing_ok=True)
+            available += file.size
     return available
+
+
+def _oldest(files: list[_File], size: int, tolerance: int = 0) -> list[_File]:
+    """Return the least recently used files that free `size` bytes, or none if all fall short."""
+    chosen = []
+    for file in sorted(files, key=lambda file: file.used_at):
+        if size > 0:
+            chosen.append(file)
+            size -= file.size
+    return chosen if size <= tolerance else []
 
 
 def _scan(root: Path) -> tuple[list[_File], int]:
