@@ -56,7 +56,7 @@ def build_index(
 
     def build(indexer: Indexer, number: int, report: Report) -> str:
         shard, location = shards[number], target(shards[number], indexer.kind)
-        with cache.locked_entry(shard.identity):
+        with cache.locked_entry(shard.identity, shard.name):
             old = open_index(location, indexer.kind) if format == "native" else None
             if old and old.is_current(shard) and old.is_intact():
                 return location.name

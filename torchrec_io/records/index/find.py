@@ -174,7 +174,7 @@ class Indexer:
 
     def _build(self, shard: Source, report: Report, original: Index | None = None) -> Index:
         """Put a shard's index into the cache: a copy of `original` if that is fit, or a new one."""
-        with cache.locked_entry(shard.identity) as folder:
+        with cache.locked_entry(shard.identity, shard.name) as folder:
             if index := self._find_cached(shard):  # Another rank built it while this one waited.
                 return index
             content = original.content_for(shard) if original else None

@@ -95,14 +95,14 @@ def touch(folder: str | Path) -> None:
 
 
 @contextmanager
-def locked_entry(identity: str) -> Iterator[Path]:
-    """Yield a shard's writable entry, locked against other builders.
+def locked_entry(identity: str, name: str) -> Iterator[Path]:
+    """Yield the writable entry of the shard `name`, locked against other builders.
 
     The lock dies with its holder. It only saves duplicate work: `replacing` is safe on a file
     system that has no locks.
     """
     folder = writable_entry(identity)
-    with locks.holding(folder / "lock") as is_held:
+    with locks.holding(folder / "lock", work=f"indexing or inflating {name}") as is_held:
         if is_held:  # What a killed builder left half-written may be large.
             with suppress(OSError):
                 for leftover in folder.glob(f".{_host()}-*.partial"):

@@ -51,7 +51,7 @@ def create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> Lo
 
 
 def _create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> LocalFile:
-    with cache.locked_entry(shard.identity) as folder:
+    with cache.locked_entry(shard.identity, shard.name) as folder:
         path = folder / _name(shard)
         if copy := find(shard, size):
             return copy

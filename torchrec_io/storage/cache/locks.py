@@ -8,6 +8,7 @@ import math
 import os
 import struct
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,8 @@ try:
     import fcntl
 except ImportError:
     fcntl = None  # type: ignore[assignment]
+
+_QUIET_SECONDS = 10
 
 _descriptors: set[int] = set()
 
@@ -35,12 +38,16 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def holding(
-    path: Path, timeout: float | None = math.inf, span: tuple[int, int] | None = None
+    path: Path,
+    timeout: float | None = math.inf,
+    span: tuple[int, int] | None = None,
+    work: str = "using the cache",
 ) -> Iterator[bool]:
     """Lock a file or folder against other processes and threads, and yield whether that succeeded.
 
     `span` is the start and stop of a byte range to lock instead. The file must then exist. A
-    `timeout` of None waits in the kernel, so even if the work is stopped or Python is exiting.
+    `timeout` of None waits in the kernel, so even if the work is stopped or Python is exiting. Any
+    other wait that lasts gives a warning, which names the holder's `work`.
     """
     descriptor = None
     if fcntl is not None and (span is None or sys.platform == "linux"):
@@ -52,7 +59,7 @@ def holding(
         return
     try:
         _descriptors.add(descriptor)
-        yield _acquire(descriptor, span, timeout)
+        yield _acquire(descriptor, span, timeout, f"{work} and has locked {path}")
     finally:
         with suppress(OSError):  # Closing is not enough if a fork came before `add`.
             _set(descriptor, span, is_locked=False)
@@ -70,14 +77,16 @@ def _set(descriptor: int, span: tuple[int, int] | None, is_locked: bool) -> None
         fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
 
 
-def _acquire(descriptor: int, span: tuple[int, int] | None, timeout: float | None) -> bool:
+def _acquire(
+    descriptor: int, span: tuple[int, int] | None, timeout: float | None, holder: str
+) -> bool:
     if timeout is None:
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             return True
         return False
-    wait = 0.0005
-    while timeout > 0:  # The holder may be stopped, or in a debugger.
+    wait, waited = 0.0005, 0.0
+    while waited < timeout:  # The holder may be stopped, or in a debugger.
         try:
             _set(descriptor, span, is_locked=True)
             return True
@@ -85,5 +94,11 @@ def _acquire(descriptor: int, span: tuple[int, int] | None, timeout: float | Non
             if error.errno not in (errno.EAGAIN, errno.EACCES):
                 return False  # Cluster file systems have many ways to say that they have no locks.
         pause(wait)
-        timeout, wait = timeout - wait, min(2 * wait, 0.02)
+        if waited < _QUIET_SECONDS <= waited + wait:
+            warnings.warn(
+                f"Waiting for another process or thread that is {holder}. A large shard takes a "
+                "while. If that process is suspended, resume it or end it.",
+                stacklevel=1,
+            )
+        waited, wait = waited + wait, min(2 * wait, 0.02)
     return False
