@@ -31,6 +31,7 @@ from .format import (
     in_folder,
     open_index,
     raise_if_truncated,
+    read_latest,
 )
 from .steps import build as steps
 from .steps.format import StepIndex
@@ -200,7 +201,8 @@ class Indexer:
         index = Index.open(file)
         if index is None:
             folder = cache.writable_entry(shard.identity)
-            path = folder / f"text-{digest(f'{file.identity} {file.version} {file.fingerprint}')}"
+            key = read_latest(file, lambda f: f"{f.identity} {f.version} {f.fingerprint}")
+            path = folder / f"text-{digest(key)}"
             if index := self._open_current(path, shard):
                 return index
             offsets = from_text(file)

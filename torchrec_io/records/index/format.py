@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from crc32c import crc32c
@@ -24,6 +24,8 @@ _SPOT_CHECKS = 32
 
 FOLDER = ".torchrec_io"
 TEXT_SUFFIX = "idx"
+
+_T = TypeVar("_T")
 
 
 class Header(NamedTuple):
@@ -54,7 +56,7 @@ class Index:
     @classmethod
     def open(cls, file: Source) -> Self | None:
         """Read the header. Returns None for a file that is damaged or of another format."""
-        raw = file.read(0, BODY)
+        raw = read_latest(file, lambda file: file.read(0, BODY))
         if len(raw) < BODY or crc32c(raw[:-4]) != int.from_bytes(raw[-4:], "little"):
             return None
         magic, version, *fields = _FIELDS.unpack(raw[:-4])
@@ -66,21 +68,22 @@ class Index:
     def has_expected_size(self) -> bool:
         return self.file.size == BODY + 8 * (self.header.records + 1)
 
+    def read(self, offset: int, size: int | None = None) -> bytes:
+        return read_latest(self.file, lambda file: file.read(offset, size))
+
     def offsets(self, first: int, count: int) -> Array:
-        return np.frombuffer(self.file.read(BODY + 8 * first, 8 * count), "<i8")
+        return np.frombuffer(self.read(BODY + 8 * first, 8 * count), "<i8")
 
     def is_intact(self) -> bool:
         """Whether the body passes its checksum."""
-        crc, buffer = 0, np.empty(min(4 * self.file.read_size, self.file.size), np.uint8)
-        for offset in range(BODY, self.file.size, len(buffer)):
-            piece = buffer[: self.file.size - offset]
-            self.file.read_into(piece, offset)
-            crc = crc32c(piece.data, crc)
+        crc, size = 0, 4 * self.file.read_size
+        for offset in range(BODY, self.file.size, size):
+            crc = crc32c(self.read(offset, size), crc)
         return crc == self.header.body_crc
 
     def content_for(self, shard: Source) -> bytes | None:
         """Return the file as an index of this version of a shard, or None if it is unfit."""
-        body = memoryview(self.file.read())[BODY:]
+        body = self.read(BODY)
         if crc32c(body) != self.header.body_crc:
             return None
         return _pack(self.magic, self.header._replace(file_version=shard.version)) + body
@@ -110,6 +113,21 @@ class Index:
             self._fingerprint_suffices(shard)
             or headers_match(shard, lambda i: self.offsets(i, 2), self.header.records)
         )
+
+
+def read_latest(file: Source, read: Callable[[Source], _T]) -> _T:
+    """Return `read(file)` for an index, or for the one of equal size that has replaced it.
+
+    Nodes that share the data but no lock each write the same index, at any moment.
+    """
+    while True:
+        try:
+            return read(file)
+        except (CorruptRecordError, OSError):  # NFS reports a replaced file as stale.
+            latest = file.location.open()
+            if not latest or latest.size != file.size or latest.version == file.version:
+                raise
+            file = latest
 
 
 def encode(
@@ -215,8 +233,8 @@ def to_text(offsets: Array) -> bytes:
 
 def from_text(file: Source) -> Array:
     """Return the offsets in a DALI or tfrecord2idx index, which must list records end to end."""
-    offsets = [0]
-    for number, line in enumerate(decode_text(file.read()).splitlines(), 1):
+    offsets, text = [0], read_latest(file, Source.read)
+    for number, line in enumerate(decode_text(text).splitlines(), 1):
         if not (fields := line.split()):
             continue
         if len(fields) != 2 or not all(field.isdecimal() and len(field) < 19 for field in fields):

@@ -92,7 +92,7 @@ class StepIndex(Index):
         places = self.offsets(1, self.header.records) - FOOTER
         if ((places < 0) | (places > shard.size - FOOTER)).any():
             return False
-        return _footers(shard, places) == self.file.read(self._footers_at, FOOTER * len(places))
+        return _footers(shard, places) == self.read(self._footers_at, FOOTER * len(places))
 
 
 def _footers(shard: Source, places: Array) -> bytes | None:
