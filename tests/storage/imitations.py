@@ -13,6 +13,9 @@ def digest(path):
 
 
 class Imitation(Handler):
+    def do_HEAD(self):
+        self.do_GET()
+
     def answer(self):
         url = urlsplit(self.path)
         self.root, self.query = Path(self.directory), dict(parse_qsl(url.query))
@@ -61,12 +64,18 @@ class Gcs(Imitation):
 
 
 class Hub(Imitation):
-    """The data set "owner/repo", whose files are on a CDN with signatures that can expire."""
+    """The data set "owner/repo", whose files are on a CDN with signatures that can expire.
+
+    A link that is resolved with a Range header serves that range alone.
+    """
 
     def route(self, path):
         signature = str(getattr(self.server, "signature", 0))
+        asked = self.headers.get("Range", "")
         if path.startswith("/cdn/"):
             file = self.root / path.removeprefix("/cdn/")
+            if self.query.pop("range", asked) != asked:
+                return self.reply(403)
             if self.query != {"signature": signature, "content": digest(file)}:
                 return self.reply(403)
             return self.send_file(file, {"ETag": '"of the CDN"'})
@@ -75,7 +84,8 @@ class Hub(Imitation):
         if key := path.partition("/resolve/main/")[2]:
             self.server.requests.append(("resolve", None))
             content = digest(self.root / key)
-            place = f"/cdn/{quote(key)}?signature={signature}&content={content}"
+            place = f"/cdn/{quote(key)}?signature={signature}&content={content}&range={asked}"
+            place = getattr(self.server, "cdn", "") + place
             return self.reply(302, {"Location": place, "X-Linked-ETag": f'"{content}"'})
         if "/tree/main" not in path:
             return self.reply(200, (), {"id": "owner/repo"})
@@ -92,9 +102,6 @@ class Hub(Imitation):
 class S3(Imitation):
     """The bucket "bucket", with the faults that moto's server cannot be made to have."""
 
-    def do_HEAD(self):
-        self.do_GET()
-
     def route(self, path):
         file = self.root / path.removeprefix("/bucket").lstrip("/")
         if "list-type" in self.query and self.may_list:
@@ -109,7 +116,4 @@ class S3(Imitation):
             return self.wfile.write(body)
         if not file.is_file():
             return self.reply(self.server.missing_status)
-        headers = {"ETag": f'"{digest(file)}"'}
-        if self.command == "HEAD":
-            return self.begin(200, {"Content-Length": file.stat().st_size, **headers})
-        return self.send_file(file, headers)
+        return self.send_file(file, {"ETag": f'"{digest(file)}"'})

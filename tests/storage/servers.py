@@ -68,6 +68,8 @@ class Handler(SimpleHTTPRequestHandler):
                 return self.send_error(416)
             headers = {"Content-Range": f"bytes {start}-{stop - 1}/{total or size}", **headers}
         self.begin(status, {"Content-Length": stop - start, **headers})
+        if self.command == "HEAD":
+            return None
         with path.open("rb") as file, suppress(ConnectionError):
             file.seek(start)
             body = file.read(stop - start)[: server.drop_after]

@@ -145,6 +145,55 @@ def test_the_hub_is_asked_again_only_when_its_link_expires(store):
     assert store.requests.count(("resolve", None)) == 1
 
 
+@on("hf")
+def test_concurrent_ranges_of_a_file_share_one_link(store, tmp_path):
+    payloads = [bytes([n]) * 100_000 for n in range(16)]
+    write(tmp_path / "large", payloads)
+    dataset = tio.TFRecordDataset(f"{store.root}/large", bytes, **store.options)
+    store.latency = 0.02  # So that the requests overlap.
+    for store.signature, each in enumerate([dataset, pickle.loads(pickle.dumps(dataset))], 1):
+        store.requests.clear()
+        assert each[0::2] + each[1::2] == payloads[0::2] + payloads[1::2]
+        assert store.requests.count(("resolve", None)) == 1
+
+
+@on("hf")
+def test_a_moved_repository_is_followed_and_its_cdn_gets_no_token(store, tmp_path, monkeypatch):
+    route, tokens = imitations.Hub.route, set()
+
+    def moved(self, path):
+        if "/repo/resolve/" in path:
+            return self.reply(307, {"Location": path.replace("/repo/", "/renamed/")})
+        if self.server is cdn:
+            tokens.add(self.headers.get("Authorization"))
+        return route(self, path)
+
+    monkeypatch.setattr(imitations.Hub, "route", moved)
+    with serve(tmp_path, imitations.Hub) as cdn:
+        store.cdn = cdn.url
+        dataset = tio.TFRecordDataset(f"{store.root}/data/part-00000", ID, **store.options)
+        assert ids([dataset[[9]], dataset[[50]]]) == [9, 50]
+    assert store.requests.count(("resolve", None)) == 1
+    assert tokens == {None}
+
+
+@on("hf")
+def test_a_change_is_noticed_in_a_file_that_the_hub_serves_itself(store, tmp_path, monkeypatch):
+    route, path = imitations.Hub.route, write(tmp_path / "file", [b"old"])
+
+    def direct(self, url):
+        if "/resolve/" not in url:
+            return route(self, url)
+        return self.send_file(path, {"ETag": f'W/"{imitations.digest(path)}"'})
+
+    monkeypatch.setattr(imitations.Hub, "route", direct)
+    dataset = tio.TFRecordDataset(f"{store.root}/file", bytes, **store.options)
+    assert dataset[0] == b"old"
+    write(path, [b"new"])
+    with pytest.raises(tio.CorruptRecordError, match="has changed"):
+        dataset[0]
+
+
 @on("gs", "s3", "http")
 def test_proxy_variables_are_honoured(store, tmp_path, monkeypatch):
     # The imitations answer a proxy's requests too, so this leaves the origin with nothing to do.

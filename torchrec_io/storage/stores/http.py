@@ -59,8 +59,8 @@ class Http(Store):
     def write(self, url: str, content: bytes) -> None:
         raise PermissionError("HTTP is read-only")
 
-    def get(self, url: str, headers: dict[str, str]) -> Response:
-        options = dict(self.fs.kwargs)
+    def get(self, url: str, headers: dict[str, str], **options: Any) -> Response:
+        options = self.fs.kwargs | options
         options["headers"] = options.get("headers", {}) | {"Accept-Encoding": "identity"} | headers
         return request(self.fs.set_session, self.fs.encode_url(_quote_url(url)), options)
 
@@ -76,9 +76,9 @@ async def request(get_session: Any, url: Any, options: dict[str, Any]) -> AsyncI
     from aiohttp import ClientTimeout
 
     session = await get_session()
-    options = {"timeout": ClientTimeout(sock_connect=30, sock_read=60), **options}
+    options = {"method": "GET", "timeout": ClientTimeout(sock_connect=30, sock_read=60), **options}
     # A store may label a .gz file as gzip-encoded; its bytes are wanted as they are.
-    async with session.get(url, **{"auto_decompress": False, **options}) as response:
+    async with session.request(url=url, **{"auto_decompress": False, **options}) as response:
         if response.status != 416:
             response.raise_for_status()
         yield response

@@ -6,17 +6,26 @@
 import os
 import threading
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import quote
+from typing import Any, NamedTuple
+from urllib.parse import quote, urljoin, urlsplit
+
+from fsspec.asyn import sync
 
 from ..files import StorageOptions
 from . import http
-from .base import Info, Range, Store
+from .base import Info, Range, Store, Version
 
 _LISTING_SECONDS = 30
+_MAX_REDIRECTS = 10
+
+
+class _Link(NamedTuple):
+    """The URL from which the Hub says to download a file."""
+
+    url: str
+    tag: str
+    """The one version that it serves, or "" if each response must say."""
 
 
 @dataclass
@@ -38,10 +47,11 @@ class Hub(Store):
         super().__init__(url, options)
         self._http = http.Http("https://", None)
         self._not_before = time.monotonic()  # An older listing may be out of date.
-        self._redirects: dict[str, str] = {}  # Each file's last redirect target.
+        self._links: dict[str, _Link] = {}
+        self._locks: dict[tuple[int, str], threading.Lock] = {}  # By process and file.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_not_before": 0.0, "_redirects": {}}
+        return {**super().__getstate__(), "_not_before": 0.0, "_links": {}, "_locks": {}}
 
     def connect(self, options: dict[str, Any]) -> Any:
         _ = self._http.fs  # So that a missing aiohttp shows now.
@@ -87,25 +97,41 @@ class Hub(Store):
         return entries
 
     def read(self, url: str, wanted: Range) -> None:
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-        credentials = build_hf_headers(token=self.fs.token)
-        if redirect := self._redirects.get(url):
-            sent = credentials if redirect.startswith(f"{self.fs.endpoint}/") else {}
+        if known := self._links.get(url):
             try:
-                # The target serves one version, which was checked when the Hub redirected.
-                http.read(self._http.fs, lambda h: self._http.get(redirect, sent | h), wanted)
-                return
-            except Exception as error:
+                return self._read_link(known, wanted)
+            except Exception as error:  # Short of an outage, the link has probably expired.
                 if self.classify(error).kind is ConnectionError:
                     raise
-                self._redirects.pop(url, None)  # Its signature has expired.
+        with self._locks.setdefault((os.getpid(), url), threading.Lock()):
+            if self._links.get(url) is known:  # Otherwise another thread has just resolved it.
+                self._links[url] = sync(self._http.fs.loop, self._resolve, url)
+        return self._read_link(self._links[url], wanted)
 
-        @asynccontextmanager
-        async def get(headers: dict[str, str]) -> AsyncIterator[Any]:
-            async with self._http.get(url, credentials | headers) as response:
-                yield response
-                if any("X-Linked-ETag" in each.headers for each in response.history):
-                    self._redirects[url] = str(response.url)
+    async def _resolve(self, url: str) -> _Link:
+        """Ask the Hub for a file's link, with no Range: the link would serve that range alone."""
+        # `get_hf_file_metadata` asks for Xet's metadata, which comes without a link.
+        for _ in range(_MAX_REDIRECTS):
+            async with self._request(url, {}, method="HEAD", allow_redirects=False) as response:
+                if "Location" not in response.headers:
+                    break
+                url = urljoin(url, response.headers["Location"])
+                tag = response.headers.get("X-Linked-ETag", "")
+            if tag or "/resolve/" not in urlsplit(url).path:  # Else the repository has moved.
+                return _Link(url, tag)
+        return _Link(url, "")
 
-        http.read(self._http.fs, get, wanted, http.version_of)
+    def _read_link(self, link: _Link, wanted: Range) -> None:
+        http.read(
+            self._http.fs,
+            lambda headers: self._request(link.url, headers),
+            wanted,
+            lambda response: Version(link.tag) if link.tag else http.version_of(response),
+        )
+
+    def _request(self, url: str, headers: dict[str, str], **options: Any) -> http.Response:
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        if url.startswith(f"{self.fs.endpoint}/"):  # The token is for the Hub, not for its CDN.
+            headers = build_hf_headers(token=self.fs.token) | headers
+        return self._http.get(url, headers, **options)
