@@ -12,7 +12,7 @@ from ..errors import CorruptRecordError, place
 from ..storage.compression import detect
 from ..storage.discovery.patterns import Selection
 from ..storage.threads import Executor, Prefetch
-from .index.format import Index, raise_if_truncated
+from .index.format import Index, raise_if_truncated, usage_of
 from .records import Records, warn_of
 from .scanner import Scanner
 from .source import ShardFiles
@@ -43,6 +43,7 @@ class Shards:
     def __post_init__(self) -> None:
         self.names = [shard.name for shard in self.selection.shards]
         self.source = ShardFiles(self.selection.shards, {}, "never")
+        self.usage = usage_of(self.indexes or [])
 
     def can_defer(self, shard: int) -> bool:
         """Whether records can be taken by their headers alone, and their bytes fetched later."""
@@ -134,6 +135,7 @@ class Cursor:
 
     def _open(self) -> Scanner:
         shards, (shard, start) = self._shards, self._piece[:2]
+        shards.usage.mark()
         number, offset = self.position or (0, 0)
         source, limit = shards.selection.shards[shard], shards.max_record_bytes
         if shards.count(shard) is None:

@@ -13,7 +13,7 @@ from ..storage.cache.retry import CacheGone, healing
 from ..storage.discovery.patterns import Selection
 from ..storage.files import LocalFile
 from .index.find import Indexer
-from .index.format import BODY, Index
+from .index.format import BODY, Index, usage_of
 from .records import FILE, NUMBER, OFFSET, ROWS, SIZE, START, Records, too_large
 from .source import Copying, ShardFiles
 
@@ -49,7 +49,7 @@ class Reader:
         sizes = [index.header.content_size for index in indexes]
         inflated = {n: sizes[n] for n, shard in enumerate(shards) if compression.detect(shard.head)}
         self.sources = ShardFiles(shards, inflated, copying)
-        self._offsets = Offsets(indexes)
+        self._offsets, self._usage = Offsets(indexes), usage_of(indexes)
         self._may_exceed_limit = max(sizes, default=0) - FRAMING > self._limit
         return [index.header.records for index in indexes]
 
@@ -60,6 +60,7 @@ class Reader:
 
     def locate(self, indices: Array) -> Records:
         """Find the records at these int64 indices, which are in range. They are read when used."""
+        self._usage.mark()
         table, entries = np.empty((len(ROWS), len(indices)), np.int64), self._offsets.resident
         codec.active().locate(np.ascontiguousarray(indices), self._span_table, entries, table[:4])
         if len(indices) and not len(entries):

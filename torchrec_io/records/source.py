@@ -66,8 +66,8 @@ class ShardFiles:
             # The cache must be able to free what it evicts, so its files are never kept open.
             self.table = FileTable(stamps) if self._entries else OpenFiles(stamps)
         self._shifts, self.has_mirrors = np.array(shifts, np.int64), any(shifts)
-        self._touch_at = 0.0
-        self._mark_used()
+        self._usage = cache.Usage(self._entries)
+        self._usage.mark()
 
     def admit(self, records: Records) -> None:
         """Open and revalidate the records' shards, and mark them as used."""
@@ -77,13 +77,7 @@ class ShardFiles:
             for number in self.compressed.intersection(records.files.tolist()):
                 self._shards[number].check_unchanged()
         if self._entries:
-            self._mark_used()
-
-    def _mark_used(self) -> None:
-        if (now := time.monotonic()) >= self._touch_at:
-            self._touch_at = now + len(self._entries) / 500  # So that it takes a 500th of the time.
-            for entry in self._entries:
-                cache.touch(entry)
+            self._usage.mark()
 
     def in_files(self, records: Records) -> tuple[Ranges, Check] | None:
         if self.table is None:

@@ -4,6 +4,7 @@ import errno
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
@@ -237,9 +238,8 @@ def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes
 
 
 def _open_cached(path: Path, kind: type[Index]) -> Index | None:
-    with suppress(CorruptRecordError):  # Another process replaced it while it was read.
-        return open_index(LocalPath(str(path)), kind)
-    return None
+    index = open_index(LocalPath(str(path)), kind)
+    return replace(index, entry=path.parent) if index else None
 
 
 def _store(path: Path, content: bytes, kind: type[Index]) -> Index:

@@ -4,6 +4,7 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -52,6 +53,8 @@ class Index:
 
     file: Source
     header: Header
+    entry: Path | None = None
+    """The cache entry that holds the file, if one does."""
 
     @classmethod
     def open(cls, file: Source) -> Self | None:
@@ -222,8 +225,14 @@ def open_index(location: Location, kind: type[Index] = Index) -> Index | None:
     try:
         file = location.open()
         return kind.open(file) if file else None
-    except OSError:  # A server may answer in any way for a file that it does not have.
+    except (OSError, CorruptRecordError):
+        # A server may answer in any way for a file that it lacks, and another node may replace one.
         return None
+
+
+def usage_of(indexes: Sequence[Index]) -> cache.Usage:
+    """Return what keeps these indexes in the cache, which evicts one only after a day unused."""
+    return cache.Usage([index.entry for index in indexes if index.entry], period=600)
 
 
 def to_text(offsets: Array) -> bytes:

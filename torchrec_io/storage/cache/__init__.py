@@ -9,8 +9,9 @@ import platform
 import stat
 import sys
 import tempfile
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -92,6 +93,20 @@ def touch(folder: str | Path) -> None:
     """Mark an entry as recently used. Its files' mtimes are their versions, so they must stay."""
     with suppress(OSError):
         os.utime(folder)
+
+
+class Usage:
+    """The entries that a running job reads from, which it marks as used now and then."""
+
+    def __init__(self, folders: Sequence[str | Path], period: float = 0) -> None:
+        self._folders, self._due = folders, 0.0
+        self._period = max(period, len(folders) / 500)  # So that it takes a 500th of the time.
+
+    def mark(self) -> None:
+        if (now := time.time()) >= self._due:
+            self._due = now + self._period
+            for folder in self._folders:
+                touch(folder)
 
 
 @contextmanager

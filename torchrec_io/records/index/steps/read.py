@@ -16,6 +16,7 @@ from ....storage.files import LocalFile
 from ...reader import Reader, index_gone, read_indexes
 from ...records import Records
 from ...spans import as_column, gathered, ramp
+from ..format import usage_of
 from .format import ENTRY, PIECE, StepIndex, key_id
 
 _POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
@@ -60,13 +61,14 @@ class StepReader:
         self._open()
 
     def _open(self) -> None:
-        stamps, places = [], []
-        for index in self._indexer.ensure_local():
+        stamps, places, opened = [], [], self._indexer.ensure_local()
+        for index in opened:
             assert isinstance(index, StepIndex) and isinstance(index.file, LocalFile)
             # Another rank may write the same index again, so its time is not compared.
             stamps.append((index.file.location.path, index.file.size, -1))
             places.append((index.episodes_at, index.heap_at, index.header.content_size))
         self._indexes = _Indexes(FileTable(stamps), *np.array(places, np.int64).reshape(-1, 3).T)
+        self._usage = usage_of(opened)
 
     def entries(self, records: Records, keys: Sequence[Key]) -> tuple[Array, Array]:
         """Return `[records, keys]` entries, empty for a missing key, and which records are damaged.
@@ -92,6 +94,7 @@ class StepReader:
 
     def read(self, records: Records, requests: Sequence[Request]) -> list[Column]:
         """Return a column for each request, with a row for each run, or each step of a list."""
+        self._usage.mark()
         lookups = [_Lookup(request, records.files, self._indexes.heap_at) for request in requests]
         places = np.concatenate([np.empty(0, np.int64), *(lookup.places for lookup in lookups)])
         bounds = np.cumsum([0, *(len(lookup.places) for lookup in lookups)]).tolist()
