@@ -13,9 +13,6 @@ def digest(path):
 
 
 class Imitation(Handler):
-    def do_HEAD(self):
-        self.do_GET()
-
     def answer(self):
         url = urlsplit(self.path)
         self.root, self.query = Path(self.directory), dict(parse_qsl(url.query))
@@ -101,6 +98,9 @@ class Hub(Imitation):
 
 class S3(Imitation):
     """The bucket "bucket", with the faults that moto's server cannot be made to have."""
+
+    def do_HEAD(self):
+        self.do_GET()
 
     def route(self, path):
         file = self.root / path.removeprefix("/bucket").lstrip("/")

@@ -17,7 +17,7 @@ class Server(ThreadingHTTPServer):
     ignores_range = False
     missing_status = 404
     token = ""
-    refusals = ()  # A status and headers for each of the next requests.
+    refusals = ()  # A status, headers and content for each of the next requests.
     sent = 0  # Bytes of files.
 
     def handle_error(self, request, client_address):
@@ -48,8 +48,8 @@ class Handler(SimpleHTTPRequestHandler):
             return self.send_file(path, {"ETag": f'"{path.stat().st_mtime_ns}"'})
         return super().do_GET() if path.exists() else self.send_error(self.server.missing_status)
 
-    def reply(self, status, headers=(), content=None):
-        body = b"" if content is None else json.dumps(content).encode()
+    def reply(self, status, headers=(), content=b""):
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.begin(status, {"Content-Length": len(body), **dict(headers)})
         self.wfile.write(body * (self.command != "HEAD"))
 

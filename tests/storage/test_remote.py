@@ -301,6 +301,25 @@ def test_credentials_reach_no_message_cache_name_or_state(server, cache):
     assert not any(secret in text for text in seen for secret in ("hunter2", "swordfish"))
 
 
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (b"<Error><Code>Late</Code><Message>Go</Message><Key>x</Key></Error>", ": Late: Go"),
+        ({"error": {"message": "Late", "key": "x"}}, ": Late"),
+        (b"Late: hunter%2B2, hunter+2, Bearer swordfish", ": Late: ***, ***, Bearer ***"),
+        (b"<html><body>A page</body></html>", ""),
+        (b"long" * 10_000, ""),
+    ],
+    ids=["xml", "json", "text", "html", "long"],
+)
+def test_a_reason_is_the_message_alone_without_the_secrets_it_quotes(server, body, reason):
+    server.refusals = [(302, {"Location": "/signed?sig=hunter%2B2"}), (403, (), body)]
+    options = {"headers": {"Authorization": "Bearer swordfish"}}
+    with pytest.raises(PermissionError) as caught:
+        tio.TFRecordStream(f"{server.url}/file", storage_options=options)
+    assert f"'Forbidden{reason}'" in str(caught.value) and "hunter" not in str(caught.value)
+
+
 def test_another_backend_is_retried_in_smaller_pieces(monkeypatch, tmp_path):
     payloads = [bytes([n]) * 30_000 for n in range(9)]
     fsspec.filesystem("memory").pipe("/flaky", write(tmp_path / "data", payloads).read_bytes())

@@ -120,6 +120,32 @@ def test_a_refusal_says_what_it_may_mean(store):
             tio.TFRecordStream(f"{store.root}/data/*", **store.options)
 
 
+def s3_error(code, message="No."):
+    return f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+
+
+def gcs_error(status, message):
+    return status, (), {"error": {"code": status, "message": message}}
+
+
+@pytest.mark.parametrize("files", ["part-00000", "part-*"])
+def test_a_refusal_carries_the_stores_reason(store, files, waits):
+    why = "The bill is unpaid"
+    refusal = {
+        "gs": gcs_error(403, why),
+        "hf": (403, {"X-Error-Message": why}),
+        "s3": (403, (), s3_error("AccountProblem", why)),
+        "http": (403, {"Content-Encoding": "gzip"}, gzip.compress(why.encode())),
+    }[store.root.partition(":")[0]]
+    dataset = tio.TFRecordDataset(f"{store.root}/data/{files}", ID, **store.options)
+    store.refusals = [refusal] * 100
+    with pytest.raises(PermissionError, match=why):
+        dataset[0]
+    with pytest.raises(PermissionError, match=why):
+        tio.TFRecordDataset(f"{store.root}/data/{files}", ID, **store.options)
+    assert not waits
+
+
 @on("gs", "hf")
 def test_the_root_is_a_folder(store, tmp_path):
     write(tmp_path / "file", [b"record"])

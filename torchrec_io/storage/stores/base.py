@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple, TypeVar
-from urllib.parse import parse_qsl
+from urllib.parse import unquote, unquote_plus
 
 import fsspec
 import fsspec.asyn
@@ -230,7 +230,7 @@ class Store:
                 raise
             except Exception as error:
                 failure = self.classify(error)
-                detail = self._redact(f"{type(error).__name__}: {error}")
+                detail = self._redact(failures.describe(error))
             self._has_answered |= failure.status is not None
             # Raise outside the handler, so as not to chain an error that may quote a signed URL.
             if failure.kind is not ConnectionError:
@@ -249,11 +249,21 @@ class Store:
     def _redact(self, text: str) -> str:
         """Remove credentials, URL queries and option values from an error message."""
         text = re.sub(r"\?[^\s'\"]*", "", without_user(text))
-        secrets = [value for _, value in parse_qsl(self._url.partition("?")[2])]
-        for secret in sorted([*secrets, *_strings(self._options)], key=len, reverse=True):
-            if len(secret) >= 6:
-                text = text.replace(secret, "***")
-        return printable(text)
+        return printable(mask(text, [*url_secrets(self._url), *_strings(self._options)]))
+
+
+def url_secrets(url: str) -> list[str]:
+    """Return a URL's password and query values, both quoted and unquoted."""
+    found = re.findall(r"://[^/:]*:([^/]*)@", url) + re.findall(r"[?&][^=&]*=([^&]*)", url)
+    return [*found, *map(unquote, found), *map(unquote_plus, found)]
+
+
+def mask(text: str, secrets: list[str]) -> str:
+    """Replace each of `secrets` in a text, except those short enough to occur by chance."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= 6:
+            text = text.replace(secret, "***")
+    return text
 
 
 def _normalise(value: object) -> str:

@@ -53,6 +53,14 @@ def classify(error: BaseException) -> Failure:
     return Failure(next(known, OSError))
 
 
+def describe(error: BaseException) -> str:
+    """Return an error's text, with the store's reason if the client left that in its cause."""
+    text, cause = f"{type(error).__name__}: {error}", error.__cause__
+    # Only the first argument, since the others may hold a token endpoint's whole response.
+    reason = cause.args[0] if cause and cause.args and not hasattr(error, "response") else None
+    return f"{text} ({reason})" if isinstance(reason, str) and reason not in text else text
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error

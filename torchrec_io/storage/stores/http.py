@@ -4,19 +4,24 @@ fsspec's own reads lose what arrived before a connection dropped, and return the
 server that ignores Range. These use its session, and so its `storage_options`, but not its reads.
 """
 
+import json
 import re
 import string
+import zlib
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, TypeAlias
 from urllib.parse import quote, unquote
 from urllib.request import getproxies
 
 from fsspec.asyn import sync
 
-from .base import FileChanged, Info, Range, Store, Version, range_header
+from .base import FileChanged, Info, Range, Store, Version, mask, range_header, url_secrets
 
 Response: TypeAlias = AbstractAsyncContextManager[Any]
+
+_ERROR_BYTES = 1 << 14
+_LONGEST_REASON = 1000
 
 
 class Http(Store):
@@ -25,6 +30,7 @@ class Http(Store):
     def connect(self, options: dict[str, Any]) -> Any:
         # aiohttp would quote URLs anew, which breaks a signature.
         session = {"requote_redirect_url": False, **proxies(), **options.get("client_kwargs", {})}
+        session["raise_for_status"] = _raise_refusal  # For fsspec's own requests, which list.
         return super().connect({**options, "encoded": True, "client_kwargs": session})
 
     def info(self, url: str) -> Info:
@@ -76,12 +82,44 @@ async def request(get_session: Any, url: Any, options: dict[str, Any]) -> AsyncI
     from aiohttp import ClientTimeout
 
     session = await get_session()
-    options = {"method": "GET", "timeout": ClientTimeout(sock_connect=30, sock_read=60), **options}
+    options = {"timeout": ClientTimeout(sock_connect=30, sock_read=60), **options}
+    options["raise_for_status"] = _raise_refusal
     # A store may label a .gz file as gzip-encoded; its bytes are wanted as they are.
-    async with session.request(url=url, **{"auto_decompress": False, **options}) as response:
-        if response.status != 416:
-            response.raise_for_status()
+    async with session.get(url, **{"auto_decompress": False, **options}) as response:
         yield response
+
+
+async def _raise_refusal(response: Any) -> None:
+    """Raise aiohttp's error for a failed request, with the reason that the server gives."""
+    from aiohttp import ClientError, ClientResponseError
+
+    if response.ok or response.status == 416:
+        return
+    sent, reason = response.request_info, response.headers.get("X-Error-Message")  # The Hub's.
+    async with response:
+        with suppress(ClientError, TimeoutError, zlib.error):  # The status still stands.
+            reason = reason or await _reason_in_body(response.content)
+    # A server may quote the request, and after a redirect its store has not seen the signature.
+    secrets = [*url_secrets(str(sent.url)), *sent.headers.get("Authorization", "").split()[1:]]
+    message = mask(f"{response.reason}: {reason}" if reason else response.reason, secrets)
+    raise ClientResponseError(
+        sent, response.history, status=response.status, message=message, headers=response.headers
+    )
+
+
+async def _reason_in_body(content: Any) -> str:
+    """Return the message in an error's JSON, XML or plain text, or "" if it has no short one."""
+    body = b""
+    while len(body) < _ERROR_BYTES and (piece := await content.read(_ERROR_BYTES)):
+        body += piece
+    if body.startswith(b"\x1f\x8b"):
+        body = zlib.decompressobj(wbits=31).decompress(body, _ERROR_BYTES)
+    text = body.decode(errors="replace").strip()
+    if text.startswith("<"):  # S3's other elements repeat the credentials. HTML has none of these.
+        text = ": ".join(re.findall(r"<(?:Code|Message|Details)>([^<]*)", text))
+    with suppress(ValueError, LookupError, TypeError):
+        text = str(json.loads(text)["error"]["message"])
+    return text if len(text) <= _LONGEST_REASON else ""  # A cut could leave half of a secret.
 
 
 def read(

@@ -112,9 +112,9 @@ class Hub(Store):
         """Ask the Hub for a file's link, with no Range: the link would serve that range alone."""
         # `get_hf_file_metadata` asks for Xet's metadata, which comes without a link.
         for _ in range(_MAX_REDIRECTS):
-            async with self._request(url, {}, method="HEAD", allow_redirects=False) as response:
+            async with self._request(url, {}, allow_redirects=False) as response:
                 if "Location" not in response.headers:
-                    break
+                    break  # The Hub serves the file itself. Its body is left unread.
                 url = urljoin(url, response.headers["Location"])
                 tag = response.headers.get("X-Linked-ETag", "")
             if tag or "/resolve/" not in urlsplit(url).path:  # Else the repository has moved.

@@ -21,6 +21,14 @@ class S3(Store):
         fs.retries = 1
         return fs
 
+    def info(self, url: str) -> Info:
+        try:
+            return super().info(url)
+        except OSError as error:
+            if self.classify(error).status in (400, 403):
+                self.fs.cat_file(url, start=0, end=1)  # A refused HEAD has no reason; a GET has.
+            raise
+
     def parse_info(self, entry: dict[str, Any]) -> Info:
         # A file's stored version is that of its quoted ETag, though some listings give it bare.
         tag = bare_tag(entry.get("ETag") or "")
