@@ -154,31 +154,65 @@ def test_a_sample_reads_its_frames_and_little_else_in_few_calls(tmp_path, monkey
     assert 300_000 < sum(sizes) < 330_000 and len(sizes) <= 6
 
 
-def test_no_damage_to_the_index_gives_a_wrong_value(tmp_path, cache, monkeypatch):
+def test_any_damage_to_the_index_is_healed(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(find, "_CHECKSUM_BUDGET", 0)  # As for indexes too large to check at once.
     monkeypatch.setattr("torchrec_io.storage.cache.retry.pause", lambda seconds: None)
     path = write(tmp_path / "part", [payload(0, 2)])
     steps = steps_of(path)
     expected, (index,) = plain(steps[:]), cache.glob("*/steps")
-    sound, errors = index.read_bytes(), 0
+    sound, healed = index.read_bytes(), 0
     for position in range(60, len(sound)):
         flip(index, position, 1)
-        try:
-            assert plain(steps[:]) == expected
-        except tio.CorruptRecordError as error:
-            errors += "index" in str(error)
+        assert plain(steps[:]) == expected
+        healed += index.read_bytes() == sound
         index.write_bytes(sound)
-    assert errors > 0.9 * (len(sound) - 80)
+    assert healed > 0.9 * (len(sound) - 80)
 
 
-@pytest.mark.parametrize("harm", ["clear", "flip", "cut"])
-def test_an_index_that_is_lost_during_a_run_is_built_again(data, cache, harm):
+def zero_episodes(index):
+    """Put zeros over the four episodes' pieces, which follow 5 offsets and 4 CRCs."""
+    with index.open("r+b") as file:
+        file.seek(64 + 5 * 8 + 4 * 4)
+        file.write(bytes(4 * 17))
+
+
+HARMS = {
+    "clear": lambda index: shutil.rmtree(index.parent),
+    "flip": lambda index: flip(index, -5),
+    "cut": lambda index: os.truncate(index, 300),
+    "zeros": zero_episodes,
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("budget", [0, 1 << 30], ids=["too large to check", "small"])
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_lost_or_damaged_index_is_built_again(data, cache, monkeypatch, harm, budget, is_running):
+    monkeypatch.setattr(find, "_CHECKSUM_BUDGET", budget)
     steps, (index,) = steps_of(data), cache.glob("*/steps")
-    if harm == "clear":
-        shutil.rmtree(cache)
-    else:
-        flip(index, -5) if harm == "flip" else os.truncate(index, 300)
-    assert unbatched(steps[:]) == EXPECTED
+    sound = index.read_bytes()
+    HARMS[harm](index)
+    assert unbatched((steps if is_running else steps_of(data))[:]) == EXPECTED
+    assert index.read_bytes() == sound
+
+
+def test_a_damaged_prebuilt_index_gives_way_to_one_of_another_layout(data, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("torchrec_io.records.index.steps.build._CHUNK_RECORDS", 1)
+        index = Path(*tio.build_index(data, steps=True))
+    monkeypatch.setattr(find, "_CHECKSUM_BUDGET", 0)
+    steps, frame = steps_of(data), (data / "part-000").read_bytes().index(png(pixels(3, 1)))
+    flip(index, index.read_bytes().index(struct.pack("<q", frame)), 1)
+    damaged = index.read_bytes()
+    with pytest.warns(UserWarning, match="damaged.*steps=True"):
+        assert unbatched(steps[:]) == EXPECTED
+    assert index.read_bytes() == damaged
+
+
+def test_a_damaged_first_header_costs_only_the_first_episode(data, engine):
+    flip(data / "part-000", 3)
+    with pytest.warns(UserWarning, match="record 0 .* gives no steps"):
+        assert read(data, on_error="replace") == EXPECTED[4:]
 
 
 def test_racing_ranks_scan_once_and_a_killed_one_leaves_nothing(data, cache, tmp_path, monkeypatch):

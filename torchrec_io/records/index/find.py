@@ -65,6 +65,8 @@ class Indexer:
         self.limit, self._allow_damage = max_record_bytes, allow_damage
         self._remote = any(shard.location.is_remote for shard in shards)
         self._budget = _CHECKSUM_BUDGET
+        self.suspects: set[str] = set()
+        """The names of index files that a read has failed on. They are always checksummed."""
         self._folder: Location | None = None
         self._given_files: list[Source] | None = None
         if index is None:
@@ -150,7 +152,7 @@ class Indexer:
         if index.file.location.is_remote:  # `ensure_local` checks it on download.
             return True
         self._budget -= index.file.size
-        return self._budget < 0 or index.is_intact()
+        return (self._budget < 0 and index.file.name not in self.suspects) or index.is_intact()
 
     def _find_cached(self, shard: Source) -> Index | None:
         for folder in cache.entries(shard.identity):

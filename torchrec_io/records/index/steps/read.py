@@ -1,6 +1,7 @@
 """Reads chosen values of chosen episodes through the step index, in a few native calls."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,12 +12,12 @@ from ....codec import memory
 from ....codec.framing import FOOTER, HEADER, Check, FileTable, Ranges, Spans
 from ....codec.interface import NO_DATA, Allocate, Array, Column, Key, Kind, ParseError, Query
 from ....errors import CorruptRecordError, printable
-from ....storage.cache.retry import healing
+from ....storage.cache.retry import CacheGone, healing
 from ....storage.files import LocalFile
 from ...reader import Reader, index_gone, read_indexes
 from ...records import Records
 from ...spans import as_column, gathered, ramp
-from ..format import usage_of
+from ..format import Index, usage_of
 from .format import ENTRY, PIECE, StepIndex, key_id
 
 _POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
@@ -40,6 +41,7 @@ class Request(NamedTuple):
 class _Indexes(NamedTuple):
     """The index files, and for each the offsets of its sections and the size of its shard."""
 
+    opened: list[Index]
     table: FileTable
     episodes_at: Array
     heap_at: Array
@@ -58,27 +60,41 @@ class StepReader:
 
     def __init__(self, reader: Reader, allow_damage: bool) -> None:
         self._reader, self._indexer = reader, reader.indexer.for_steps(allow_damage)
-        self._open()
+        self._intact: set[int] = set()
+        self._is_rearranged = False
+        self._indexes = self._open()
 
-    def _open(self) -> None:
+    def _open(self) -> _Indexes:
         stamps, places, opened = [], [], self._indexer.ensure_local()
         for index in opened:
             assert isinstance(index, StepIndex) and isinstance(index.file, LocalFile)
             # Another rank may write the same index again, so its time is not compared.
             stamps.append((index.file.location.path, index.file.size, -1))
             places.append((index.episodes_at, index.heap_at, index.header.content_size))
-        self._indexes = _Indexes(FileTable(stamps), *np.array(places, np.int64).reshape(-1, 3).T)
         self._usage = usage_of(opened)
+        return _Indexes(opened, FileTable(stamps), *np.array(places, np.int64).reshape(-1, 3).T)
+
+    def _reopen(self, is_last: bool) -> None:
+        indexes = self._open()
+        # A heap's layout depends on the size of the reads that built it, and so on the store.
+        for old, new in zip(self._indexes.opened, indexes.opened, strict=True):
+            self._is_rearranged |= old.header.body_crc != new.header.body_crc
+        self._indexes = indexes
 
     def entries(self, records: Records, keys: Sequence[Key]) -> tuple[Array, Array]:
         """Return `[records, keys]` entries, empty for a missing key, and which records are damaged.
 
         Raises `ParseError` for a key that holds another kind.
         """
+        return healing(lambda: self._entries(self._indexes, records, keys), self._reopen)
+
+    def _entries(
+        self, indexes: _Indexes, records: Records, keys: Sequence[Key]
+    ) -> tuple[Array, Array]:
         files = records.files
-        positions = self._indexes.episodes_at[files] + PIECE.itemsize * records.numbers
+        positions = indexes.episodes_at[files] + PIECE.itemsize * records.numbers
         places, inverse = np.unique(files << _POSITION_BITS | positions, return_inverse=True)
-        pieces, found = self._fetch(places)
+        pieces, found = self._fetch(indexes, places, None)
         listed = gathered(*found).view(ENTRY)
         owners, _ = ramp((found.ends - found.starts) // ENTRY.itemsize)
         wanted = np.array([key_id(key.name.encode(), key.is_list) for key in keys], np.uint64)
@@ -95,26 +111,30 @@ class StepReader:
     def read(self, records: Records, requests: Sequence[Request]) -> list[Column]:
         """Return a column for each request, with a row for each run, or each step of a list."""
         self._usage.mark()
-        lookups = [_Lookup(request, records.files, self._indexes.heap_at) for request in requests]
+        return healing(lambda: self._read(self._indexes, records, requests), self._reopen)
+
+    def _read(
+        self, indexes: _Indexes, records: Records, requests: Sequence[Request]
+    ) -> list[Column]:
+        if self._is_rearranged:  # The requests' entries may be from the index that was replaced.
+            entries, _ = self._entries(indexes, records, [request.key for request in requests])
+            requests = [r._replace(entries=entries[r.rows, i]) for i, r in enumerate(requests)]
+        lookups = [_Lookup(request, records.files, indexes.heap_at) for request in requests]
         places = np.concatenate([np.empty(0, np.int64), *(lookup.places for lookup in lookups)])
         bounds = np.cumsum([0, *(len(lookup.places) for lookup in lookups)]).tolist()
         try:
-            _, found = self._fetch(places, np.unique(records.files))
+            _, found = self._fetch(indexes, places, np.unique(records.files))
         except _Damaged as damaged:
             number = int(np.searchsorted(bounds, damaged.args[0], "right")) - 1
             raise self._damage(records, lookups[number], damaged.args[0] - bounds[number]) from None
         parts = [found.where(slice(start, end)) for start, end in pairwise(bounds)]
         return list(map(_Lookup.column, lookups, parts))
 
-    def _fetch(self, places: Array, shards: Array | None = None) -> tuple[Array, Spans]:
-        """Read and verify the pieces listed at these places. Rebuilds an index that is lost.
+    def _fetch(self, indexes: _Indexes, places: Array, shards: Array | None) -> tuple[Array, Spans]:
+        """Read and verify the pieces listed at these places. `CacheGone` blames an index.
 
         Pieces in a shard are read only if `shards` is given. Those must all be unchanged.
         """
-        return healing(lambda: self._try_fetch(places, shards), refill=lambda is_last: self._open())
-
-    def _try_fetch(self, places: Array, shards: Array | None) -> tuple[Array, Spans]:
-        indexes = self._indexes
         files, positions = places >> _POSITION_BITS, places & ((1 << _POSITION_BITS) - 1)
         order = places.argsort()  # So that each file is opened once, and neighbours are one read.
         files, listed = files[order], np.empty(len(places), PIECE)
@@ -123,9 +143,14 @@ class StepReader:
 
         in_shard, sizes = listed["in_shard"] != 0, listed["size"].astype(np.int64)
         offsets = np.where(in_shard, listed["offset"], listed["offset"] + indexes.heap_at[files])
-        limits = np.where(in_shard, indexes.content_sizes[files], indexes.table.stamps[files, 1])
+        in_reach = 0 if shards is None else indexes.content_sizes[files]
+        limits = np.where(in_shard, in_reach, indexes.table.stamps[files, 1])
         if (outside := (offsets < 0) | (offsets > limits - sizes)).any():
-            raise index_gone(indexes.table, files[outside.argmax()])
+            raise self._blame(indexes, files[outside.argmax()])
+        # Zeros, as a crash leaves them, pass for an empty piece at the start of the heap.
+        for file in set(files[(listed["offset"] | sizes | in_shard) == 0].tolist()) - self._intact:
+            self._vet(indexes, file)
+            self._intact.add(file)
 
         # The buffer has the pieces of the indexes first, and then those of the shards.
         layout = np.lexsort((offsets, files, in_shard))
@@ -144,20 +169,31 @@ class StepReader:
 
         bad = np.flatnonzero(codec.active().checksums(data, ends - sizes, ends) != listed["crc"])
         if len(bad) and shards is not None and in_shard[bad[0]]:
+            self._vet(indexes, int(files[bad[0]]))
             self._reader.sources.vet(int(files[bad[0]]), int(offsets[bad[0]]), int(sizes[bad[0]]))
             raise _Damaged(int(order[bad[0]]))
         if len(bad):
-            raise index_gone(indexes.table, files[bad[0]])
+            raise self._blame(indexes, files[bad[0]])
         back = order.argsort()
         return listed[back], Spans(data, ends - sizes, ends).where(back)
+
+    def _vet(self, indexes: _Indexes, file: int) -> None:
+        """Raise `CacheGone` unless an index passes its checksum, which covers all its pieces."""
+        with suppress(OSError, CorruptRecordError):
+            if indexes.opened[file].is_intact():
+                return
+        raise self._blame(indexes, file)
+
+    def _blame(self, indexes: _Indexes, file: int) -> CacheGone:
+        self._indexer.suspects.add(indexes.opened[file].file.name)
+        return index_gone(indexes.table, file)
 
     def _damage(self, records: Records, lookup: "_Lookup", piece: int) -> CorruptRecordError:
         key, (row, first) = lookup.request.key, lookup.origin(piece)
         return CorruptRecordError(
             f"{records.place(row)}: {'step' if key.is_list else 'value'} {first:,} of feature "
             f'"{printable(key.name)}" fails its checksum. Restore the file, or pass '
-            'on_error="replace" to the dataset. If `torchrec-io verify` finds no damage, delete '
-            f"the index {self._indexes.table.path(records.files[row])}."
+            'on_error="replace" to the dataset.'
         )
 
 
