@@ -65,8 +65,7 @@ class Indexer:
         self.limit, self._allow_damage = max_record_bytes, allow_damage
         self._remote = any(shard.location.is_remote for shard in shards)
         self._budget = _CHECKSUM_BUDGET
-        self.suspects: set[str] = set()
-        """The names of index files that a read has failed on. They are always checksummed."""
+        self.suspects: set[str] = set()  # Index files that a read failed on, so always checksummed.
         self._folder: Location | None = None
         self._given_files: list[Source] | None = None
         if index is None:

@@ -41,7 +41,7 @@ def holding(
     path: Path,
     timeout: float | None = math.inf,
     span: tuple[int, int] | None = None,
-    work: str = "using the cache",
+    work: str = "filling the cache",
 ) -> Iterator[bool]:
     """Lock a file or folder against other processes and threads, and yield whether that succeeded.
 

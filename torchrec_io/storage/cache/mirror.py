@@ -79,9 +79,7 @@ class Mirror:
                     stop = min(-(-(offset + cached) // block) * block, reserved)
                     # Other readers of these blocks wait for the lock, and then find them cached.
                     blocks = range(start, stop)
-                    with locks.holding(
-                        self.path, 60 + len(blocks) / 1e6, (start, stop), "fetching"
-                    ):
+                    with locks.holding(self.path, 60 + len(blocks) / 1e6, (start, stop)):
                         self._download_missing(file, out[:cached], offset, blocks, download)
         if cached < len(out):
             download(offset + cached, offset + len(out), array_sink(out[cached:]))

@@ -193,7 +193,8 @@ class StepReader:
         return CorruptRecordError(
             f"{records.place(row)}: {'step' if key.is_list else 'value'} {first:,} of feature "
             f'"{printable(key.name)}" fails its checksum. Restore the file, or pass '
-            'on_error="replace" to the dataset.'
+            'on_error="replace" to the dataset. If `torchrec-io verify` finds no damage, delete '
+            f"the index {self._indexes.table.path(records.files[row])}."
         )
 
 
