@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import shutil
+from datetime import datetime
 
 import pytest
 from torch.utils.data import DataLoader
@@ -14,6 +15,7 @@ from tests.storage import imitations
 from tests.storage.servers import Handler, serve
 from tests.support import FIXTURES, ID, ids, numbered, plain, write
 from torchrec_io.storage.locate import locate
+from torchrec_io.storage.stores.s3 import S3
 
 pytest.importorskip("aiohttp")
 ALL = list(range(100))
@@ -144,6 +146,93 @@ def test_a_refusal_carries_the_stores_reason(store, files, waits):
     with pytest.raises(PermissionError, match=why):
         tio.TFRecordDataset(f"{store.root}/data/{files}", ID, **store.options)
     assert not waits
+
+
+@pytest.mark.parametrize(
+    ("store", "refusal"),
+    [
+        ("gs", gcs_error(401, "Invalid Credentials")),
+        ("gs", gcs_error(501, "Not now")),
+        ("gs", (200, {"Content-Length": "garbled"})),
+        ("hf", (408,)),
+        ("s3", (400, (), s3_error("ThrottlingException"))),
+        ("s3", (400, (), s3_error("RequestTimeout"))),
+        ("s3", (403, (), s3_error("RequestLimitExceeded"))),
+        ("s3", (400, (), s3_error("Busy", "Please reduce your request rate."))),
+    ],
+    indirect=["store"],
+)
+def test_what_the_stores_own_client_retries_is_retried(store, refusal, waits):
+    dataset = tio.TFRecordDataset(f"{store.root}/data/part-00000", ID, **store.options)
+    store.refusals = [refusal]
+    assert ids([dataset[[9]]]) == [9]
+    assert len(waits) == 1
+
+
+@pytest.mark.parametrize(
+    ("store", "refusal"),
+    [
+        ("gs", gcs_error(401, "Anonymous caller does not have access")),
+        ("s3", (403, (), s3_error("AccessDenied", "No access to bucket/Throttling"))),
+    ],
+    indirect=["store"],
+)
+def test_a_refusal_that_resembles_an_outage_is_not_retried(store, refusal):
+    dataset = tio.TFRecordDataset(f"{store.root}/data/part-00000", ID, **store.options)
+    store.refusals = [refusal]
+    with pytest.raises(PermissionError):
+        dataset[9]
+
+
+@on("gs")
+@pytest.mark.filterwarnings("ignore:.*Trying again")
+def test_a_token_that_cannot_be_refreshed_is_an_outage(store, waits):
+    from google.auth.credentials import Credentials
+    from google.auth.exceptions import RefreshError
+
+    class Token(Credentials):
+        failures = 0
+
+        def refresh(self, request):  # It expires at once, so every request refreshes it.
+            self.token, self.expiry = "dummy", datetime(2000, 1, 1)
+            if self.failures:
+                self.failures -= 1
+                raise RefreshError("invalid_grant: Revoked", {"id_token": "hunter2"})
+
+    url, token = f"{store.root}/data/part-00000", Token()
+    options = {"token": token, "endpoint_url": store.url, "project": "p"}
+    dataset = tio.TFRecordDataset(url, ID, storage_options=options)
+    token.failures = 20
+    assert ids([dataset[[9]]]) == [9]
+    assert sum(waits) > 120
+    waits.clear()
+    token.failures = 1000
+    with pytest.raises(PermissionError, match=r"after 30 seconds.*Revoked") as caught:
+        tio.TFRecordDataset(url, ID, storage_options=options)
+    assert "hunter2" not in str(caught.value)
+
+
+@on("s3")
+def test_a_listing_that_is_not_xml_is_asked_for_again(store):
+    store.refusals = [(200, (), b"<ListBucket")]
+    assert ids(tio.TFRecordStream(f"{store.root}/data/part-*", ID, **store.options)) == ALL
+
+
+@on("s3")
+def test_a_worker_retries_credentials_that_it_cannot_get(store, monkeypatch):
+    from botocore.exceptions import CredentialRetrievalError
+
+    dataset = tio.TFRecordDataset(f"{store.root}/data/part-00000", ID, **store.options)
+    connect, errors = S3.connect, [CredentialRetrievalError(provider="role", error_msg="Busy")]
+
+    def flaky(self, options):
+        if errors:
+            raise errors.pop()
+        return connect(self, options)
+
+    monkeypatch.setattr(S3, "connect", flaky)
+    assert ids([pickle.loads(pickle.dumps(dataset))[[9]]]) == [9]
+    assert not errors
 
 
 @on("gs", "hf")

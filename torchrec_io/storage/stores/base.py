@@ -219,10 +219,12 @@ class Store:
         The back-off restarts whenever `progress()` changes. `is_probe` says that the file `name`
         may well not exist.
         """
-        _ = self.fs  # Connect first: an option that the client refuses is not an outage.
+        if not self._has_answered:
+            _ = self.fs  # An option that the client refuses is not an outage.
         outage, done = failures.Outage(name), progress()
         while True:
             try:
+                _ = self.fs  # A worker connects anew, which may need a token.
                 result = request()
                 self._has_answered = True
                 return result
@@ -231,7 +233,7 @@ class Store:
             except Exception as error:
                 failure = self.classify(error)
                 detail = self._redact(failures.describe(error))
-            self._has_answered |= failure.status is not None
+            self._has_answered |= failure.status not in (None, 401)
             # Raise outside the handler, so as not to chain an error that may quote a signed URL.
             if failure.kind is not ConnectionError:
                 raise failure.kind(f"Cannot read {name}: {detail}")
@@ -240,8 +242,8 @@ class Store:
                 continue
             # The host may be misspelt. And some servers answer 500 for a file that they lack.
             may_be_mistake = not self._has_answered or (failure.status == 500 and is_probe)
-            timeout = failures.SHORT_TIMEOUT if may_be_mistake else failures.TIMEOUT
-            outage.wait(failure, timeout, detail)
+            short = failures.SIGN_IN_TIMEOUT if failure.status == 401 else failures.SHORT_TIMEOUT
+            outage.wait(failure, short if may_be_mistake else failures.TIMEOUT, detail)
 
     def classify(self, error: Exception) -> failures.Failure:
         return failures.classify(error)

@@ -16,13 +16,21 @@ TIMEOUT = 600.0
 """Seconds without a byte before giving up. The Hub limits rates over five minutes."""
 SHORT_TIMEOUT = 3.0
 """The timeout where a mistake in the URL is likelier than an outage."""
+SIGN_IN_TIMEOUT = 30.0
+"""The timeout for credentials that have never worked. gcsfs tries for as long."""
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 20.0
 _QUIET_SECONDS = 4  # An outage that is over sooner is not worth a warning.
 
 # Names of transient errors. Each client has its own classes, and most are not OSErrors.
-_TRANSIENT = re.compile(
+_TRANSIENT = (
     "Connect|Timeout|Payload|Incomplete|Disconnected|Streaming|Network|Transport|Proxy"
-    "|RemoteProtocol|HTTPClientError"
+    "|RemoteProtocol|HTTPClientError|ResponseParser|CredentialRetrieval"
+)
+# What botocore and s3fs retry whatever the status, which is often 400.
+_TRANSIENT_CODES = (
+    r"\(\w*(Throttl|SlowDown|LimitExceeded|ThroughputExceeded|TooManyRequests|RequestTimeout"
+    r"|PriorRequestNotComplete|TransactionInProgress|BadDigest|SHA256Mismatch|IDPCommunication)"
+    r"\w*\) when calling|reduce your request rate"
 )
 _REFUSALS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 # The system's generator differs between forked workers, and leaves `random`'s state alone.
@@ -31,7 +39,7 @@ _jitter = random.SystemRandom()
 
 class Failure(NamedTuple):
     kind: type[OSError]
-    """The exception to raise. Only a ConnectionError is retried."""
+    """The exception to raise. Only a ConnectionError is retried, whatever its status."""
     status: int | None = None
     retry_after: float = 0
 
@@ -40,14 +48,16 @@ def classify(error: BaseException) -> Failure:
     causes = list(_causes(error))  # Clients often wrap the error that says what happened.
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         return Failure(OSError)
+    if any(_is_named(cause, "HttpProcessingError") for cause in causes):
+        return Failure(ConnectionError)  # A garbled response, which aiohttp reports as a 400.
     for cause in causes:
         status, headers = _response(cause)
         if isinstance(status, int) and status >= 400:
-            is_slow_client = "RequestTimeout" in str(cause)  # S3 makes that a 400.
-            if status in (408, 429) or is_slow_client or (status >= 500 and status != 501):
+            is_coded = re.search(_TRANSIENT_CODES, str(cause))
+            if status in (408, 429) or is_coded or (status >= 500 and status != 501):
                 return Failure(ConnectionError, status, _retry_after(headers))
             return Failure(_REFUSALS.get(status, OSError), status)
-        if any(_TRANSIENT.search(kind.__name__) for kind in type(cause).__mro__):
+        if _is_named(cause, _TRANSIENT):
             return Failure(ConnectionError)
     known = (kind for kind in (FileNotFoundError, PermissionError) if isinstance(error, kind))
     return Failure(next(known, OSError))
@@ -59,6 +69,10 @@ def describe(error: BaseException) -> str:
     # Only the first argument, since the others may hold a token endpoint's whole response.
     reason = cause.args[0] if cause and cause.args and not hasattr(error, "response") else None
     return f"{text} ({reason})" if isinstance(reason, str) and reason not in text else text
+
+
+def _is_named(error: BaseException, pattern: str) -> bool:
+    return any(re.search(pattern, kind.__name__) for kind in type(error).__mro__)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -101,7 +115,7 @@ class Outage:
         left, more = timeout - seconds, failure.retry_after
         if left <= more:
             asked = f", as it asks for {more:,.0f} more" if more else ""
-            raise ConnectionError(
+            raise _REFUSALS.get(failure.status or 0, ConnectionError)(
                 f"Gave up on {self._name} after {seconds:.0f} seconds{asked}: {detail}"
             )
         wait = min(more + self._backoff * _jitter.uniform(0.5, 1), left + 1e-3)
@@ -112,7 +126,7 @@ class Outage:
             host = "/".join(self._name.split("/")[:3])
             problem = f"answers {failure.status}" if failure.status else "cannot be reached"
             warnings.warn(
-                f"{host} {problem}. Trying again, for up to {TIMEOUT / 60:g} minutes.",
+                f"{host} {problem}. Trying again, for up to {timeout / 60:g} minutes.",
                 stacklevel=1,
             )
         pause(wait)

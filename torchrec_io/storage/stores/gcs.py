@@ -1,5 +1,6 @@
 """The store for gs://, which uses gcsfs's credentials, session and listings."""
 
+import re
 from typing import Any
 
 from fsspec.asyn import sync
@@ -26,7 +27,12 @@ class Gcs(Store):
     def classify(self, error: Exception) -> failures.Failure:
         if str(error).startswith("Forbidden"):  # All that gcsfs keeps of a 403.
             return failures.Failure(PermissionError, 403)
-        return super().classify(error)
+        failure = super().classify(error)
+        # gcsfs words a failed refresh of its token as GCS words an expired one, and retries both.
+        is_token = re.search("Invalid (gcloud )?credentials", str(error), re.IGNORECASE)
+        if is_token and failure.status in (None, 401):
+            return failures.Failure(ConnectionError, 401)
+        return failure._replace(kind=ConnectionError) if failure.status == 501 else failure
 
     def info(self, url: str) -> Info:
         """Get an object's metadata alone."""
