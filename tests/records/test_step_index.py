@@ -198,7 +198,7 @@ def test_a_lost_or_damaged_index_is_built_again(data, cache, monkeypatch, harm, 
 
 def test_a_damaged_prebuilt_index_gives_way_to_one_of_another_layout(data, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("torchrec_io.records.index.steps.build._CHUNK_RECORDS", 1)
+        patch.setattr("torchrec_io.records.index.scan._CHUNK_RECORDS", 1)
         index = Path(*tio.build_index(data, steps=True))
     monkeypatch.setattr(find, "_CHECKSUM_BUDGET", 0)
     steps, frame = steps_of(data), (data / "part-000").read_bytes().index(png(pixels(3, 1)))

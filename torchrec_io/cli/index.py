@@ -4,6 +4,7 @@ examples:
   torchrec-io index data/
   torchrec-io index 's3://bucket/train-*' --directory indexes
   torchrec-io index bridge_dataset/1.0.0 --steps
+  torchrec-io index documents/ --lengths input_ids
   torchrec-io index data/ --format dali --directory dali-indexes
 """
 
@@ -23,6 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--steps", action="store_true", help="also the step index, for robot episodes read as Steps"
     )
+    parser.add_argument(
+        "--lengths", action="append", default=[], metavar="NAME", help="also this feature's lengths"
+    )
 
 
 def run(args: Namespace) -> tuple[Any, int]:
@@ -31,6 +35,7 @@ def run(args: Namespace) -> tuple[Any, int]:
         directory=args.directory,
         format=args.format,
         steps=args.steps,
+        lengths=args.lengths,
         max_record_bytes=args.max_record_bytes,
         storage_options=args.storage_options,
     )

@@ -5,6 +5,7 @@ from .batch.collate import Collate as Collate
 from .dataset import TFRecordDataset as TFRecordDataset
 from .loading.loader import Loader as Loader
 from .mixture import Mixture as Mixture
+from .packed import Packed as Packed
 from .ragged import Ragged as Ragged
 from .randomness import rng as rng
 from .samplers import BucketSampler as BucketSampler

@@ -1,7 +1,10 @@
 """The map-style dataset."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import Subset
 
 from ..codec.interface import Allocate, Array
 from ..features.seeds import Seeds
@@ -11,9 +14,10 @@ from ..records.reader import Reader
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions
+from . import whole
 from .base import FeaturesOption, TFRecords
 from .batch.samples import Samples, Transform, decoded
-from .indexed import Indexed
+from .indexed import Indexed, in_range
 
 
 class TFRecordDataset(TFRecords, Indexed):
@@ -79,6 +83,31 @@ class TFRecordDataset(TFRecords, Indexed):
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self):,} records in {len(self.files):,} files>"
 
+    def column(self, name: str) -> Any:
+        """Return one fixed-shape feature of every record, before any transform.
+
+        It is a tensor `[len(dataset), ...]`, or a list for strings. Every record is read, but no
+        other feature is decoded. `name` is the feature's full path.
+
+        Example:
+            >>> tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed("int64")}).column("label")
+            tensor([0, 1, 2, 3, 4, 5, 6, 7, 8, 9])
+        """
+        return whole.column(self, name)
+
+    def lengths(self, name: str) -> torch.Tensor:
+        """Return each record's `len(sample[name])`, before any crop or transform, as int64.
+
+        The first call takes one pass over the files, whose result is kept as the index is.
+
+        Example:
+            >>> dataset = tio.TFRecordDataset("train.tfrecord", {"tokens": tio.VarLen("int64")})
+            >>> dataset.lengths("tokens")
+            tensor([0, 1, 2, 3, 4, 5, 6, 7, 8, 9])
+        """
+        found = whole.lengths(self._reader, self.features, name, self._replaces)
+        return torch.from_numpy(found.astype("int64"))
+
     def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
         decode = partial(self._decoder.decode, self._reader.locate(indices), seeds=seeds)
         return decoded(len(indices), decode, seeds, allocate, self.transform)
@@ -86,3 +115,23 @@ class TFRecordDataset(TFRecords, Indexed):
     def _identity(self) -> object:
         reader = self._reader
         return [(shard.size, shard.fingerprint) for shard in reader.shards], reader.spans
+
+
+def records_of(dataset: Any, user: str) -> tuple[TFRecordDataset, Array | None]:
+    """Return the dataset under any Subsets, and the records that they select (None: all)."""
+    if type(dataset) is Subset:
+        source, numbers = records_of(dataset.dataset, user)
+        chosen = in_range(dataset.indices, len(source if numbers is None else numbers))
+        return source, chosen if numbers is None else numbers[chosen]
+    if not isinstance(dataset, TFRecordDataset):
+        raise TypeError(
+            f"{user} takes a TFRecordDataset or a Subset of one, not {type(dataset).__name__}. "
+            f"To join several, make {user} of each, and give those to Mixture or ConcatDataset."
+        )
+    if dataset.transform is not None or type(dataset).__getitem__ is not Indexed.__getitem__:
+        also = " a prepare= for episodes, or" * (user == "Steps")
+        raise ValueError(
+            f"{user} makes no sample of a whole record, so it cannot run the dataset's own "
+            f"transform or __getitem__. Give {user}{also} a transform= for its own samples."
+        )
+    return dataset, None

@@ -28,9 +28,12 @@ PAYLOADS = Schema([Field((), "", Fixed(bytes))])
 class SpecDecoder:
     """Decodes Examples by a dict of specs."""
 
-    def __init__(self, features: Features, *, as_stored: bool = False) -> None:
-        """`as_stored` says that the names come from records, which may be SequenceExamples."""
-        self.fields = flatten(features)
+    def __init__(self, features: Features, *, as_stored: bool = False, only: str = "") -> None:
+        """`as_stored` says that the names come from records, which may be SequenceExamples.
+
+        `only` is the full path of the one feature to decode.
+        """
+        self.fields = [field for field in flatten(features) if only in ("", field.name)]
         self.features, self.schema = features, Schema(self.fields)
         self._stored = [field for field in self.fields if not isinstance(field.spec, Origin)]
         keys: dict[tuple[str, bool], Key] = {}

@@ -3,7 +3,7 @@
 import difflib
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import SequenceMatcher
 from typing import Any, TypeAlias
@@ -112,6 +112,15 @@ def naming(records: Records, field: Field) -> Iterator[None]:
         yield
     except Misfit as misfit:
         raise misfit_error(records, field, misfit) from None
+
+
+def unknown_name_error(subject: str, name: object, names: Collection[str]) -> ValueError:
+    """Return the error for a name that is not among `names`, with a suggestion."""
+    close = [other for other in names if other.endswith(f"/{name}")]
+    close = close or difflib.get_close_matches(str(name), names, 1)
+    guess = f' Did you mean "{close[0]}"?' if close else ""
+    listed = ", ".join(names) or "none"
+    return ValueError(printable(f'{subject} "{name}".{guess} There are: {listed}.'))
 
 
 def named(name: str, is_list: bool) -> str:

@@ -26,6 +26,11 @@ class Progress(tqdm):  # type: ignore[type-arg]
             desc=action, total=total, unit="B", unit_scale=True, disable=None, delay=0.5
         )
 
+    def add(self, size: int) -> None:
+        """Like `update`, from any thread."""
+        with self._lock:
+            self.update(size)
+
 
 if hasattr(os, "register_at_fork"):  # Another thread may hold the lock during a fork.
     os.register_at_fork(after_in_child=lambda: Progress.set_lock(threading.RLock()))
@@ -46,8 +51,7 @@ def with_progress(action: str, shards: list[Source], work: Callable[[int, Report
                 raise_if_stopped()  # Ctrl-C should not wait for the end of a large shard.
                 size = min(size, left)
                 left -= size
-                with Progress._lock:
-                    bar.update(size)
+                bar.add(size)
 
             result = work(number, report)
             report(left)

@@ -19,6 +19,7 @@ from ...storage.threads import cpu_count
 from .. import indexed
 from ..base import TFRecords
 from ..mixture import Mixture
+from ..packed import Packed
 from ..steps import Steps
 from ..stream import TFRecordStream
 
@@ -44,7 +45,7 @@ def _datasets(data: Any) -> Iterator[Any]:
         yield data
 
 
-def _decodes_images(dataset: TFRecords | Steps) -> bool:
+def _decodes_images(dataset: TFRecords | Steps | Packed) -> bool:
     """Whether a job spends most of its time on images, which needs no GIL."""
     return dataset.transform is None and any(spec._is_image for spec in dataset._specs)
 

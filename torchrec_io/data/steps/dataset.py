@@ -12,6 +12,7 @@ from ...codec.interface import Allocate, Array, Misfit
 from ...errors import printable
 from ...features import explain
 from ...features.columns import Columns
+from ...features.explain import unknown_name_error
 from ...features.fields import Field, Schema, flatten
 from ...features.seeds import Seeds, zero_seeds
 from ...features.steps import STACKED, Episodes, Feature, Runs, Wanted
@@ -19,11 +20,11 @@ from ...features.values import Values, offsets_of, row_of, rows_of
 from ...plan import steps as plan
 from ...records.records import Records
 from ..batch.samples import Samples, Transform, decoded
-from ..dataset import TFRecordDataset
-from ..indexed import Indexed, identity, in_range
+from ..dataset import TFRecordDataset, records_of
+from ..indexed import Indexed, identity
 from ..transfer.tensors import to_torch
 from .prepared import Episode, Prepared, SampleFeature, WholeEpisodes
-from .windows import EmptyGroup, Offsets, StepWindows, arrange, unknown_name_error, window_spec
+from .windows import EmptyGroup, Offsets, StepWindows, arrange, window_spec
 
 _STEPS_AT_ONCE = 1 << 15
 
@@ -73,7 +74,7 @@ class Steps(Indexed):
     ) -> None:
         self.transform = transform
         self._windows = StepWindows(windows, edge)
-        dataset, numbers = _records_of(episodes)
+        dataset, numbers = records_of(episodes, "Steps")
         features = _features_of(dataset, group, self._windows.names)
         self._leaves = {name: SampleFeature.of(feature) for name, feature in features.items()}
         if prepare is None:  # Said before the index is built, which may take long.
@@ -211,25 +212,6 @@ class Steps(Indexed):
 
     def _identity(self) -> object:
         return "steps", self._source, self._numbering.digest()
-
-
-def _records_of(episodes: Any) -> tuple[TFRecordDataset, Array | None]:
-    """Unwrap any Subsets. Return the dataset, and the records that they select (None: all)."""
-    if type(episodes) is Subset:
-        dataset, numbers = _records_of(episodes.dataset)
-        chosen = in_range(episodes.indices, len(dataset if numbers is None else numbers))
-        return dataset, chosen if numbers is None else numbers[chosen]
-    if not isinstance(episodes, TFRecordDataset):
-        raise TypeError(
-            f"Steps takes a TFRecordDataset or a Subset of one, not {type(episodes).__name__}. "
-            "To join several, make Steps of each, and give those to Mixture or ConcatDataset."
-        )
-    if episodes.transform is not None or type(episodes).__getitem__ is not Indexed.__getitem__:
-        raise ValueError(
-            "Steps never makes a whole episode, so it cannot run the episodes' own transform or "
-            "__getitem__. Give Steps a prepare= for episodes, or a transform= for samples."
-        )
-    return episodes, None
 
 
 def _in_group(group: str | None, name: str) -> bool:

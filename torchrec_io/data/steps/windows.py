@@ -1,7 +1,6 @@
 """The windows of `Steps`: their offsets and edges, and arranging decoded steps into them."""
 
-import difflib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from functools import partial
 from typing import Any, TypeAlias
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...codec.interface import Allocate, Array, Misfit
-from ...errors import printable
+from ...features.explain import unknown_name_error
 from ...features.fixed import Fixed
 from ...features.seeds import Seeds, zero_seeds
 from ...features.spec import Spec
@@ -22,15 +21,6 @@ Offsets: TypeAlias = Iterable[int] | Callable[[int, int], Iterable[int]]
 
 _EDGES = ("repeat", "zero", "drop")
 _FARTHEST = 2**40
-
-
-def unknown_name_error(subject: str, name: object, names: Collection[str]) -> ValueError:
-    """Return the error for a name that is not among `names`, with a suggestion."""
-    close = [other for other in names if other.endswith(f"/{name}")]
-    close = close or difflib.get_close_matches(str(name), names, 1)
-    guess = f' Did you mean "{close[0]}"?' if close else ""
-    listed = ", ".join(names) or "none"
-    return ValueError(printable(f'{subject} "{name}".{guess} There are: {listed}.'))
 
 
 class StepWindows:

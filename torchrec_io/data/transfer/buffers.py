@@ -112,7 +112,7 @@ class Layout:
 layout_of = functools.lru_cache(16)(Layout)
 
 
-class Packed(NamedTuple):
+class Buffers(NamedTuple):
     """A batch's arrays, in a pool's memory."""
 
     layout: Layout
@@ -121,7 +121,7 @@ class Packed(NamedTuple):
     axes: Axes
 
 
-def pack(arrays: list[Array], pool: Pool) -> Packed:
+def pack(arrays: list[Array], pool: Pool) -> Buffers:
     """Put arrays into a pool, copying only those that are small or lie elsewhere."""
     arrays, axes = list(arrays), {}
     for i, array in enumerate(arrays):
@@ -137,7 +137,7 @@ def pack(arrays: list[Array], pool: Pool) -> Packed:
             large.append(np.ndarray(array.shape, array.dtype, pool.reserve(array.nbytes)))
             large[-1][...] = array
     layout.fill(shared := pool.reserve(layout.size), arrays)
-    return Packed(layout, shared, large, axes)
+    return Buffers(layout, shared, large, axes)
 
 
 def address_of(array: Array) -> int:

@@ -18,7 +18,7 @@ import torch
 from ...codec import memory
 from ...codec.interface import Array
 from . import gpu
-from .buffers import Packed, address_of, pack
+from .buffers import Buffers, address_of, pack
 from .gpu import Link
 from .tensors import FlatBatch, map_leaves, view_as_tensor
 
@@ -93,13 +93,13 @@ class Transfer:
         self._pinned = PinnedPool(self._link)
         self.allocate = self._pinned.empty
 
-    def stage(self, batch: Any) -> tuple[FlatBatch, Packed]:
+    def stage(self, batch: Any) -> tuple[FlatBatch, Buffers]:
         flat = batch if type(batch) is FlatBatch else FlatBatch.of_tensors(batch)
         packed = pack(flat.arrays, self._pinned)
         flat.arrays = []  # What was copied can be reused now.
         return flat, packed
 
-    def send(self, staged: tuple[FlatBatch, Packed]) -> Sent:
+    def send(self, staged: tuple[FlatBatch, Buffers]) -> Sent:
         if torch.is_inference_mode_enabled():  # The loop's mode is not the batch's.
             with torch.inference_mode(False):
                 return self.send(staged)

@@ -1,5 +1,6 @@
 """`build_index`, which writes indexes where datasets will find them."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Literal
 
@@ -13,6 +14,8 @@ from ...storage.progress import Report, with_progress
 from ..scanner import MAX_RECORD_BYTES
 from .find import Indexer
 from .format import BODY, TEXT_SUFFIX, Index, by_name, in_folder, open_index, to_text
+from .lengths import LengthIndex, warn_if_absent
+from .steps.format import StepIndex
 
 
 def build_index(
@@ -21,6 +24,7 @@ def build_index(
     directory: StrPath | None = None,
     format: Literal["native", "dali"] = "native",
     steps: bool = False,
+    lengths: Iterable[str] = (),
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
 ) -> list[str]:
@@ -32,6 +36,8 @@ def build_index(
             a `.torchrec_io` folder beside each file, where datasets look by themselves.
         format: "dali" writes text indexes, for DALI and the `tfrecord` package.
         steps: Also builds the step index that `Steps` needs, which reads and checks all the data.
+        lengths: Also counts the features of these names in the files, for `dataset.lengths` and
+            `Packed`. That too reads and checks all the data.
         max_record_bytes: A larger record is an error.
         storage_options: Passed to fsspec.
 
@@ -44,8 +50,10 @@ def build_index(
     """
     if format not in ("native", "dali"):
         raise ValueError(f'format must be "native" or "dali", not {format!r}.')
-    if steps and format == "dali":
-        raise ValueError("A step index has no DALI format. Build the two one after the other.")
+    names = [lengths] if isinstance(lengths, str) else list(lengths)
+    if (steps or names) and format == "dali":
+        what = "A step index" if steps else "A length index"
+        raise ValueError(f"{what} has no DALI format. Build the two one after the other.")
     shards = resolve(files, storage_options)
     folder = None if directory is None else locate(directory, storage_options)
 
@@ -81,6 +89,12 @@ def build_index(
                 raise ValueError(f"{other.name} and {shard.name} would share {target(shard).name}.")
     indexer = Indexer(shards, max_record_bytes)
     paths = with_progress("Indexing", shards, partial(build, indexer))
+    for name in names:
+        kind = LengthIndex.of(name)
+        with_progress("Counting", shards, partial(build, indexer.for_kind(kind, False)))
+        built = (open_index(target(shard, kind), kind) for shard in shards)
+        warn_if_absent(name, (index for index in built if isinstance(index, LengthIndex)))
     if steps:
-        return with_progress("Indexing steps", shards, partial(build, indexer.for_steps(False)))
+        indexer = indexer.for_kind(StepIndex, False)
+        return with_progress("Indexing steps", shards, partial(build, indexer))
     return paths

@@ -1,6 +1,7 @@
 """Finding or building a valid index for each of a dataset's shards."""
 
 import errno
+import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,8 +9,6 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
-
-import numpy as np
 
 from ...errors import CorruptRecordError
 from ...storage import cache, compression
@@ -19,7 +18,6 @@ from ...storage.files import LocalPath, Location, Source, StorageOptions, StrPat
 from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
 from ...storage.threads import each_file
-from ..scanner import Scanner
 from .format import (
     FOLDER,
     TEXT_SUFFIX,
@@ -34,6 +32,7 @@ from .format import (
     raise_if_truncated,
     read_latest,
 )
+from .scan import scan
 from .steps import build as steps
 from .steps.format import StepIndex
 
@@ -92,10 +91,12 @@ class Indexer:
             )
         self._given_files = [file for file in files if file]
 
-    def for_steps(self, allow_damage: bool) -> "Indexer":
-        """Return an indexer of step indexes. It shares the folder, but not any given files."""
+    def for_kind(self, kind: type[Index], allow_damage: bool) -> "Indexer":
+        """Return an indexer of step or length indexes. It shares the folder, but no given files."""
         indexer = Indexer(self.shards, self.limit, allow_damage)
-        indexer.kind, indexer._folder = StepIndex, self._folder
+        indexer.kind, indexer._folder = kind, self._folder
+        if kind is not StepIndex:  # Nothing else would show damage to a length.
+            indexer._budget = sys.maxsize
         return indexer
 
     def find(self, *, cached: bool = True) -> list[Index] | None:
@@ -141,7 +142,9 @@ class Indexer:
         return [in_folder(folder, shard, self.kind), *named]
 
     def _warn_outdated(self, index: Index) -> None:
-        again = "build_index again" + ("" if self.kind is Index else ", with steps=True")
+        again = "build_index again" + {Index: "", StepIndex: ", with steps=True"}.get(
+            self.kind, ", with lengths="
+        )
         problem = "is out of date or damaged, so it is not used"
         warnings.warn(f"The index {index.file.name} {problem}. Run {again}.", stacklevel=1)
 
@@ -181,7 +184,7 @@ class Indexer:
             if index := self._find_cached(shard):  # Another rank built it while this one waited.
                 return index
             content = original.content_for(shard) if original else None
-            if isinstance(original, StepIndex) and not content:
+            if original and self.kind is not Index and not content:
                 self._warn_outdated(original)
             content = content or self._scan(shard, report)
             return _store(folder / self.kind.suffix, content, self.kind)
@@ -195,7 +198,7 @@ class Indexer:
         return self._scan(shard, report)
 
     def _scan(self, shard: Source, report: Report) -> bytes:
-        build = steps.build if self.kind is StepIndex else scan
+        build = steps.build if self.kind is StepIndex else getattr(self.kind, "build", scan)
         return build(shard, self.limit, self._allow_damage, report)
 
     def _open_given(self, shard: Source, file: Source) -> Index:
@@ -225,17 +228,6 @@ class Indexer:
             f"The index {file.name} does not fit {shard.name}: {problem}. Check that the lists "
             "are in the same order and the shard is whole, or leave out index=."
         )
-
-
-def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes:
-    """Return a shard's index file, by scanning it for the offsets of its records."""
-    scanner = Scanner(shard, limit)
-    offsets, damaged = [np.zeros(1, np.int64)], 0
-    for found in scanner.walk(scanner.skip, allow_damage):
-        report(scanner.offset - int(offsets[-1][-1]))
-        damaged += isinstance(found, CorruptRecordError)
-        offsets.append(found if isinstance(found, np.ndarray) else np.array([scanner.offset]))
-    return encode(shard, np.concatenate(offsets), damaged)
 
 
 def _open_cached(path: Path, kind: type[Index]) -> Index | None:

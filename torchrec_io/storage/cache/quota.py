@@ -40,7 +40,7 @@ class Kind(IntEnum):
 _NAMES = {
     Kind.BYTES: re.compile(r"(bytes-1-(once-)?|copy-|once-)[0-9a-f]+"),  # 0.1 wrote the last two.
     Kind.INFLATED: re.compile(r"inflated--?[0-9a-f]+-[0-9a-f]{8}"),
-    Kind.INDEX: re.compile(r"index|steps|text-[0-9a-f]{16}"),
+    Kind.INDEX: re.compile(r"index|steps|text-[0-9a-f]{16}|lengths-[0-9a-f]{16}\.index"),
 }
 
 

@@ -13,16 +13,16 @@ from .... import codec
 from ....codec import messages
 from ....codec.framing import FOOTER, HEADER
 from ....codec.interface import Array, Kind, ParseError, Query
-from ....errors import CorruptRecordError, FeatureError
+from ....errors import FeatureError
 from ....storage.files import Source
 from ....storage.progress import Report
 from ...records import Records
 from ...scanner import Scanner
 from ...spans import gathered, ramp
 from ..format import encode
+from ..scan import visit_records
 from .format import ENTRY, PIECE, StepIndex, key_id
 
-_CHUNK_BYTES, _CHUNK_RECORDS = 1 << 22, 4096
 _SMALL = 256
 """A step's value of at most this many bytes is copied into the index."""
 _FEWEST_STEPS = 64  # A list of numbers is taken to span at least this many steps.
@@ -65,25 +65,19 @@ class Outline(NamedTuple):
 def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes:
     """Return a shard's step index. A damaged record, if allowed, has the footer 0 and no keys."""
     # The heap is the last section of the index: entries, tables of pieces, and small values.
-    scanner, heap = Scanner(shard, limit), bytearray()
-    offsets, sound = [np.zeros(1, np.int64)], []
-    for records in scanner.walk(lambda _: scanner.take(_CHUNK_RECORDS, _CHUNK_BYTES), allow_damage):
-        report(scanner.offset - int(offsets[-1][-1]))
-        if isinstance(records, CorruptRecordError):
-            offsets.append(np.array([scanner.offset]))
-            continue
-        offsets.append(records.offsets + records.sizes)
-        if not allow_damage:
-            records.verify()
-        if good := (records.sift()[0] if allow_damage else records):
-            crcs = gathered(good.data, good.ends - FOOTER, good.ends).view("<u4")
-            sound.append((good.numbers.copy(), crcs.copy(), _add_records(heap, good)))
+    scanner, heap, sound = Scanner(shard, limit), bytearray(), []
+
+    def visit(records: Records) -> None:
+        crcs = gathered(records.data, records.ends - FOOTER, records.ends).view("<u4")
+        sound.append((records.numbers.copy(), crcs.copy(), _add_records(heap, records)))
+
+    offsets = visit_records(scanner, allow_damage, report, visit)
     footers, episodes = np.zeros(scanner.number, "<u4"), np.zeros(scanner.number, PIECE)
     episodes["in_shard"] = True
     for numbers, crcs, pieces in sound:
         footers[numbers], episodes[numbers] = crcs, pieces
     rest, damaged = [footers.tobytes() + episodes.tobytes(), heap], episodes["in_shard"].sum()
-    return encode(shard, np.concatenate(offsets), int(damaged), StepIndex.magic, rest)
+    return encode(shard, offsets, int(damaged), StepIndex.magic, rest)
 
 
 def _append(heap: bytearray, array: Array) -> int:

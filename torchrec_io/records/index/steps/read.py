@@ -59,7 +59,7 @@ class StepReader:
     """
 
     def __init__(self, reader: Reader, allow_damage: bool) -> None:
-        self._reader, self._indexer = reader, reader.indexer.for_steps(allow_damage)
+        self._reader, self._indexer = reader, reader.indexer.for_kind(StepIndex, allow_damage)
         self._intact: set[int] = set()
         self._is_rearranged = False
         self._indexes = self._open()

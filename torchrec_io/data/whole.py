@@ -1,0 +1,132 @@
+"""One feature of a dataset's every record: its values, or its lengths."""
+
+import copy
+import math
+from collections.abc import Mapping
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from ..codec import memory
+from ..codec.interface import Array
+from ..errors import TFRecordError, printable
+from ..features import dtypes, explain
+from ..features.columns import Columns
+from ..features.decoder import SpecDecoder
+from ..features.fields import flatten
+from ..features.fixed import Fixed
+from ..features.raw import Raw
+from ..features.seeds import zero_seeds
+from ..features.spec import Spec
+from ..features.values import form_of, rows_of
+from ..records.index.lengths import BYTES, STEPS, VALUES, LengthIndex, warn_if_absent
+from ..records.reader import Reader
+from ..records.records import Records
+from ..storage.cache.retry import with_retries
+from ..storage.progress import Progress
+from ..storage.threads import cpu_count, in_threads
+from .bad_samples import split_at_bad
+from .transfer.tensors import to_torch
+
+_BYTES_AT_ONCE = 1 << 23
+
+
+def column(dataset: Any, name: str) -> Any:
+    """Return a fixed-shape feature of every record, with bad ones replaced as in a sample."""
+    alone = copy.copy(dataset)
+    alone._decoder, alone.transform = _decoder_of(dataset.features, name), None
+    spec = alone._decoder.fields[0].spec
+    varies = f'"{printable(name)}" varies in shape, so it has no column. See dataset.lengths.'
+    if spec._is_sequence:
+        raise ValueError(varies)
+    if not (count := len(dataset)):
+        return to_torch(spec._no_items() if spec._stacks else [])
+    record_bytes = sum(shard.size for shard in dataset._reader.shards) / sum(dataset._reader.counts)
+    step = math.ceil(_BYTES_AT_ONCE / record_bytes)
+
+    def read(start: int) -> Any:
+        indices = np.arange(start, min(start + step, count))
+        (values,) = alone._read_sound(indices, zero_seeds(len(indices)), np.empty).columns.values
+        bar.add(int(len(indices) * record_bytes))
+        return values
+
+    with Progress("Reading", int(count * record_bytes)) as bar:
+        parts = in_threads(read, range(0, count, step), min(cpu_count(), 8))
+    if isinstance(spec, Fixed) and not spec._stacks:  # Strings.
+        return list(chain.from_iterable(parts))
+    if not all(
+        isinstance(p, np.ndarray) and form_of(p[:0]) == form_of(parts[0][:0]) for p in parts
+    ):
+        raise ValueError(varies)
+    return to_torch(np.concatenate(parts))
+
+
+def lengths(reader: Reader, features: Any, name: str, allow_damage: bool) -> Array:
+    """Return each record's `len(sample[name])`, as int32. A bad record's, if allowed, is 0."""
+    decoder = _decoder_of(features, name)
+    _, key, spec, _ = decoder.fields[0]
+    if (counted := _counted(spec)) is not None:
+        found = with_retries(
+            partial(_read, reader, LengthIndex.of(key), allow_damage, *counted, key)
+        )
+        if found is not None:
+            return found
+    if spec._shape == () and spec._stacks and not spec._is_sequence:
+        raise ValueError(f'"{printable(name)}" is one number, which has no length.')
+    # Only decoding tells, or else says what is wrong. Such lengths are kept for this spec alone.
+    measure = partial(_decoded_lengths, decoder, allow_damage)
+    kind = LengthIndex.of(repr((decoder.fields, allow_damage)), measure)
+    found = with_retries(partial(_read, reader, kind, allow_damage, VALUES, 1, key))
+    assert found is not None
+    return found
+
+
+def _decoder_of(features: Any, name: str) -> SpecDecoder:
+    if not isinstance(features, Mapping):
+        raise TypeError("A feature can be named only if features= is a dict of specs.")
+    if name not in (names := [field.name for field in flatten(features)]):
+        raise explain.unknown_name_error("There is no feature", name, names)
+    return SpecDecoder(features, only=name)
+
+
+def _counted(spec: Spec) -> tuple[int, int] | None:
+    """Return the index's column that a sample's length follows from, and what to divide it by."""
+    if spec._is_sequence and not getattr(spec, "lengths", ()):
+        return STEPS if spec._is_list else VALUES, spec._step_width
+    if isinstance(spec, Raw) and spec.shape[:1] == (-1,) and all(rest := spec._shape[1:]):  # type: ignore[index]
+        return BYTES, math.prod(rest) * dtypes.DTYPES[spec.dtype].itemsize  # type: ignore[arg-type]
+    return (BYTES, 1) if type(spec) is Fixed and (spec.dtype, spec.shape) == ("bytes", ()) else None
+
+
+def _read(
+    reader: Reader, kind: type[LengthIndex], allow_damage: bool, column: int, unit: int, key: str
+) -> Array | None:
+    """Return the reader's records' lengths, or None if some record does not fit its spec."""
+    indexes: list[Any] = reader.indexer.for_kind(kind, allow_damage).ensure_local()
+    for source, index, count in zip(reader.shards, indexes, reader.counts, strict=True):
+        if index.header.records != count:
+            raise source.changed()
+    found, at = np.empty(len(reader), np.int32), 0
+    for shard, start, stop in reader.spans:
+        amounts = indexes[shard].column(column)[start:stop]
+        # Several values, or none where a default may serve, are for the spec to judge.
+        is_one = column != BYTES or (indexes[shard].column(VALUES)[start:stop] == 1).all()
+        if not is_one or (column == BYTES and not amounts.all()) or (amounts % unit).any():
+            return None
+        found[at : at + stop - start], at = amounts // unit, at + stop - start
+    warn_if_absent(key, indexes)
+    return found
+
+
+def _decoded_lengths(decoder: SpecDecoder, skips: bool, records: Records) -> Array:
+    def decode(rows: Array) -> Columns:
+        return decoder.decode(records[rows], memory.empty, zero_seeds(len(rows)))
+
+    found, everything = np.zeros((3, len(records)), np.int64), np.arange(len(records))
+    outcomes = split_at_bad(decode, everything) if skips else [(everything, decode(everything))]
+    for rows, outcome in outcomes:
+        if not isinstance(outcome, TFRecordError):
+            found[VALUES, rows] = list(map(len, rows_of(outcome.values[0])))
+    return found
