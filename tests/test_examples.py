@@ -135,3 +135,20 @@ def test_ddp_resumed_on_three_ranks_ends_where_two_would(tmp_path):
     assert "27 steps" in resumed
     assert numbers(resumed) == pytest.approx(numbers(unbroken), abs=2e-4)
     assert len(numbers(resumed)) == 3
+
+
+def test_a_language_model_resumed_on_another_number_of_ranks_learns_the_same(run, tmp_path):
+    whole = numbers(run("language_model.py"))
+    assert len(whole) == 3 and whole[1] < whole[0] < 3  # By chance it would be over 5.
+    (tmp_path / "language_model.pt").unlink()
+    first = run("language_model.py", "--stop-after", 20)
+    rest = torchrun(2, EXAMPLES / "language_model.py", cwd=tmp_path).stdout
+    assert numbers(first + rest) == pytest.approx(whole, abs=0.01)
+
+
+def test_the_language_models_attention_stays_inside_a_document():
+    model = runpy.run_path(str(EXAMPLES / "language_model.py"))["Model"]()
+    ids = {"segment_ids": [[1, 1, 2, 2]] * 2, "position_ids": [[0, 1, 0, 1]] * 2}
+    batch = ids | {"input_ids": [[5, 6, 7, 8], [9, 6, 7, 8]]}
+    one, other = model({name: torch.tensor(value) for name, value in batch.items()})
+    assert torch.allclose(one[2:], other[2:]) and not torch.allclose(one[1], other[1])
