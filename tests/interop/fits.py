@@ -57,9 +57,23 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0)
 
 
-def trainer(*callbacks, **options):
+class EveryStage(Module):
+    """Records the ids of each batch of every stage."""
+
+    val_dataloader = test_dataloader = predict_dataloader = Module.train_dataloader
+
+    def configure_model(self):  # ModelParallelStrategy demands one.
+        pass
+
+    def validation_step(self, batch):
+        self.seen.append(batch["id"].tolist())
+
+    test_step = predict_step = validation_step
+
+
+def trainer(*callbacks, kind=lightning.Trainer, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return lightning.Trainer(
+    return kind(
         accelerator="cpu",
         callbacks=list(callbacks),
         enable_checkpointing=bool(callbacks),

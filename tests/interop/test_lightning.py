@@ -1,20 +1,23 @@
 """Lightning on one rank, where a stream may have no length, so that Lightning prefetches."""
 
 import logging
+import pickle
 import warnings
 from functools import partial
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import torchrec_io as tio
-from tests.support import ID, example, floats, id_batches, ints, numbered, write
+from tests.support import ID, example, floats, id_batches, ids, ints, numbered, write
 
 lightning = pytest.importorskip("lightning", reason="needs the interop extra")
 
 from tests.interop.fits import (  # noqa: E402
     ENDLESS,
     LOADERS,
+    EveryStage,
     Module,
     fit,
     resumes_exactly,
@@ -209,3 +212,57 @@ def test_fabric_casts_and_moves_a_ragged(ragged):
     batch, fabric = next(iter(ragged)), lightning.Fabric(accelerator="cpu", precision="bf16-mixed")
     assert fabric.setup_module(Model())(batch) == "torch.bfloat16"
     assert lightning.fabric.utilities.move_data_to_device(batch, "meta")["x"].offsets.is_meta
+
+
+class SecondOfThree(lightning.Trainer):
+    """A Trainer whose data-parallel rank is not its global one, as with tensor parallelism."""
+
+    @property
+    def distributed_sampler_kwargs(self):
+        return {"rank": 1, "num_replicas": 3}
+
+
+def in_order(files, **given):
+    return tio.TFRecordStream(files, ID, **given)
+
+
+SHARDED = {
+    "dataset": lambda files, **given: tio.Loader(tio.TFRecordDataset(files, ID), 2, **given),
+    "stream": lambda files, **given: tio.Loader(in_order(files, **given), 2),
+    "workers": lambda files, **given: tio.Loader(in_order(files, **given), 2, num_workers=2),
+    "no length": lambda files, **given: tio.Loader(
+        in_order(files, filter=bool, balance="none", **given), 2
+    ),
+    "stock": lambda files, **given: DataLoader(in_order(files, **given), 2),
+    "stock, forked": lambda files, **given: DataLoader(in_order(files, **given), 2, num_workers=2),
+}
+
+
+@pytest.mark.parametrize("kind", SHARDED)
+@pytest.mark.parametrize("stage", ["fit", "validate", "test", "predict"])
+def test_every_stage_shards_by_the_data_parallel_rank(files, kind, stage):
+    expected = id_batches(SHARDED[kind](files, rank=1, world_size=3))
+    loader = SHARDED[kind](files)  # Made where no Trainer can be seen.
+    run, module = trainer(kind=SecondOfThree, max_epochs=1), EveryStage(lambda: loader)
+    getattr(run, stage)(module)
+    assert module.seen == expected * (3 if stage == "fit" else 1)  # With two validations.
+    assert sorted(ids(SHARDED[kind](files))) == list(range(11))  # The Trainer has finished.
+
+
+def test_a_length_and_a_late_checkpoint_are_the_data_parallel_ranks(files, tmp_path):
+    make = partial(SHARDED["stream"], files)
+    first = trainer(kind=SecondOfThree, max_steps=1)
+    first.fit(Module(make))
+    first.save_checkpoint(tmp_path / "late.ckpt")
+    rest = fit(Module(make), checkpoint=tmp_path / "late.ckpt", kind=SecondOfThree, max_steps=2)
+    assert (first.num_training_batches, rest) == (2, id_batches(make(rank=1, world_size=3))[1:])
+
+
+def test_data_can_be_pickled_before_there_is_a_mesh(files):
+    class Early(Module):
+        def configure_callbacks(self):
+            raise SystemExit(ids(pickle.loads(pickle.dumps(in_order(files)))))
+
+    with pytest.raises(SystemExit) as stopped:
+        fit(Early(None), strategy=lightning.pytorch.strategies.ModelParallelStrategy())
+    assert stopped.value.code == list(range(11))

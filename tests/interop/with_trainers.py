@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from contextlib import chdir, suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import pytest
@@ -21,6 +21,7 @@ from tests.test_docs import DOCS, blocks
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 FILES, SIZES = Path("data").absolute(), [41, 1, 0, 19]
 TOKENS = ID | {"tokens": tio.VarLen("int64")}
+SPAWNED = {"multiprocessing_context": "forkserver", "persistent_workers": True}
 
 
 def from_all_ranks(value):
@@ -99,6 +100,27 @@ def stream(features=ID, **options):
     return tio.TFRecordStream(FILES, features, shuffle=True, buffer_size=10, **options)
 
 
+def lightning_gives_each_replica_all_the_data():
+    """Two ranks hold one tensor-parallel model, and then each a whole model of its own."""
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+    from tests.interop.fits import EveryStage, trainer
+
+    loaders = [
+        tio.Loader(tio.TFRecordDataset(FILES, ID), 16, shuffle=True),
+        tio.Loader(stream(), 16),
+        DataLoader(stream(batch_size=16), None, num_workers=1, **SPAWNED),
+    ]
+    for loader in loaders:
+        mesh = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=RANKS)
+        split = trainer(strategy=mesh, devices=RANKS, max_epochs=1, limit_val_batches=0)
+        for run in (split.fit, split.predict, trainer(devices=1).test):
+            run(module := EveryStage(lambda loader=loader: loader))
+            assert sorted(chain(*module.seen)) == list(range(sum(SIZES))), (loader, run)
+            assert from_all_ranks(module.seen) == [module.seen] * RANKS
+        assert len(loader) == 2  # Outside a Trainer, the two processes share four batches.
+
+
 class Wrapper(IterableDataset):
     def __init__(self, inner):
         self.inner = inner
@@ -116,7 +138,6 @@ def prepare(loader, **options):
 
 def prepare_gives_each_record_once():
     shards = [tio.TFRecordStream(part, ID) for part in sorted(FILES.glob("part-*"))]
-    spawned = {"multiprocessing_context": "forkserver", "persistent_workers": True}
     for dispatch in (True, False) if RANKS > 1 else (True,):
         loaders = [
             DataLoader(stream(), 4),
@@ -127,7 +148,7 @@ def prepare_gives_each_record_once():
         if dispatch:
             loaders.append(DataLoader(stream(batch_size=4), None, num_workers=2))
         if dispatch and RANKS > 1:
-            loaders.append(DataLoader(stream(), 4, num_workers=2, **spawned))
+            loaders.append(DataLoader(stream(), 4, num_workers=2, **SPAWNED))
         for loader in loaders:
             prepared = prepare(loader, dispatch_batches=dispatch)
             repeats = RANKS - 1 if dispatch else 4 * RANKS - 1
@@ -216,6 +237,7 @@ if __name__ == "__main__":
     from_all_ranks(None)
     if RANKS > 1:
         lightning_resumes_all_ranks_from_any_checkpoint()
+        lightning_gives_each_replica_all_the_data()
         prepare_refuses_a_stream_that_is_told_to_shard()
     else:  # On several ranks, Accelerate's state also counts batches that it has yet to send.
         a_prepared_loader_saves_its_place()

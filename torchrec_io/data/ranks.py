@@ -6,10 +6,11 @@ from typing import Any
 import torch.distributed as dist
 
 from .compat import accelerate
+from .compat.lightning import lightning_ranks
 
 
 class Ranks:
-    """A rank and world size: the user's, or else torch.distributed's or torchrun's.
+    """A rank and world size: the user's, or else a trainer's, torch.distributed's or torchrun's.
 
     They are looked up at each use, since a process group may start after a dataset is made.
     """
@@ -40,8 +41,12 @@ class Ranks:
                 raise ValueError(
                     f"world_size={size} is not this job's ({found_size}). Give rank= too."
                 )
-            rank = found_rank if rank is None else rank
-            size = found_size
+            if rank not in (None, found_rank):
+                raise ValueError(
+                    f"rank={rank} is not this process's ({found_rank} of {found_size}). "
+                    "Give world_size= too: the number of ranks that get different data."
+                )
+            rank, size = found_rank, found_size
         if not 0 <= rank < size:
             raise ValueError(f"rank={rank} does not fit world_size={size}.")
         return int(rank), int(size)
@@ -52,6 +57,8 @@ class Ranks:
         return accelerate.accelerate_shards() and (self._detect() or (0, 1))[1] > 1
 
     def _detect(self) -> tuple[int, int] | None:
+        if found := lightning_ranks():
+            return found
         if dist.is_available() and dist.is_initialized():
             return dist.get_rank(), dist.get_world_size()
         if self._inherited is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:

@@ -1,4 +1,4 @@
-"""Keeps a Loader in step with Lightning's epochs and checkpoints, without importing Lightning.
+"""Follows Lightning's ranks, epochs and checkpoints, without importing Lightning.
 
 Lightning calls `state_dict` and `load_state_dict`, but no hook gives a loader its Trainer, so that
 is found in the call stack. `sampler.set_epoch` comes only after the first `iter()` and prefetch,
@@ -7,6 +7,7 @@ and a callback must be added by the user, or through an entry point to everyone'
 
 import sys
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -18,6 +19,29 @@ from .callers import caller, calls
 
 Advance = Callable[[Loop, Any], None]
 _FETCHER = ".loops.fetchers._DataFetcher."  # In `lightning.pytorch` or `pytorch_lightning`.
+_TRAINER = ".trainer.trainer.Trainer."
+_last_trainer: weakref.ref[Any] | None = None
+
+
+def _find_trainer() -> Any:
+    """Return the Trainer that is calling or, for other threads, the last that did while it runs."""
+    global _last_trainer
+    if trainer := caller("lightning.pytorch" + _TRAINER, "pytorch_lightning" + _TRAINER):
+        _last_trainer = weakref.ref(trainer)
+        return trainer
+    trainer = _last_trainer and _last_trainer()
+    return trainer if trainer and trainer.state.status == "running" else None
+
+
+def lightning_ranks() -> tuple[int, int] | None:
+    """Return the data-parallel rank and world size of the Trainer that is running, if one is."""
+    if (trainer := _find_trainer()) is None:
+        return None
+    try:
+        given = trainer.distributed_sampler_kwargs
+    except RuntimeError:  # Its strategy has yet to make the device mesh.
+        return None
+    return (given["rank"], given["num_replicas"]) if given else (0, 1)
 
 
 def lightning_guesses_batch_size() -> bool:
@@ -68,11 +92,12 @@ class LightningTracker(EpochTracker):
 
     def iterate(self, loader: object, loop: Callable[[Advance], Iterator[Any]]) -> Iterator[Any]:
         """Return `loop(advance)`, the loader's batches. Under `fit`, go to Lightning's epoch."""
-        if (fetcher := caller(_FETCHER)) is None:
+        trainer = _find_trainer()  # Even without a fetcher: the loop's threads cannot find it.
+        if trainer is None or (fetcher := caller(_FETCHER)) is None:
             return loop(self.advance)
-        fit = caller(".loops.fit_loop._FitLoop.")
+        fit = trainer.fit_loop
         # `trainer.training` cannot tell: a validation hook may set up the training data.
-        if fit is None or fetcher is not fit._data_fetcher:
+        if fetcher is not fit._data_fetcher:
             self.set_epoch(self.epoch)  # No warning: `limit_val_batches` means the same batches.
             return loop(self.advance)
         # With `training_step(dataloader_iter)`, Lightning prefetches nothing, and counts steps.
@@ -81,14 +106,14 @@ class LightningTracker(EpochTracker):
         if any(calls(_FETCHER + "__next__")):  # The shorter of several loaders starts again.
             return batches
 
-        if not hasattr(fit, "is_resuming") and fit.trainer.ckpt_path:
+        if not hasattr(fit, "is_resuming") and trainer.ckpt_path:
             warnings.warn("For a Loader to resume exactly, upgrade Lightning to 2.6.", stacklevel=1)
         if getattr(fit, "is_resuming", False):
             batches = self._resume(fit, loader, batches)
         elif self._trained:  # The previous epoch is over, even if `limit_train_batches` cut it.
-            self._end_epoch(fit.trainer)
-        elif fit.trainer.current_epoch > self.epoch:  # Each epoch has a new Loader.
-            self.set_epoch(fit.trainer.current_epoch)
+            self._end_epoch(trainer)
+        elif trainer.current_epoch > self.epoch:  # Each epoch has a new Loader.
+            self.set_epoch(trainer.current_epoch)
         self._trained = fit.epoch_loop.batch_progress.total
         self._fetched, self._was_loaded = self._trained.processed, False
         self._rewind_points.clear()
