@@ -24,14 +24,14 @@ class Ranks:
 
     def resolve(self) -> tuple[int, int]:
         rank, size = self._given
-        if rank is None and size == 1:
-            return 0, 1
         if self._trainer_shards():
-            if self._given not in ((None, None), (0, 1)):
+            if self._given not in ((None, None), (None, 1), (0, 1)):
                 raise ValueError(
                     "Accelerate shares this stream out among the ranks, so its own rank= and "
                     "world_size= would lose records. Leave them out, or give world_size=1."
                 )
+            return 0, 1
+        if rank is None and size == 1:
             return 0, 1
         if self._given == (None, None) and accelerate.transformers_counts_examples():
             return 0, 1
@@ -47,20 +47,24 @@ class Ranks:
                     "Give world_size= too: the number of ranks that get different data."
                 )
             rank, size = found_rank, found_size
+            if size > 1:
+                accelerate.warn_if_hidden()
         if not 0 <= rank < size:
             raise ValueError(f"rank={rank} does not fit world_size={size}.")
         return int(rank), int(size)
 
     def _trainer_shards(self) -> bool:
-        if self._is_whole:
+        if accelerate.accelerate_shards() and (self._detect() or (0, 1))[1] > 1:
+            accelerate.refuse_stateful_dispatch()
             return True
-        return accelerate.accelerate_shards() and (self._detect() or (0, 1))[1] > 1
+        return self._is_whole
 
     def _detect(self) -> tuple[int, int] | None:
         if found := lightning_ranks():
             return found
         if dist.is_available() and dist.is_initialized():
-            return dist.get_rank(), dist.get_world_size()
+            peers = accelerate.ranks_per_replica()
+            return dist.get_rank() // peers, dist.get_world_size() // peers
         if self._inherited is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         return self._inherited
