@@ -37,7 +37,7 @@ class TFRecordStream(TFRecords, Stream):
         buffer_bytes: The most memory that each worker spends on that.
         interleave: How many shards each worker reads at a time: by default 32 if shuffling, or 1.
         seed: With the epoch, decides the order. It must be the same on all ranks.
-        rank: By default torch.distributed's, or torchrun's.
+        rank: By default a trainer's data-parallel rank, torch.distributed's, or torchrun's.
         world_size: Likewise. 1 turns sharding off, for a framework that shards by itself.
         balance: For all ranks to take as many steps, "pad" repeats the fewest records and "drop"
             drops the fewest. "none" gives each exactly once, for evaluation.

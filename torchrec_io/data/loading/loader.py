@@ -57,7 +57,7 @@ class Loader:
         prefetch: Batches kept ready, besides those being made; or for each worker process.
         collate_fn: Maps a list of samples to a batch. By default, `Collate()`.
         device: Where batches go. The next one is copied on a side stream while this one trains.
-        rank: By default torch.distributed's, or torchrun's.
+        rank: By default a trainer's data-parallel rank, torch.distributed's, or torchrun's.
         world_size: Likewise. 1 turns sharding off.
         balance: When the last step has fewer samples than there are ranks, "pad" repeats some,
             "drop" leaves it out, and "none" gives it to some ranks only.
