@@ -33,6 +33,7 @@ KINDS = {
 }
 # Earlier versions always resize the width first, which rounds and clips in another way.
 needs_pillow_13 = pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="Pillow < 13")
+needs_cjpeg = pytest.mark.skipif(not shutil.which("cjpeg"), reason="needs libjpeg-turbo's cjpeg")
 
 
 @pytest.fixture(params=["AVX2", "portable", "Pillow"])
@@ -56,6 +57,11 @@ def decode(contents, size=None, boxes=None, resample="bilinear", channels=3, **o
     data, spans = np.frombuffer(b"".join(contents), np.uint8), np.stack([ends[:-1], ends[1:]], 1)
     crop = boxes and (lambda widths, heights: np.array(boxes).T)
     return [each.transpose(1, 2, 0) for each in images.decode(data, spans, style, crop, np.empty)]
+
+
+def cjpeg(pixels, *options):
+    command, source = ["cjpeg", *options], encoded(pixels, "PPM")
+    return subprocess.run(command, input=source, capture_output=True, check=True).stdout
 
 
 def boxes_in(height, width, rng):
@@ -101,13 +107,12 @@ def test_so_has_each_number_of_channels(kernels, mode):
 
 
 @needs_pillow_13
-@pytest.mark.skipif(not shutil.which("cjpeg"), reason="needs libjpeg-turbo's cjpeg")
+@needs_cjpeg
 @pytest.mark.parametrize("sampling", ["1x2", "4x1", "4x2", "2x4", "3x1", "2x2,2x1,1x2", "1x1,2x2"])
 def test_so_have_rare_samplings_and_arithmetic_coding(kernels, sampling):
-    source, rng = encoded(noise(70, 150, 3), "PPM"), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for options in ([], ["-arithmetic"]):
-        command = ["cjpeg", "-sample", sampling, *options]
-        content = subprocess.run(command, input=source, capture_output=True, check=True).stdout
+        content = cjpeg(noise(70, 150, 3), "-sample", sampling, *options)
         check_boxes(content, "RGB", rng)
         (half := pillow(content)).draft(None, (75, 35))
         (found,) = decode([content], (20, 20), [(80, 20, 40, 40, 0)], draft=True)
@@ -174,6 +179,28 @@ def test_missing_data_before_an_end_marker_is_never_painted_gray(kernels, kind, 
         with pytest.raises(Misfit, match="cannot be decoded"):
             decode([each])
     assert capfd.readouterr().err == ""
+
+
+@needs_cjpeg
+@pytest.mark.parametrize("options", [[], ["-arithmetic"]])
+@pytest.mark.parametrize("script", ["0; 1; 2;", "0 1; 2;", "0: 0 0 0 0; 1: 0 0 0 0; 2: 0 0 0 0;"])
+def test_a_channel_without_a_scan_is_never_painted_gray(kernels, tmp_path, script, options):
+    (tmp_path / "scans").write_text(script)
+    content = cjpeg(noise(24, 24, 3), "-scans", tmp_path / "scans", *options)
+    assert np.array_equal(decode([content])[0], pillow(content))
+    for channels in (1, 3):
+        with pytest.raises(Misfit, match="damaged or missing"):
+            decode([content[: content.rindex(b"\xff\xda")] + END], channels=channels)
+
+
+@needs_cjpeg
+@pytest.mark.parametrize("options", [[], ["-progressive"], ["-restart", "1"]])
+def test_arithmetic_coding_is_read_beyond_pillows_first_block(kernels, monkeypatch, options):
+    monkeypatch.setattr(PIL.ImageFile, "MAXBLOCK", 1 << 16)  # Its default.
+    pixels = noise(300, 300, 3)
+    content = cjpeg(pixels, "-quality", "95", "-arithmetic", *options)
+    assert len(content) > 1 << 16
+    assert np.array_equal(decode([content])[0], pillow(cjpeg(pixels, "-quality", "95")))
 
 
 @pytest.mark.parametrize("kind", ["4:2:0", "progressive restarts"])

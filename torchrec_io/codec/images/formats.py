@@ -33,6 +33,7 @@ INCOMPLETE = "some of its data is damaged or missing"
 
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _SEQUENTIAL, _PROGRESSIVE, _START_OF_SCAN, _END = {0xC0, 0xC1}, 0xC2, 0xDA, 0xD9
+_FRAMES = {*range(0xC0, 0xD0)} - {0xC4, 0xC8, 0xCC}
 _RESTARTS = range(0xD0, 0xD8)
 _METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # APP0 and APP14 stay: they name the colour space.
 _MAX_SCANS = 100  # A scan of a few bytes costs a pass over the image. Encoders write about ten.
@@ -104,6 +105,8 @@ def load_jpeg(jpeg: bytes, gray: bool, shrink: int) -> PIL.Image.Image:
     def decoded(content: bytes) -> PIL.Image.Image:
         image = PIL.Image.open(io.BytesIO(content), formats=["JPEG"])
         image.draft("L" if gray else None, (image.width // shrink, image.height // shrink))
+        # libjpeg cannot pause within arithmetic-coded data, so it must get all of it at once.
+        image.decodermaxblock = len(content)
         image.load()
         return image
 
@@ -111,12 +114,14 @@ def load_jpeg(jpeg: bytes, gray: bool, shrink: int) -> PIL.Image.Image:
     markers = [segment.marker for segment in segments]
     if (scans := markers.count(_START_OF_SCAN)) > _MAX_SCANS:
         raise ValueError(f"it has more than {_MAX_SCANS} scans")
-    # Arithmetic coding may end early by design.
-    is_huffman = any(marker in (*_SEQUENTIAL, _PROGRESSIVE) for marker in markers)
-    if PIL.ImageFile.LOAD_TRUNCATED_IMAGES or (_END in markers and not is_huffman):
+    if PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
         return decoded(_joined(segments))
     if _END not in markers:
         raise ValueError("it is truncated")
+    if _lacks_channel(segments):
+        raise ValueError(INCOMPLETE)
+    if {*_SEQUENTIAL, _PROGRESSIVE}.isdisjoint(markers):  # Arithmetic coding may end early.
+        return decoded(_joined(segments))
     if scans == 1 and markers[-2] == _START_OF_SCAN and _PROGRESSIVE not in markers:
         # With no marker after its one run of data, a decoder that wants more reports that.
         return decoded(_joined(segments[:-1]) + _READ_AHEAD)
@@ -124,6 +129,17 @@ def load_jpeg(jpeg: bytes, gray: bool, shrink: int) -> PIL.Image.Image:
     if decoded(_padded(segments)).tobytes() != image.tobytes():
         raise ValueError(INCOMPLETE)
     return image
+
+
+def _lacks_channel(segments: list[_Segment]) -> bool:
+    """Whether the frame's header lists a channel that no scan holds."""
+    listed, scanned = set[int](), set[int]()
+    for marker, content in segments:
+        if marker in _FRAMES:
+            listed.update(content[10::3])
+        elif marker == _START_OF_SCAN:
+            scanned.update(content[5 : 5 + 2 * int.from_bytes(content[4:5]) : 2])
+    return not listed <= scanned
 
 
 def _segments(jpeg: bytes) -> Iterator[_Segment]:

@@ -99,6 +99,13 @@ static void take_over_huffman(Decoder *d, JDIMENSION left, JDIMENSION width, int
     info->entropy->decode_mcu = decode_mcu;
 }
 
+/* A channel gets its table at its first scan. Without one libjpeg makes it gray, and is silent. */
+static bool lacks_channel(const struct jpeg_decompress_struct *info) {
+    for (int c = 0; c < info->num_components; c++)
+        if (!info->comp_info[c].quant_table) return true;
+    return false;
+}
+
 /* libjpeg smooths a progressive image whose last scans are absent, each version in its own way. */
 static bool lacks_scans(const struct jpeg_decompress_struct *info) {
     for (int c = 0; info->coef_bits && c < info->num_components; c++)
@@ -119,6 +126,7 @@ static int read_box(Decoder *d, const Job *job, Style style, uint8_t *out) {
     if (info->output_width != (job->width + job->shrink - 1) / job->shrink ||
         info->output_height != (job->height + job->shrink - 1) / job->shrink)
         return FOR_PILLOW; /* A lossless JPEG cannot be shrunk. */
+    if (lacks_channel(info)) return DAMAGED;
     if (lacks_scans(info) || !resizer_start(r, job, style, out)) return FOR_PILLOW;
 
     JDIMENSION right = r->x.start + r->x.length, bottom = r->y.start + r->y.length;
