@@ -55,8 +55,10 @@ def decode(contents, size=None, boxes=None, resample="bilinear", channels=3, **o
     style = Style(channels, False, False, size, resample, **options)
     ends = np.cumsum([0, *map(len, contents)])
     data, spans = np.frombuffer(b"".join(contents), np.uint8), np.stack([ends[:-1], ends[1:]], 1)
-    crop = boxes and (lambda widths, heights: np.array(boxes).T)
-    return [each.transpose(1, 2, 0) for each in images.decode(data, spans, style, crop, np.empty)]
+    view = images.View(data, spans, np.arange(len(spans)), style)
+    view.place(boxes and np.array(boxes).T, np.empty)
+    images.decode([view])
+    return [each.transpose(1, 2, 0) for each in view.pixels()]
 
 
 def cjpeg(pixels, *options):
@@ -145,11 +147,30 @@ def test_a_drafts_box_lies_where_the_full_ones_does(kernels):
     assert 0 < abs(full.astype(int) - draft)[:, 1:-1, 1:-1].mean() < 0.6
 
 
+def test_our_huffman_decoder_is_for_large_images_and_only_if_it_agrees(monkeypatch):
+    native = pytest.importorskip("torchrec_io.codec.images._native")
+    monkeypatch.setenv("TORCHREC_IO_ENGINE", "native")
+    contents, real, chosen = [encoded(noise(64, n, 3)) for n in (64, 65)], native.decode, []
+
+    def spy(data, jobs, outs):
+        real(data, jobs, outs)
+        chosen.append(jobs["own_huffman"].tolist())
+        outs[0][-1] ^= bool(is_broken and jobs["own_huffman"].any())
+
+    monkeypatch.setattr(native, "decode", spy)
+    for is_broken in (True, False):
+        images._own_huffman_agrees.cache_clear()
+        chosen.clear()
+        for _ in range(2):
+            assert np.array_equal(decode(contents)[1], pillow(contents[1]))
+        assert chosen == [[0], [1], *[[0, not is_broken]] * 2]
+
+
 def test_ordinary_jpegs_never_reach_pillow(monkeypatch):
     pytest.importorskip("torchrec_io.codec.images._native")
     monkeypatch.setenv("TORCHREC_IO_ENGINE", "native")
     kinds = [options for kind, options in KINDS.items() if kind not in ("CMYK", "PNG")]
-    contents = [encoded(noise(40, 50, 3), **kind) for kind in kinds]
+    contents = [encoded(noise(70, 80, 3), **kind) for kind in kinds]
     monkeypatch.delattr(PIL.Image, "open")
     assert len(decode(contents)) == len(decode(contents, (8, 8), draft=True)) == len(kinds)
 
@@ -165,9 +186,10 @@ def test_a_cut_image_is_an_error_even_if_its_box_is_above_the_cut(kernels, kind,
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize("height", [40, 96], ids=["small", "large"])
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "PNG"])
-def test_missing_data_before_an_end_marker_is_never_painted_gray(kernels, kind, capfd):
-    content = encoded(noise(40, 48, 3), **KINDS[kind])
+def test_missing_data_before_an_end_marker_is_never_painted_gray(kernels, kind, height, capfd):
+    content = encoded(noise(height, 48, 3), **KINDS[kind])
     scan = content.rindex(b"\xff\xda")
     restarts = [found.start() for found in re.finditer(rb"\xff[\xd0-\xd7]", content[scan:])]
     middle = (len(content) - scan) // 2
@@ -205,7 +227,7 @@ def test_arithmetic_coding_is_read_beyond_pillows_first_block(kernels, monkeypat
 
 @pytest.mark.parametrize("kind", ["4:2:0", "progressive restarts"])
 def test_oddities_that_leave_the_pixels_whole_are_read(kernels, kind, capfd, recwarn):
-    content = encoded(noise(20, 30, 3), **KINDS[kind])
+    content = encoded(noise(60, 70, 3), **KINDS[kind])
     tables = content.index(b"\xff\xdb")
     odd = [
         content + b"\0trailing",
@@ -250,8 +272,11 @@ def test_the_pixel_limit_is_checked_before_memory_is_taken(kernels):
     content[at : at + 4] = (60_000).to_bytes(2) * 2
     style = Style(3, False, False, None, "bilinear", False, False)
     data, spans = np.frombuffer(content, np.uint8), np.array([[0, len(content)]])
+    view = images.View(data, spans, np.arange(1), style)
+    view.place(None, lambda *_: pytest.fail("It allocated."))
+    images.decode([view])
     with pytest.raises(Misfit, match="MAX_IMAGE_PIXELS"):
-        images.decode(data, spans, style, None, lambda *_: pytest.fail("It allocated."))
+        view.pixels()
 
 
 def test_the_extension_refuses_a_box_outside_its_image():

@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from ..codec.images.table import FLIP_FIRST, FLIP_LAST
 from ..codec.interface import Array
 from .seeds import Seeds, hash64, hashed, uniform
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ATTEMPTS = 10
+_SUBPIXELS = 32  # Pillow holds a box as float32, which has room for these even in a draft.
 
 
 class Crop(ABC):
-    """The box that an `Image` cuts out before it resizes. Make one with `random` or `center`.
+    """The part of an image that an `Image` shows. Make one with `random`, `center` or `fit`.
 
     Example:
         >>> features = {"photo": tio.Image(size=4, crop=tio.Crop.random(flip=True))}
@@ -43,14 +45,10 @@ class Crop(ABC):
             flip: Mirrors half of the boxes, left to right.
             group: Crops in different groups draw separately.
         """
-        if not (group is None or isinstance(group, str | numbers.Integral)):
-            raise TypeError(f"group must be a string or an integer, not {group!r}.")
         scale, ratio = _range("scale", scale), _range("ratio", ratio)
         if ratio[0] == 0:
             raise ValueError(f"ratio must be above 0, not {ratio}.")
-        if isinstance(group, numbers.Integral):
-            group = int(group)
-        return RandomCrop(scale, ratio, bool(flip), group)
+        return RandomCrop(scale, ratio, bool(flip), _group(group))
 
     @staticmethod
     def center(fraction: float = 1.0) -> "Crop":
@@ -59,9 +57,40 @@ class Crop(ABC):
             raise ValueError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
         return CenterCrop(float(fraction))
 
+    @staticmethod
+    def fit(
+        scale: tuple[float, float] = (1, 1), *, flip: bool = False, group: str | int | None = None
+    ) -> "Crop":
+        """A resize that keeps the proportions: a letterbox or, with `scale`, large-scale jitter.
+
+        A side that comes out too long is cut at a random offset. One that is too short is filled,
+        at the bottom or the right, with the `Image`'s `fill`.
+
+        Args:
+            scale: The range of a factor on the size at which the image just fits.
+            flip: First mirrors half of the images, left to right.
+            group: Crops in different groups draw separately.
+        """
+        return FitCrop(_range("scale", scale), bool(flip), _group(group))
+
+    def _aligned(self, sizes: Array, leaders: Array, size: tuple[int, int], seeds: Seeds) -> Array:
+        """Return `_boxes` for images that show the regions of larger ones. Sizes are `[2, n]`."""
+        boxes = self._boxes(leaders[0], leaders[1], size, seeds)
+        if (sizes != leaders).any():
+            corners = np.array([boxes[:2], boxes[:2] + boxes[2:4]])
+            fine = corners * sizes * _SUBPIXELS / leaders
+            near, far = np.floor(fine[0]) / _SUBPIXELS, np.ceil(fine[1]) / _SUBPIXELS
+            boxes[:2], boxes[2:4] = near, far - near
+        return boxes
+
+    def _source(self, method: str, **defaults: object) -> str:
+        defaults |= {"flip": False, "group": None}
+        given = [f"{key}={value!r}" for key, value in vars(self).items() if value != defaults[key]]
+        return f"Crop.{method}({', '.join(given)})"
+
     @abstractmethod
     def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
-        """Return `[5, images]` whole numbers: left, top, width, height, and 1 to mirror."""
+        """Return the first five rows of the table's `PLACEMENT`, or all, for each image."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +115,7 @@ class RandomCrop(Crop):
         boxes = np.empty((5, len(widths)))
         boxes[2:4] = sides[:, fits.argmax(0), np.arange(len(widths))]
         boxes[:2] = np.floor(corner * (whole - boxes[2:4] + 1))
-        boxes[4] = coin < 0.5 if self.flip else 0
+        boxes[4] = FLIP_LAST * (self.flip & (coin < 0.5))
 
         # If no attempt fits, take the largest centred box of an allowed ratio.
         if len(failed := np.flatnonzero(~fits.any(0))):
@@ -96,11 +125,7 @@ class RandomCrop(Crop):
         return boxes
 
     def __repr__(self) -> str:
-        defaults = {"scale": _SCALE, "ratio": _RATIO, "flip": False, "group": None}
-        given = [
-            f"{name}={value!r}" for name, value in vars(self).items() if value != defaults[name]
-        ]
-        return f"Crop.random({', '.join(given)})"
+        return self._source("random", scale=_SCALE, ratio=_RATIO)
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,6 +140,29 @@ class CenterCrop(Crop):
         return f"Crop.center({self.fraction})"
 
 
+@dataclass(frozen=True, repr=False)
+class FitCrop(Crop):
+    scale: tuple[float, float]
+    flip: bool
+    group: str | int | None
+
+    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
+        least, most = self.scale
+        draws = np.zeros((4, len(widths)))
+        if self.flip or least < most or most > 1:  # A letterbox leaves torch's generator alone.
+            draws = uniform(hashed(_salts("fit", self.scale, self.group)[:4] ^ seeds(), 0))
+        share, corner, coin = draws[0], draws[1:3], draws[3]
+        whole, room = np.array([widths, heights]), np.array([[size[1]], [size[0]]])
+        factor = (room / whole).min(0) * (least + share * (most - least))
+        scaled = np.maximum(np.rint(whole * factor), 1)
+        cut = np.rint(corner * np.maximum(scaled - room, 0))
+        flip = FLIP_FIRST * (self.flip & (coin < 0.5))
+        return np.vstack([np.zeros_like(whole), whole, flip, scaled, cut])
+
+    def __repr__(self) -> str:
+        return self._source("fit", scale=(1, 1))
+
+
 @functools.lru_cache(64)
 def _salts(*crop: object) -> Array:
     """Return a column of seeds, one for each random number that a box needs."""
@@ -125,6 +173,14 @@ def _centred(widths: Array, heights: Array, ratio: Array | float, fraction: floa
     w = np.maximum(np.rint(np.minimum(widths, heights * ratio) * fraction), 1)
     h = np.maximum(np.rint(np.minimum(heights, widths / ratio) * fraction), 1)
     return [(widths - w) // 2, (heights - h) // 2, w, h]
+
+
+def _group(group: Any) -> str | int | None:
+    if isinstance(group, numbers.Integral):
+        return int(group)
+    if group is None or isinstance(group, str):
+        return group
+    raise TypeError(f"group must be a string or an integer, not {group!r}.")
 
 
 def _range(name: str, value: Any) -> tuple[float, float]:

@@ -17,6 +17,7 @@ from .explain import SpellingCheck
 from .fields import Field, Schema, flatten, is_optional
 from .fixed import Fixed
 from .origin import Origin, places
+from .scene import Scene, owners_of
 from .seeds import Seeds
 from .spec import Context, Features, first_filled
 from .values import Values
@@ -36,6 +37,7 @@ class SpecDecoder:
         self.fields = [field for field in flatten(features) if only in ("", field.name)]
         self.features, self.schema = features, Schema(self.fields)
         self._stored = [field for field in self.fields if not isinstance(field.spec, Origin)]
+        self._scene = Scene(self.fields)
         keys: dict[tuple[str, bool], Key] = {}
         for key in self._keys():
             if (other := keys.setdefault((key.name, key.is_list), key)) != key:
@@ -95,17 +97,24 @@ class SpecDecoder:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
             return first_filled(found)
 
+        views = {}
+        if self._scene.images:
+            stored = {at: columns[self._sources[at][0]] for at in self._scene.images}
+            owned = {at: (column, owners_of(column)) for at, column in stored.items()}
+            views = self._scene.decode(owned, seeds, allocate)
         context = Context(allocate, seeds, sibling)
         decoded: list[Values] = []
-        for field, (position, shared) in zip(self.fields, self._sources, strict=True):
+        for at, field in enumerate(self.fields):
+            position, shared = self._sources[at]
             column = places(records, allocate) if position is None else columns[position]
             if type(column) is np.ndarray:
                 decoded.append(column.copy() if shared else column)
                 continue
-            if shared:  # Editing one result in place must not change another.
+            if shared and at not in views:  # Editing one result in place must not change another.
                 column = replace(column, values=column.values.copy(), data=column.data.copy())
+            own = context._replace(view=views[at]) if at in views else context
             try:
-                decoded.append(field.spec._decode(column, context))
+                decoded.append(field.spec._decode(column, own))
             except Misfit as misfit:
                 raise explain.misfit_error(records, field, misfit) from None
         return Columns(self.schema, decoded, records)

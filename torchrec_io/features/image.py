@@ -1,6 +1,7 @@
 """The `Image` spec, which decodes JPEG, PNG and other image files."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -14,7 +15,8 @@ from ..codec.interface import Allocate, Array
 from . import dtypes
 from .blob import Blob
 from .crop import Crop
-from .spec import Context, as_shape, derived, is_positive
+from .seeds import Seeds, seeds_at
+from .spec import Context, as_shape, derived, frozen, is_positive
 from .values import Flat, Values
 
 _CHANNELS = {"RGB": 3, "RGBA": 4, "L": 1, "LA": 2, "P": 1, None: None}
@@ -30,11 +32,12 @@ class Image(Blob):
             channels as are stored. "P" gives the class ids of a palette or gray image. "I;16"
             (gray), "LA;16", "RGB;16" and "RGBA;16" keep the depth of a 16-bit PNG, as uint16.
         size: Resizes to `(height, width)`, or with one number to a square.
-        crop: A `Crop`: the box that is resized to `size`. Little else of a JPEG is decoded.
+        crop: A `Crop`: the part that is resized to `size`. Little else of a JPEG is decoded.
         resample: "bilinear" (antialiased; the default), "bicubic", "lanczos", or "nearest" (the
             only one for "P"), each as Pillow defines it.
         channels_last: Gives the same shape, with the strides of `torch.channels_last`.
         draft: Lets a JPEG be decoded at 1/2, 1/4 or 1/8 scale, where that still covers `size`.
+        fill: The value, or one for each channel, where `Crop.fit` leaves no picture.
         default: Serves for a missing or empty feature: an encoded image, or pixel values.
         pad: Pads a batch's images with this value, below and to the right, to the largest.
         stack: False makes a batch a list.
@@ -53,8 +56,10 @@ class Image(Blob):
     resample: str | None = None
     channels_last: bool = False
     draft: bool = False
+    fill: Any = 0
 
-    _is_image = _is_encoded = True
+    _image = derived(lambda self: self)
+    _is_encoded = True
     _is_dense = derived(lambda self: self.stack and not self.channels_last)
 
     def __post_init__(self) -> None:
@@ -68,14 +73,26 @@ class Image(Blob):
             if len(self.size) != 2:
                 raise ValueError(f"Bad shape {self.size}: {rule}.")
         if self.crop is not None and not isinstance(self.crop, Crop):
-            raise TypeError(f"crop must be a Crop.random() or Crop.center(), not {self.crop!r}.")
+            raise TypeError(f"crop must be from Crop.random, center or fit, not {self.crop!r}.")
         if self.crop is not None and self.size is None:
             raise ValueError("crop= needs size=, to which the box is resized.")
         if self.resample not in (None, *FILTERS):
             raise ValueError(f"resample is one of {', '.join(FILTERS)}, not {self.resample!r}.")
         if self.mode == "P" and self.resample not in (None, "nearest"):
             raise ValueError(f'resample="{self.resample}" would blend class ids. Leave it out.')
+        self._set("fill", self._checked_fill())
         super().__post_init__()
+
+    def _checked_fill(self) -> Any:
+        try:
+            fill = dtypes.exactly(self.fill, dtypes.DTYPES[self._dtype])
+        except ValueError as error:
+            raise ValueError(f"Bad fill: {error}.") from None
+        if fill.shape not in ((), (_CHANNELS[self.mode],)):
+            raise ValueError(
+                f"fill is one number, or one for each channel of {self.mode}, not {self.fill!r}."
+            )
+        return frozen(fill)
 
     @property
     def _dtype(self) -> str:
@@ -105,16 +122,10 @@ class Image(Blob):
         out[...] = values
         return out
 
-    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
-        def seeds() -> Array:
-            return context.seeds() if context.owners is None else context.seeds()[context.owners]
-
-        def boxes(widths: Array, heights: Array) -> Array:
-            assert self.crop is not None
-            return self.crop._boxes(widths, heights, self.size, seeds)
-
+    @property
+    def _style(self) -> Style:
         ids = self.mode == "P"
-        style = Style(
+        return Style(
             channels=_CHANNELS[self.mode],
             is_deep=self._dtype == "uint16",
             ids=ids,
@@ -122,10 +133,15 @@ class Image(Blob):
             resample=self.resample or ("nearest" if ids else "bilinear"),
             channels_last=self.channels_last,
             draft=self.draft and not ids,
+            fill=self.fill,
         )
-        # Images that will be padded are copied again, so they need not be in the batch's memory.
-        allocate: Allocate = context.allocate if self.pad is None or self.size else memory.empty
-        return images.decode(data, spans, style, boxes if self.crop else None, allocate)
+
+    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
+        if (view := context.view) is None:
+            owners = np.arange(len(spans)) if context.owners is None else context.owners
+            view = images.View(data, spans, owners, self._style)
+            decode_together([(self, view)], context.seeds, context.allocate)
+        return view.pixels()
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         if isinstance(value, bytes | bytearray | memoryview):
@@ -146,3 +162,37 @@ class Image(Blob):
         out = io.BytesIO()
         (value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value).save(out, "PNG")
         return [out.getvalue()]
+
+
+def decode_together(
+    views: Sequence[tuple[Image, images.View]], seeds: Seeds, allocate: Allocate
+) -> None:
+    """Crop and decode the images of some specs. Those that share a crop show the same region."""
+    by_crop: dict[Crop | None, list[tuple[Image, images.View]]] = {}
+    for spec, view in views:
+        if len(view.owners):
+            by_crop.setdefault(spec.crop, []).append((spec, view))
+    for crop, members in by_crop.items():
+        sizes = [np.array([view.jobs["width"], view.jobs["height"]]) for _, view in members]
+        leaders = _leaders(sizes, [view.owners for _, view in members]) if crop else sizes
+        for (spec, view), own, leader in zip(members, sizes, leaders, strict=True):
+            own_seeds = seeds_at(seeds, view.owners)
+            placement = crop._aligned(own, leader, spec.size, own_seeds) if crop else None
+            # Images that will be padded are copied again, so they need not be the batch's memory.
+            view.place(placement, allocate if spec.pad is None or spec.size else memory.empty)
+    images.decode([view for members in by_crop.values() for _, view in members])
+
+
+def _leaders(sizes: list[Array], owners: list[Array]) -> list[Array]:
+    """For each image, return the size of its sample's largest image of the same proportions."""
+    samples, leaders = np.concatenate(owners), np.concatenate(sizes, axis=1)
+    widths, heights = leaders.copy()
+    rest = np.lexsort((-widths, -widths * heights, samples))
+    while len(rest):  # Each round takes each sample's largest image, with those that match it.
+        first = rest[samples[rest].searchsorted(samples[rest])]
+        # At some scale, each side is within a pixel of the leader's.
+        skew = abs(widths[rest] * heights[first] - heights[rest] * widths[first])
+        matches = skew <= widths[first] + heights[first]
+        leaders[:, rest[matches]] = leaders[:, first[matches]]
+        rest = rest[~matches]
+    return np.split(leaders, np.cumsum(list(map(len, owners[:-1])), dtype=int), axis=1)

@@ -21,7 +21,7 @@ class Container(Spec):
     _kind = derived(lambda self: self._item._kind)
     _buckets = derived(lambda self: self._item._buckets)
     _siblings = derived(lambda self: self._item._siblings)
-    _is_image = derived(lambda self: self._item._is_image)
+    _image = derived(lambda self: self._item._image)
     _is_encoded = derived(lambda self: self._item._is_encoded)
 
 

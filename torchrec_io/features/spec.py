@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from ..codec.images import View
 from ..codec.interface import Allocate, Array, Column, Kind
 from . import dtypes
 from .seeds import Seeds
@@ -31,6 +32,8 @@ class Context(NamedTuple):
     """Returns the column of one of the spec's `_siblings`. A bare value has none."""
     owners: Array | None = None
     """The record that each row belongs to, where rows are not records."""
+    view: View | None = None
+    """The images that the spec holds or follows, if they were decoded along with others."""
 
 
 def first_filled(candidates: list[Column]) -> Column:
@@ -69,8 +72,9 @@ class Spec(ABC):
     """The bytes that are stored in front of an array of that `_form`."""
     _siblings: ClassVar[tuple[str, ...]] = ()
     """The names of other integer features that decoding needs, such as a stored shape."""
-    _is_image = False
-    """Whether the feature holds encoded images, at any depth."""
+    _image: ClassVar[Any] = None
+    """The `Image` that the feature holds, at any depth."""
+    _is_image = derived(lambda self: self._image is not None)
     _is_encoded = False
     """Whether the stored bytes hold a format, such as JPEG, that decoding can find damaged."""
     _is_sequence = False

@@ -20,6 +20,7 @@ from .fields import Field
 from .fixed import Fixed
 from .hash import Hash
 from .raw import Raw
+from .scene import Scene, owners_of
 from .seeds import Seeds
 from .sequences import count_items
 from .spec import Context, Spec, first_filled
@@ -84,6 +85,8 @@ class Episodes:
     ) -> None:
         self.features = features
         self.images = {name for name, each in features.items() if each.field.spec._is_image}
+        self._scene = Scene([feature.field for feature in features.values()])
+        self._places = {name: at for at, name in enumerate(features)}
         self._reader, self._numbers = reader, numbers
         self._steps = StepReader(reader, allow_damage=skips)
         self._per_step = [feature for feature in features.values() if feature.is_per_step]
@@ -172,13 +175,24 @@ class Episodes:
         def sibling(name: str) -> Column:
             return first_filled([columns[key] for key in feature.siblings[name]])
 
-        found, is_stored, context = {}, {}, Context(allocate, seeds, sibling)
+        stored: dict[str, Column] = {}
+        images: dict[int, tuple[Column, Array]] = {}
         for name, runs in wanted.items():
             feature = self.features[name]
-            column = columns.get(name) or origin.places(records, allocate)
+            column, owners = columns.get(name) or origin.places(records, allocate), None
+            if runs is not None and feature.item:
+                column, owners = _by_step(feature, column, requests[name], runs), runs.steps()[0]
+            if feature.field.spec._is_image:
+                images[self._places[name]] = column, owners_of(column) if owners is None else owners
+            stored[name] = column
+        views = self._scene.decode(images, seeds, allocate)
+
+        found, is_stored = {}, {}
+        for name, runs in wanted.items():
+            feature, column = self.features[name], stored[name]
+            context = Context(allocate, seeds, sibling, view=views.get(self._places[name]))
             with explain.naming(records, feature.field):
                 if runs is not None and feature.item:
-                    column = _by_step(feature, column, requests[name], runs)
                     found[name] = _decode_steps(feature.item, column, runs, context)
                     if feature.has_default:
                         is_stored[name] = _has_value(feature.item, column)

@@ -199,12 +199,12 @@ def test_a_repeated_frame_is_decoded_once(tmp_path, monkeypatch):
     decoded, decode, whole = [], images.reference.decode, []
     monkeypatch.setattr(images.reference, "decode", lambda *a: decoded.append(a) or decode(*a))
     batch = images.decode
-    monkeypatch.setattr(images, "decode", lambda *a: whole.append(batch(*a)) or whole[-1])
+    monkeypatch.setattr(images, "decode", lambda views: whole.extend(views) or batch(views))
     frames = steps[[0, 1, 4]]["steps"]["image"]
     shown = [[0, 0, 0, 0, 0], [0, 0, 0, 1, 1], [1, 2, 3, 4, 4]]
     assert frames.tolist() == [[pixels(0, step).tolist() for step in row] for row in shown]
     assert len(decoded) == 5
-    assert np.shares_memory(frames.numpy(), whole[0])  # And straight into the batch.
+    assert np.shares_memory(frames.numpy(), whole[0].out)  # And straight into the batch.
 
 
 @pytest.mark.parametrize("indices", [[1, 2, 3], [0, 1, 2]], ids=["in place", "repeated"])

@@ -1,25 +1,26 @@
 """Decodes images to pixels, a batch at a time.
 
-1. Read every header, and fill in a table with one job for each image.
-2. Place the boxes, and allocate the output.
-3. One native call does the jobs of ordinary JPEGs.
-4. Pillow decodes the rest one by one, and raises every error.
+1. A `View`, which is one spec's images, reads every header into a table with a job for each image.
+2. `View.place` takes the boxes that a crop has chosen, and allocates the output.
+3. `decode` does the jobs of ordinary JPEGs in one native call, with one decode for all the views.
+4. Pillow decodes the rest one by one, and words every error.
 """
 
+import functools
+import io
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 import PIL.Image
 import PIL.ImageFile
 
-from ..interface import Allocate, Array, Misfit
+from ..interface import NO_DATA, Allocate, Array, Misfit
 from . import reference
 from .formats import INCOMPLETE, damaged, format_of, opened
-from .table import DAMAGED, DONE, FILTERS, FOR_LIBJPEG, FOR_PILLOW, JOB, Style
+from .table import DAMAGED, DONE, FILTERS, FOR_LIBJPEG, FOR_PILLOW, JOB, PLACEMENT, Style
 
 # Imported now, since an import in a pool thread could be under way at a fork.
 try:
@@ -30,131 +31,207 @@ else:
     _MISSING = None
 _fallbacks = itertools.count()  # Of two threads, only one gets 0.
 _MAX_NATIVE_SIDE = 65535
-
-Pixels = Array | list[Array]
-Boxes = Callable[[Array, Array], Array] | None
-"""Given the images' widths and heights, returns their boxes. None keeps the whole images."""
+_MAX_SMALL_PIXELS = 64 * 64  # Up to here, our Huffman tables take longer to build than they save.
 
 
-def decode(data: Array, spans: Array, style: Style, crop: Boxes, allocate: Allocate) -> Pixels:
-    """Return `[images, C, H, W]`, or a list if they differ in shape; or raise `Misfit`."""
-    choice = os.environ.get("TORCHREC_IO_ENGINE")
-    is_native = not _MISSING and choice != "python"
-    jobs = np.zeros(len(spans), JOB)
-    jobs["start"], jobs["end"] = spans.T
-    if is_native and not style.is_deep and max(style.size or [0]) <= _MAX_NATIVE_SIDE:
-        _read_jpeg_headers(data, jobs, style)
-    is_jpeg = _read_other_headers(data, jobs)
-    if _MISSING and choice != "python" and is_jpeg.any() and next(_fallbacks) == 0:
-        warnings.warn(
-            f"torchrec_io's JPEG extension is not available ({_MISSING}), so it decodes the same "
-            "images more slowly, with Pillow. Install a C compiler and libjpeg-turbo's headers "
-            "(libjpeg-dev with apt, libjpeg-turbo-devel with dnf, libjpeg-turbo with conda), and "
-            "reinstall torchrec_io.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    _place_boxes(jobs, style, crop, is_jpeg)
+class View:
+    """One spec's images in a batch: a job for each, and the memory for their pixels.
 
-    shapes = np.array([jobs["channels"], jobs["out_height"], jobs["out_width"]])
-    sizes = shapes.prod(0)
-    jobs["offset"] = sizes.cumsum() - sizes
-    repeats = _repeats(jobs)
-    jobs["state"][list(repeats)] = DONE
-    out = allocate((int(sizes.sum()),), np.dtype(np.uint16 if style.is_deep else np.uint8))
-    if is_native:
-        _native.decode(data, jobs, out, FILTERS.index(style.resample), style.channels_last)
-    for row in (jobs["state"] != DONE).nonzero()[0].tolist():
-        with _errors_of(row):
-            _with_pillow(data, jobs[row], style, out, is_native)
-    for row, first in repeats.items():
-        style.target(out, jobs[row])[...] = style.target(out, jobs[first])
+    A bad image does not stop other views, so its error waits until `pixels` is called.
+    """
 
-    if (shapes == shapes[:, :1]).all():
-        return style.shaped(out, jobs[0], len(jobs))
-    return [style.target(out, job) for job in jobs]
+    def __init__(self, data: Array, spans: Array, owners: Array, style: Style) -> None:
+        self.data, self.style, self.out = data, style, NO_DATA
+        self.owners = owners
+        """The sample that each image belongs to, in ascending order."""
+        self.misfit: Misfit | None = None
+        self.jobs = jobs = np.zeros(len(spans), JOB)
+        jobs["row"], (jobs["start"], jobs["end"]) = np.arange(len(jobs)), spans.T
+        jobs["width"] = jobs["height"] = 1  # So that even a bad image can be placed.
+        choice = os.environ.get("TORCHREC_IO_ENGINE")
+        self.is_native = not _MISSING and choice != "python" and not style.is_deep
+        if self.is_native:
+            self._read_jpeg_headers()
+        self._is_jpeg = self._read_other_headers()
+        if _MISSING and choice != "python" and self._is_jpeg.any() and next(_fallbacks) == 0:
+            warnings.warn(
+                f"torchrec_io's JPEG extension is not available ({_MISSING}), so it decodes the "
+                "same images more slowly, with Pillow. Install a C compiler and libjpeg-turbo's "
+                "headers (libjpeg-dev with apt, libjpeg-turbo-devel with dnf, libjpeg-turbo with "
+                "conda), and reinstall torchrec_io.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _read_jpeg_headers(self) -> None:
+        """Mark the jobs that libjpeg can do, and fill in their sizes and channels."""
+        jobs = self.jobs
+        _native.read_headers(self.data, jobs)
+        # Pillow gives the warning or the error for images that are too large.
+        if (limit := PIL.Image.MAX_IMAGE_PIXELS) is not None:
+            jobs["state"][jobs["width"] * jobs["height"] > limit] = FOR_PILLOW
+        if self.style.ids:
+            jobs["state"][jobs["channels"] > 1] = FOR_PILLOW
+
+    def _read_other_headers(self) -> Array:
+        """Read with Pillow the headers that libjpeg has not. Return which images are JPEGs."""
+        is_jpeg: Array = self.jobs["state"] == FOR_LIBJPEG
+        for row in (~is_jpeg).nonzero()[0].tolist():
+            job = self.jobs[row]
+            try:
+                with opened(self.data[job["start"] : job["end"]].tobytes()) as image:
+                    job["width"], job["height"] = image.size
+                    job["channels"] = reference.stored_channels(image)
+                    is_jpeg[row] = image.format == "JPEG"
+            except ValueError as error:
+                self.misfit = Misfit.of(row, error)
+                break
+        return is_jpeg
+
+    def place(self, placement: Array | None, allocate: Allocate) -> None:
+        """Complete the jobs, and allocate. `placement` has rows of `PLACEMENT`, or is None."""
+        jobs, style = self.jobs, self.style
+        jobs["box_width"], jobs["box_height"] = jobs["width"], jobs["height"]
+        size = style.size or (jobs["height"], jobs["width"])
+        jobs["out_height"], jobs["out_width"] = jobs["scaled_height"], jobs["scaled_width"] = size
+        for name, values in zip(PLACEMENT, [] if placement is None else placement, strict=False):
+            jobs[name] = values
+        jobs["shown_width"] = np.minimum(jobs["scaled_width"], jobs["out_width"])
+        jobs["shown_height"] = np.minimum(jobs["scaled_height"], jobs["out_height"])
+        if style.channels:
+            jobs["channels"] = style.channels
+        self._choose_methods()
+        if self.misfit is None:
+            sizes = jobs["channels"] * jobs["out_height"] * jobs["out_width"]
+            jobs["offset"] = sizes.cumsum() - sizes
+            dtype = np.dtype(np.uint16 if style.is_deep else np.uint8)
+            self.out = allocate((int(sizes.sum()),), dtype)
+            if (jobs["channels"] * jobs["shown_height"] * jobs["shown_width"] < sizes).any():
+                _fill(self.out, style)
+
+    def _choose_methods(self) -> None:
+        jobs, style = self.jobs, self.style
+        jobs["filter"], jobs["channels_last"] = FILTERS.index(style.resample), style.channels_last
+        jobs["shrink"] = 1
+        if style.draft:
+            reduction = np.minimum(
+                jobs["box_width"] / jobs["scaled_width"], jobs["box_height"] / jobs["scaled_height"]
+            )
+            for shrink in (2, 4, 8):
+                jobs["shrink"][self._is_jpeg & (reduction >= shrink)] = shrink
+        # The order changes the rounding. This is Pillow 13's rule, whichever version is installed.
+        rows_lost = jobs["box_height"] // jobs["shrink"] - jobs["scaled_height"]
+        columns_lost = jobs["box_width"] // jobs["shrink"] - jobs["scaled_width"]
+        jobs["down_first"] = rows_lost > np.maximum(2 * columns_lost, 0)
+        jobs["state"][_longest_side(jobs) > _MAX_NATIVE_SIDE] = FOR_PILLOW
+
+    def pixels(self) -> Array | list[Array]:
+        """Return `[images, C, H, W]`, or a list if they differ in shape; or raise `Misfit`."""
+        if misfit := self.misfit:  # A copy, or its traceback would keep this view alive.
+            raise Misfit(misfit.row, misfit.problem, undecodable=misfit.undecodable)
+        jobs = self.jobs
+        shapes = np.array([jobs["channels"], jobs["out_height"], jobs["out_width"]])
+        if (shapes == shapes[:, :1]).all():
+            return self.style.shaped(self.out, jobs[0], len(jobs))
+        return [self.style.canvas(self.out, job) for job in jobs]
 
 
-def _repeats(jobs: Array) -> dict[int, int]:
-    """Map each job that has the bytes and the box of an earlier one, as in a window, to that."""
-    if (np.diff(jobs["start"]) > 0).all():
-        return {}
-    keys = jobs[["start", "end", "left", "top", "box_width", "box_height", "flip"]].tolist()
-    firsts = {key: row for row, key in reversed(list(enumerate(keys)))}
-    return {row: firsts[key] for row, key in enumerate(keys) if firsts[key] != row}
+def decode(views: Sequence[View]) -> None:
+    """Fill the outputs of placed views. Jobs that have the same bytes share a decode."""
+    by_buffer: dict[int, list[View]] = {}
+    for view in views:
+        if view.misfit is None:
+            by_buffer.setdefault(id(view.data), []).append(view)
+    for sharers in by_buffer.values():
+        for number, view in enumerate(sharers):
+            view.jobs["view"] = number
+        jobs = np.concatenate([view.jobs for view in sharers], dtype=JOB)
+        order = np.lexsort([jobs[name] for name in ("state", "channels", "shrink", "end", "start")])
+        jobs = jobs.take(order)
+        if (jobs["state"] == FOR_LIBJPEG).any():
+            is_large = jobs["width"] * jobs["height"] > _MAX_SMALL_PIXELS
+            jobs["own_huffman"] = is_large & _own_huffman_agrees()
+            _native.decode(sharers[0].data, jobs, tuple(view.out for view in sharers))
+        _with_pillow(sharers, jobs[jobs["state"] != DONE])
 
 
-@contextmanager
-def _errors_of(row: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise Misfit.of(row, error) from None
+@functools.cache
+def _own_huffman_agrees() -> bool:
+    """Whether our Huffman decoder, which hooks into libjpeg by a private pointer, matches it."""
+    noise = np.arange(48 * 64 * 3) ** 3 % 251
+    image = PIL.Image.fromarray(noise.astype(np.uint8).reshape(48, 64, 3))
+    image.save(jpeg := io.BytesIO(), "JPEG")
+    data = np.frombuffer(jpeg.getvalue(), np.uint8)
+    style = Style(3, False, False, (16, 16), "bilinear", False, False)
+    results = []
+    for is_own in (False, True):
+        view = View(data, np.array([[0, len(data)]]), np.arange(1), style)
+        view.place(np.array([[24], [24], [16], [16]]), np.zeros)  # So that some blocks are skipped.
+        view.jobs["own_huffman"] = is_own
+        _native.decode(data, view.jobs, (view.out,))
+        results.append((view.jobs["state"].item(), view.out.tobytes()))
+    return results[0] == results[1] and results[0][0] == DONE
 
 
-def _read_jpeg_headers(data: Array, jobs: Array, style: Style) -> None:
-    """Mark the jobs that libjpeg can do, and fill in their sizes and channels."""
-    _native.read_headers(data, jobs)
-    # Pillow gives the warning or the error for images that are too large.
-    if (limit := PIL.Image.MAX_IMAGE_PIXELS) is not None:
-        jobs["state"][jobs["width"] * jobs["height"] > limit] = FOR_PILLOW
-    if style.ids:
-        jobs["state"][jobs["channels"] > 1] = FOR_PILLOW
+def _longest_side(jobs: Array | np.void) -> Array:
+    sides = ("width", "height", "scaled_width", "scaled_height", "out_width", "out_height")
+    return np.maximum.reduce([jobs[side] for side in sides])  # type: ignore[no-any-return]
 
 
-def _read_other_headers(data: Array, jobs: Array) -> Array:
-    """Read with Pillow the headers that libjpeg has not. Return which images are JPEGs."""
-    is_jpeg: Array = jobs["state"] == FOR_LIBJPEG
-    for row in (~is_jpeg).nonzero()[0].tolist():
-        job = jobs[row]
-        with _errors_of(row), opened(data[job["start"] : job["end"]].tobytes()) as image:
-            job["width"], job["height"] = image.size
-            job["channels"] = reference.stored_channels(image)
-            is_jpeg[row] = image.format == "JPEG"
-    return is_jpeg
+def _fill(out: Array, style: Style) -> None:
+    if isinstance(style.fill, int):
+        out.fill(style.fill)
+        return
+    assert style.size is not None
+    height, width = style.size
+    # NumPy is quick only at long runs, so the colour is first spread over a row or an image.
+    colour = np.array(style.fill, out.dtype)
+    run = np.tile(colour, width) if style.channels_last else colour.repeat(height * width)
+    out.reshape(-1, len(run))[...] = run
 
 
-def _place_boxes(jobs: Array, style: Style, crop: Boxes, is_jpeg: Array) -> None:
-    widths, heights = jobs["width"], jobs["height"]
-    box = crop(widths, heights) if crop else (0, 0, widths, heights, 0)
-    jobs["left"], jobs["top"], jobs["box_width"], jobs["box_height"], jobs["flip"] = box
-    jobs["out_height"], jobs["out_width"] = style.size or (heights, widths)
-    if style.channels:
-        jobs["channels"] = style.channels
-    jobs["shrink"] = 1
-    if style.draft:
-        reduction = np.minimum(
-            jobs["box_width"] // jobs["out_width"], jobs["box_height"] // jobs["out_height"]
-        )
-        for shrink in (2, 4, 8):
-            jobs["shrink"][is_jpeg & (reduction >= shrink)] = shrink
-    # The order changes the rounding. This is Pillow 13's rule, kept whichever version is installed.
-    rows_lost = jobs["box_height"] // jobs["shrink"] - jobs["out_height"]
-    columns_lost = jobs["box_width"] // jobs["shrink"] - jobs["out_width"]
-    jobs["down_first"] = rows_lost > np.maximum(2 * columns_lost, 0)
+def _with_pillow(views: list[View], jobs: Array) -> None:
+    last, pixels = None, NO_DATA
+    for job in jobs:
+        view = views[job["view"]]
+        if view.misfit:
+            continue
+        style = view.style
+        source = job[["start", "end", "channels", "shrink"]].item()
+        wanted = source, style.is_deep, style.ids, style.size is None
+        try:
+            if wanted != last:
+                pixels, last = _decoded(view, job), wanted
+            _resize(pixels, view, job)
+        except ValueError as error:
+            view.misfit = Misfit.of(int(job["row"]), error)
 
 
-def _with_pillow(data: Array, job: np.void, style: Style, out: Array, is_native: bool) -> None:
+def _decoded(view: View, job: np.void) -> Array:
     if job["state"] == DAMAGED and not PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
         raise damaged("JPEG", INCOMPLETE)
     shrink = int(job["shrink"])
-    encoded = data[job["start"] : job["end"]].tobytes()
-    pixels = reference.decode(encoded, int(job["channels"]), shrink, style)
+    encoded = view.data[job["start"] : job["end"]].tobytes()
+    pixels = reference.decode(encoded, int(job["channels"]), shrink, view.style)
     if pixels.shape[:2] != (-(-job["height"] // shrink), -(-job["width"] // shrink)):
         raise damaged(format_of(encoded), "its size is not the one in its header")
-    target = style.target(out, job).transpose(1, 2, 0)
+    return pixels
+
+
+def _resize(pixels: Array, view: View, job: np.void) -> None:
+    style = view.style
+    target = style.target(view.out, job)
     if not style.size:
         target[...] = pixels
         return
-    blends = style.resample != "nearest" and (job["box_height"], job["box_width"]) != style.size
+    scales = (job["box_width"], job["box_height"]) != (job["scaled_width"], job["scaled_height"])
+    blends = scales and style.resample != "nearest"
     # As in Pillow, so that the colours of clear pixels do not bleed into others.
     if is_weighted := blends and job["channels"] in (2, 4) and not style.is_deep:
         pixels = reference.premultiplied(pixels)
-    longest = max(job[side] for side in ("width", "height", "out_width", "out_height"))
-    if is_native and not style.is_deep and longest <= _MAX_NATIVE_SIDE:
-        pixels, method = np.ascontiguousarray(pixels), FILTERS.index(style.resample)
-        _native.resize(pixels, np.array([job]), out, method, style.channels_last)
+    if view.is_native and _longest_side(job) <= _MAX_NATIVE_SIDE:
+        _native.resize(np.ascontiguousarray(pixels), np.array([job]), view.out)
     else:
-        reference.resize(pixels, job, style, out)
+        reference.resize(pixels, job, style, view.out)
     if is_weighted:
         target[...] = reference.premultiplied(target, undo=True)

@@ -3,6 +3,7 @@
 It decodes an image, converts its channels to a mode as TensorFlow does, and resizes it.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import PIL.Image
 
 from ..interface import Array
 from .formats import load_jpeg, opened
-from .table import Style
+from .table import BOX, FLIP_FIRST, FLIP_LAST, Style
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 """The 8-bit mode for each number of channels."""
@@ -156,23 +157,24 @@ def _deep_channels(pixels: Array, image: PIL.Image.Image, channels: int) -> Arra
 
 
 def resize(pixels: Array, job: np.void, style: Style, out: Array) -> None:
-    """Crop, resize and flip decoded `[H, W, C]` pixels into a job's part of `out`."""
-    shrink = int(job["shrink"])
-    left, top = int(job["left"]), int(job["top"])
-    right, bottom = left + int(job["box_width"]), top + int(job["box_height"])
-    # In an image that was decoded smaller, a box's edges may fall inside pixels.
-    x, y = left // shrink, top // shrink
-    pixels = pixels[y : -(-bottom // shrink), x : -(-right // shrink)]
+    """Crop, resize, flip and cut decoded `[H, W, C]` pixels into a job's part of `out`."""
+    left, top, box_width, box_height = (float(job[name] / job["shrink"]) for name in BOX)
+    # A box's edges may fall inside pixels.
+    x, y = int(left), int(top)
+    pixels = pixels[y : math.ceil(top + box_height), x : math.ceil(left + box_width)]
+    left, top = left - x, top - y
     height, width, channels = pixels.shape
-    new_width, new_height = int(job["out_width"]), int(job["out_height"])
+    if job["flip"] == FLIP_FIRST:
+        pixels, left = pixels[:, ::-1], width - left - box_width
+    new_width, new_height = int(job["scaled_width"]), int(job["scaled_height"])
     method = PIL.Image.Resampling[style.resample.upper()]
 
     def across(image: PIL.Image.Image) -> PIL.Image.Image:
-        box = left / shrink - x, 0, right / shrink - x, image.height
+        box = left, 0, left + box_width, image.height
         return image.resize((new_width, image.height), method, box)
 
     def down(image: PIL.Image.Image) -> PIL.Image.Image:
-        box = 0, top / shrink - y, image.width, bottom / shrink - y
+        box = 0, top, image.width, top + box_height
         return image.resize((image.width, new_height), method, box)
 
     def both(image: PIL.Image.Image) -> PIL.Image.Image:
@@ -185,4 +187,7 @@ def resize(pixels: Array, job: np.void, style: Style, out: Array) -> None:
         mode = _WEIGHTED_MODES[channels]
         image = both(PIL.Image.frombytes(mode, (width, height), pixels.tobytes()))
         pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(new_height, new_width, channels)
-    style.target(out, job)[...] = (pixels[:, ::-1] if job["flip"] else pixels).transpose(2, 0, 1)
+    if job["flip"] == FLIP_LAST:
+        pixels = pixels[:, ::-1]
+    pixels = pixels[job["cut_top"] :, job["cut_left"] :]
+    style.target(out, job)[...] = pixels[: job["shown_height"], : job["shown_width"]]

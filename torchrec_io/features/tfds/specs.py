@@ -25,11 +25,13 @@ class FloatImage(Image):
 
     mode: str = "RGBA"
 
+    _style = Image("RGBA", channels_last=True)._style
+
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         def as_floats(pixels: Any) -> Any:
             return np.moveaxis(np.moveaxis(pixels, -3, -1).view(np.float32), -1, -3)
 
-        found = Image("RGBA", channels_last=True)._decode_blobs(data, spans, context)
+        found = super()._decode_blobs(data, spans, context)
         return list(map(as_floats, found)) if isinstance(found, list) else as_floats(found)
 
     def _no_items(self) -> Array:

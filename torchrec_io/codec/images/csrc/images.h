@@ -16,13 +16,16 @@ enum { MAX_SIDE = 65535 }; /* Of an image, before and after. No product of sizes
 /* These mirror table.py. */
 enum { NEAREST, BILINEAR, BICUBIC, LANCZOS };
 enum { FOR_PILLOW, FOR_LIBJPEG, DONE, DAMAGED };
+enum { NO_FLIP, FLIP_LAST, FLIP_FIRST };
 typedef struct {
-    int64_t start, end;
+    int64_t view, row, start, end;
     int64_t width, height, channels;
-    int64_t left, top, box_width, box_height, flip;
-    int64_t shrink;
+    double left, top, box_width, box_height;
+    int64_t flip;
+    int64_t scaled_width, scaled_height;
+    int64_t cut_left, cut_top, shown_width, shown_height;
     int64_t out_width, out_height;
-    int64_t down_first;
+    int64_t shrink, filter, down_first, channels_last, own_huffman;
     int64_t offset;
     int64_t state;
 } Job;
@@ -37,7 +40,7 @@ typedef struct {
 /* How one direction is resized: output i is a weighted sum of inputs from first[i] on. */
 enum { BLOCK = 8 }; /* Outputs are padded to a multiple of this, with weights of zero. */
 typedef struct {
-    int start, length; /* The inputs that the box touches. `first` counts from `start`. */
+    int start, length; /* The inputs that are needed. `first` counts from `start`. */
     int count, pairs;
     int *first;
     Pair *weights; /* [count][pairs] */
@@ -57,20 +60,16 @@ typedef struct {
 extern const Kernels portable_kernels;
 const Kernels *avx2_kernels(void); /* NULL if the CPU lacks it. */
 
+/* Takes the rows that a job needs from the top, and writes each output row as soon as it can. */
 typedef struct {
     const Kernels *kernels;
-    int filter;
-    bool channels_last;
-} Style;
-
-/* Takes the rows of a job's box from the top, and writes each output row as soon as it can. */
-typedef struct {
-    Style style;
     Axis x, y;
     int channels, rows_in, rows_out;
     bool copies; /* The box is the output already. */
     bool down_first;
     int planes, run; /* An output row is a run of bytes in each plane. */
+    size_t pitch;    /* How far apart the output's rows are, */
+    size_t plane;    /* and its planes. */
     size_t slack;    /* How many bytes past the end of a row may be read. */
     uint8_t *wide;   /* Room for a row of the box, */
     uint8_t *line;   /* and for that row resized. */
@@ -80,7 +79,7 @@ typedef struct {
 } Resizer;
 
 /* Returns false if memory is short. Call resizer_free either way. */
-bool resizer_start(Resizer *r, const Job *job, Style style, uint8_t *out);
+bool resizer_start(Resizer *r, const Job *job, const Kernels *kernels, uint8_t *out);
 void resizer_push(Resizer *r, const uint8_t *row);
 /* For a row with `channels` bytes a pixel and no slack. Further channels are 255. */
 void resizer_push_packed(Resizer *r, const uint8_t *row, int channels);
@@ -88,5 +87,8 @@ void resizer_free(Resizer *r);
 
 /* Fills in the size and channels of a JPEG that decode_jpeg takes, and sets the job's state. */
 void read_jpeg_header(const uint8_t *data, Job *job);
-/* Sets the job's state to DONE, DAMAGED or FOR_PILLOW. */
-void decode_jpeg(const uint8_t *data, Job *job, Style style, uint8_t *out);
+/* Whether one decode serves both jobs. */
+bool shares_decode(const Job *a, const Job *b);
+/* Does jobs that share a decode, each into `outs[view]`. Returns DONE, DAMAGED or FOR_PILLOW. */
+int decode_jpeg(const uint8_t *data, const Job *jobs, size_t count, const Kernels *kernels,
+                uint8_t *const *outs);

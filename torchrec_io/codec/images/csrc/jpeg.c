@@ -1,4 +1,4 @@
-/* Decodes the rows and columns of a JPEG that a box needs. Rare kinds are left to Pillow. */
+/* Decodes the rows and columns of a JPEG that some boxes need. Rare kinds are left to Pillow. */
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,7 +15,15 @@
 /* Colour is interpolated from its neighbours, so a box's edge needs pixels from beyond it. */
 enum { MARGIN = 4 };
 enum { ROWS_AT_ONCE = 2 };
-enum { MAX_SCANS = 100 }; /* As in jpeg.py, which says why. */
+enum { MAX_SCANS = 100 }; /* As in formats.py, which says why. */
+
+/* Jobs that share a decode. */
+typedef struct {
+    const Job *jobs;
+    size_t count;
+    const Kernels *kernels;
+    uint8_t *const *outs;
+} Work;
 
 /* It lives in the frame above the setjmp, so a longjmp leaves all of it intact. */
 typedef struct {
@@ -24,7 +32,7 @@ typedef struct {
     struct jpeg_progress_mgr progress;
     jmp_buf escape;
     int failure;
-    Resizer resizer;
+    Resizer *resizers; /* One for each job. */
     uint8_t *rows[ROWS_AT_ONCE];
     Huffman *huffman;
     JDIMENSION mcu, first_mcu, end_mcu; /* The next column of MCUs, and those that are kept. */
@@ -88,7 +96,7 @@ struct jpeg_entropy_decoder {
     boolean (*decode_mcu)(j_decompress_ptr info, JBLOCKROW *blocks);
 };
 
-/* Only the versions whose layout is known get our Huffman decoder. */
+/* The layout is known up to version 3, and __init__.py checks that the result is libjpeg's. */
 static void take_over_huffman(Decoder *d, JDIMENSION left, JDIMENSION width, int shrink) {
     struct jpeg_decompress_struct *info = &d->info;
     if (LIBJPEG_TURBO_VERSION_NUMBER >= 4000000 || !(d->huffman = huffman_start(info))) return;
@@ -114,12 +122,29 @@ static bool lacks_scans(const struct jpeg_decompress_struct *info) {
     return false;
 }
 
-static int read_box(Decoder *d, const Job *job, Style style, uint8_t *out) {
+static bool is_gray(const Job *job) { return job->channels < 3; }
+
+bool shares_decode(const Job *a, const Job *b) {
+    return a->start == b->start && a->end == b->end && a->width == b->width &&
+           a->height == b->height && a->shrink == b->shrink && is_gray(a) == is_gray(b);
+}
+
+/* Gives row `y`, which begins at column `left`, to each resizer that needs it. */
+static void deal(Decoder *d, const Work *work, const uint8_t *row, int left, int y) {
+    for (Resizer *r = d->resizers; r < d->resizers + work->count; r++) {
+        if (y < r->y.start || y >= r->y.start + r->y.length) continue;
+        if (is_gray(work->jobs))
+            resizer_push_packed(r, row + r->x.start - left, 1);
+        else
+            resizer_push(r, row + 4 * (r->x.start - left));
+    }
+}
+
+static int read_boxes(Decoder *d, const Work *work) {
     struct jpeg_decompress_struct *info = &d->info;
-    Resizer *r = &d->resizer;
+    const Job *job = work->jobs;
     if (info->image_width != job->width || info->image_height != job->height) return FOR_PILLOW;
-    bool is_gray = job->channels < 3;
-    info->out_color_space = is_gray ? JCS_GRAYSCALE : JCS_EXT_RGBA;
+    info->out_color_space = is_gray(job) ? JCS_GRAYSCALE : JCS_EXT_RGBA;
     info->scale_num = 1;
     info->scale_denom = job->shrink;
     jpeg_start_decompress(info);
@@ -127,46 +152,50 @@ static int read_box(Decoder *d, const Job *job, Style style, uint8_t *out) {
         info->output_height != (job->height + job->shrink - 1) / job->shrink)
         return FOR_PILLOW; /* A lossless JPEG cannot be shrunk. */
     if (lacks_channel(info)) return DAMAGED;
-    if (lacks_scans(info) || !resizer_start(r, job, style, out)) return FOR_PILLOW;
+    if (lacks_scans(info)) return FOR_PILLOW;
 
-    JDIMENSION right = r->x.start + r->x.length, bottom = r->y.start + r->y.length;
+    int first = MAX_SIDE, top = MAX_SIDE, right = 0, bottom = 0; /* Around all the boxes. */
+    size_t slack = 0;
+    for (size_t i = 0; i < work->count; i++) {
+        Resizer *r = d->resizers + i;
+        if (!resizer_start(r, job + i, work->kernels, work->outs[job[i].view])) return FOR_PILLOW;
+        first = MIN(first, r->x.start);
+        top = MIN(top, r->y.start);
+        right = MAX(right, r->x.start + r->x.length);
+        bottom = MAX(bottom, r->y.start + r->y.length);
+        slack = MAX(slack, r->slack);
+    }
     JDIMENSION left = 0, width = info->output_width;
     /* libjpeg-turbo 2.1 crops wrongly when it also shrinks a JPEG with 4x2 or 2x4 sampling. */
     if (job->shrink == 1 || info->max_h_samp_factor * info->max_v_samp_factor <= 4) {
-        left = MAX(r->x.start - MARGIN, 0);
-        width = MIN(right + MARGIN, width) - left;
+        left = MAX(first - MARGIN, 0);
+        width = MIN(right + MARGIN, (int)width) - left;
         jpeg_crop_scanline(info, &left, &width); /* It moves `left` back to the edge of a block. */
     }
-    take_over_huffman(d, left, width, job->shrink);
-    if (r->y.start) jpeg_skip_scanlines(info, r->y.start);
+    if (job->own_huffman) take_over_huffman(d, left, width, job->shrink);
+    if (top) jpeg_skip_scanlines(info, top);
 
     JSAMPROW rows[ROWS_AT_ONCE];
     for (int i = 0; i < ROWS_AT_ONCE; i++) {
-        if (!(d->rows[i] = calloc(4 + 4 * width + r->slack, 1))) return FOR_PILLOW;
+        if (!(d->rows[i] = calloc(4 + 4 * width + slack, 1))) return FOR_PILLOW;
         /* libjpeg-turbo stores an aligned row past the CPU's cache, and reading it back from
          * memory would take several times as long as resizing it. */
         rows[i] = d->rows[i] + 4;
     }
-    size_t inset = r->x.start - left;
-    while (info->output_scanline < bottom) {
-        JDIMENSION wanted = MIN(bottom - info->output_scanline, ROWS_AT_ONCE);
-        JDIMENSION count = jpeg_read_scanlines(info, rows, wanted);
+    for (int y = top; y < bottom;) {
+        int count = jpeg_read_scanlines(info, rows, MIN(bottom - y, ROWS_AT_ONCE));
         if (!count) return FOR_PILLOW;
-        for (JDIMENSION i = 0; i < count; i++)
-            if (is_gray)
-                resizer_push_packed(r, rows[i] + inset, 1);
-            else
-                resizer_push(r, rows[i] + 4 * inset);
+        for (int i = 0; i < count; i++) deal(d, work, rows[i], left, y++);
     }
-    return r->rows_in == r->y.length ? DONE : FOR_PILLOW;
+    return (int)info->output_scanline == bottom ? DONE : FOR_PILLOW;
 }
 
-/* Reads the header, and with `out` the pixels too. Returns the job's new state. */
+/* Reads the header, and with `work` the pixels too. Returns the job's new state. */
 static __attribute__((noinline)) int attempt(Decoder *d, const uint8_t *data, const Job *job,
-                                             const Style *style, uint8_t *out) {
+                                             const Work *work) {
     if (setjmp(d->escape)) return d->failure;
     int state = open_jpeg(d, data, job);
-    return state == FOR_LIBJPEG && out ? read_box(d, job, *style, out) : state;
+    return state == FOR_LIBJPEG && work ? read_boxes(d, work) : state;
 }
 
 void read_jpeg_header(const uint8_t *data, Job *job) {
@@ -174,7 +203,7 @@ void read_jpeg_header(const uint8_t *data, Job *job) {
     job->state = FOR_PILLOW;
     if (job->end - job->start < 3 || memcmp(start, "\xFF\xD8\xFF", 3)) return;
     Decoder d = {0};
-    if (attempt(&d, data, job, NULL, NULL) == FOR_LIBJPEG) {
+    if (attempt(&d, data, job, NULL) == FOR_LIBJPEG) {
         job->width = d.info.image_width;
         job->height = d.info.image_height;
         job->channels = d.info.num_components;
@@ -183,11 +212,15 @@ void read_jpeg_header(const uint8_t *data, Job *job) {
     jpeg_destroy_decompress(&d.info);
 }
 
-void decode_jpeg(const uint8_t *data, Job *job, Style style, uint8_t *out) {
-    Decoder d = {0};
-    job->state = attempt(&d, data, job, &style, out);
+int decode_jpeg(const uint8_t *data, const Job *jobs, size_t count, const Kernels *kernels,
+                uint8_t *const *outs) {
+    Decoder d = {.resizers = calloc(count, sizeof(Resizer))};
+    if (!d.resizers) return FOR_PILLOW;
+    int state = attempt(&d, data, jobs, &(Work){jobs, count, kernels, outs});
     jpeg_destroy_decompress(&d.info);
-    resizer_free(&d.resizer);
+    for (size_t i = 0; i < count; i++) resizer_free(d.resizers + i);
+    free(d.resizers);
     free(d.huffman);
     for (int i = 0; i < ROWS_AT_ONCE; i++) free(d.rows[i]);
+    return state;
 }

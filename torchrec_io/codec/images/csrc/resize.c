@@ -28,19 +28,34 @@ static int window(const Axis *a, double center, double reach, int *first) {
     return MIN((int)(center + reach + 0.5), a->length) - *first;
 }
 
-static void place(Axis *a, int from, int size, int shrink, int count) {
-    a->start = from / shrink;
-    a->length = (from + size + shrink - 1) / shrink - a->start;
-    a->count = count;
+/* One direction of a job. The box's edges may fall inside pixels. */
+typedef struct {
+    double from, size;
+    int scaled, cut, shown, flip;
+} Extent;
+
+static void place(Axis *a, Extent e) {
+    a->start = e.from;
+    a->length = (int)ceil(e.from + e.size) - a->start;
+    a->count = e.shown;
 }
 
-/* In a JPEG that was decoded smaller, the box's edges may fall inside pixels. */
-static bool weigh(Axis *a, int from, int size, int shrink, int filter, bool flip) {
-    double edge = (double)(from % shrink) / shrink, step = (double)size / shrink / a->count;
-    double stretch = MAX(step, 1), reach = filter * stretch;
-    int most = 1, first;
+/* Leaves out the inputs that only the part that is cut off would need. */
+static void trim(Axis *a) {
+    int low = MIN(a->first[0], a->first[a->count - 1]);
+    int high = MAX(a->first[0], a->first[a->count - 1]) + 2 * a->pairs;
+    for (int i = 0; i < a->count; i++) a->first[i] -= low;
+    a->start += low;
+    a->length = MIN(high, a->length) - low;
+}
+
+static bool weigh(Axis *a, Extent e, int filter) {
+    bool mirrors_in = e.flip == FLIP_FIRST, mirrors_out = e.flip == FLIP_LAST;
+    double edge = mirrors_in ? a->start + a->length - e.from - e.size : e.from - a->start;
+    double step = e.size / e.scaled, stretch = MAX(step, 1), reach = filter * stretch;
+    int cut = mirrors_out ? e.scaled - e.cut - a->count : e.cut, most = 1, first;
     for (int i = 0; i < a->count; i++) {
-        int taps = window(a, edge + (i + 0.5) * step, reach, &first);
+        int taps = window(a, edge + (cut + i + 0.5) * step, reach, &first);
         most = MAX(most, taps);
     }
     a->pairs = (most + 1) / 2;
@@ -50,37 +65,47 @@ static bool weigh(Axis *a, int from, int size, int shrink, int filter, bool flip
     bool ok = a->first && a->weights && raw;
 
     double nearest = edge + step * 0.5; /* Pillow adds the steps up, which rounds differently. */
+    for (int i = 0; i < cut; i++) nearest += step;
     for (int i = 0; ok && i < a->count; i++, nearest += step) {
-        int out = flip ? a->count - 1 - i : i;
-        Pair *weights = a->weights + (size_t)out * a->pairs;
+        int out = mirrors_out ? a->count - 1 - i : i, taps = 1;
+        double center = edge + (cut + i + 0.5) * step, sum = 0;
         if (filter == NEAREST) {
-            a->first[out] = MIN((int)nearest, a->length - 1);
-            set_weight(weights, 0, 1);
-            continue;
+            first = MIN((int)nearest, a->length - 1);
+            sum = raw[0] = 1;
+        } else {
+            taps = window(a, center, reach, &first);
+            for (int t = 0; t < taps; t++)
+                sum += raw[t] = filter_at(filter, (first + t - center + 0.5) * (1 / stretch));
         }
-        double center = edge + (i + 0.5) * step, sum = 0;
-        int taps = window(a, center, reach, &first);
+        Pair *weights = a->weights + (size_t)out * a->pairs;
         for (int t = 0; t < taps; t++)
-            sum += raw[t] = filter_at(filter, (first + t - center + 0.5) * (1 / stretch));
-        for (int t = 0; t < taps; t++) set_weight(weights, t, raw[t] / sum);
-        a->first[out] = first;
+            set_weight(weights, mirrors_in ? taps - 1 - t : t, raw[t] / sum);
+        a->first[out] = mirrors_in ? a->length - taps - first : first;
     }
     free(raw);
+    if (ok && a->count < e.scaled) trim(a);
     return ok;
 }
 
-bool resizer_start(Resizer *r, const Job *job, Style style, uint8_t *out) {
-    *r = (Resizer){.style = style, .channels = job->channels, .out = out};
-    place(&r->x, job->left, job->box_width, job->shrink, job->out_width);
-    place(&r->y, job->top, job->box_height, job->shrink, job->out_height);
-    r->planes = style.channels_last ? 1 : r->channels;
+static bool is_unchanged(Extent e) {
+    return e.from == floor(e.from) && e.size == e.scaled && e.shown == e.scaled && !e.flip;
+}
+
+bool resizer_start(Resizer *r, const Job *job, const Kernels *kernels, uint8_t *out) {
+    *r = (Resizer){.kernels = kernels, .channels = job->channels, .out = out + job->offset};
+    Extent x = {job->left / job->shrink, job->box_width / job->shrink,
+                job->scaled_width, job->cut_left, job->shown_width, job->flip};
+    Extent y = {job->top / job->shrink, job->box_height / job->shrink,
+                job->scaled_height, job->cut_top, job->shown_height, NO_FLIP};
+    place(&r->x, x);
+    place(&r->y, y);
+    r->planes = job->channels_last ? 1 : r->channels;
     r->run = r->x.count * r->channels / r->planes;
-    r->copies = job->box_width == job->out_width && job->box_height == job->out_height &&
-                job->shrink == 1 && !job->flip;
+    r->pitch = job->out_width * r->channels / r->planes;
+    r->plane = r->pitch * job->out_height;
+    r->copies = is_unchanged(x) && is_unchanged(y);
     if (!r->copies) {
-        if (!weigh(&r->x, job->left, job->box_width, job->shrink, style.filter, job->flip) ||
-            !weigh(&r->y, job->top, job->box_height, job->shrink, style.filter, false))
-            return false;
+        if (!weigh(&r->x, x, job->filter) || !weigh(&r->y, y, job->filter)) return false;
         r->down_first = job->down_first;
         r->slack = (size_t)r->x.pairs * 8;
         r->slot = r->down_first ? r->x.length * 4 : r->x.count * r->channels;
@@ -94,16 +119,16 @@ bool resizer_start(Resizer *r, const Job *job, Style style, uint8_t *out) {
 }
 
 static void store(const Resizer *r, const uint8_t *row, size_t plane, uint8_t *out) {
-    r->style.kernels->store(row, r->x.count, r->channels, r->planes > 1 ? plane : 0, out);
+    r->kernels->store(row, r->x.count, r->channels, r->planes > 1 ? plane : 0, out);
 }
 
 void resizer_push(Resizer *r, const uint8_t *row) {
-    const Kernels *k = r->style.kernels;
+    const Kernels *k = r->kernels;
     const Axis *y = &r->y;
     int taps = 2 * y->pairs, index = r->rows_in++;
-    size_t run = r->run, plane = run * y->count;
+    size_t run = r->run, plane = r->plane;
     if (r->copies) {
-        store(r, row, plane, r->out + index * run);
+        store(r, row, plane, r->out + index * r->pitch);
         return;
     }
     if (r->rows_out == y->count || index < y->first[r->rows_out]) return; /* No output needs it. */
@@ -122,7 +147,7 @@ void resizer_push(Resizer *r, const uint8_t *row) {
         for (int t = 0, at = first % taps; t < taps; t++, at = at + 1 < taps ? at + 1 : 0)
             r->rows[t] = r->ring + at * r->slot;
         const Pair *weights = y->weights + (size_t)r->rows_out * y->pairs;
-        uint8_t *out = r->out + r->rows_out * run;
+        uint8_t *out = r->out + r->rows_out * r->pitch;
         if (r->down_first) {
             k->down(r->rows, weights, y->pairs, 0, r->slot, r->wide);
             k->across(&r->x, r->wide, r->line);
