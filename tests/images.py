@@ -7,11 +7,14 @@ import zlib
 import numpy as np
 import PIL.Image
 import PIL.ImageFile
+import pytest
 
 import torchrec_io as tio
 from tests.support import example, strings, write
 
 PIL.ImageFile.MAXBLOCK = 1 << 20  # Noise can overflow the JPEG encoder's usual buffer.
+# Earlier versions always resize the width first, which rounds and clips in another way.
+needs_pillow_13 = pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="Pillow < 13")
 
 
 def noise(*shape, seed=0):

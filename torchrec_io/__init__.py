@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from .codec import engine
 from .errors import CorruptRecordError, FeatureError, TFRecordError
+from .features.boxes import Boxes, Geometry
 from .features.crop import Crop
 from .features.fixed import Fixed
 from .features.hash import Hash
@@ -19,6 +20,7 @@ from .features.writer import TFRecordWriter
 from .records.index.build import build_index
 
 __all__ = [
+    "Boxes",
     "BucketSampler",
     "Collate",
     "CorruptRecordError",
@@ -26,6 +28,7 @@ __all__ = [
     "FeatureError",
     "FeatureList",
     "Fixed",
+    "Geometry",
     "Hash",
     "Image",
     "Loader",

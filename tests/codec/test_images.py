@@ -11,7 +11,7 @@ import PIL.Image
 import PIL.ImageFile
 import pytest
 
-from tests.images import chunk, encoded, noise, pillow, png
+from tests.images import chunk, encoded, needs_pillow_13, noise, pillow, png
 from tests.support import python
 from torchrec_io.codec import images
 from torchrec_io.codec.images.table import FILTERS, Style
@@ -31,8 +31,6 @@ KINDS = {
     "CMYK": {"mode": "CMYK"},
     "PNG": {"file_format": "PNG"},
 }
-# Earlier versions always resize the width first, which rounds and clips in another way.
-needs_pillow_13 = pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="Pillow < 13")
 needs_cjpeg = pytest.mark.skipif(not shutil.which("cjpeg"), reason="needs libjpeg-turbo's cjpeg")
 
 

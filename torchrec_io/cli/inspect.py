@@ -14,12 +14,13 @@ from typing import Any
 from ..codec import memory
 from ..codec.interface import Kind
 from ..errors import FeatureError
+from ..features import stored_boxes
 from ..features.contents import Contents, Range, Shapes, describe_bad
 from ..features.decoder import payloads
 from ..features.explain import Name
-from ..features.fields import Field
+from ..features.fields import Field, flatten
 from ..features.infer import Census, MixedKindsError, read_all
-from ..features.sequences import VarLen
+from ..features.sequences import FeatureList, VarLen
 from ..features.tfds.schema import Stated
 from ..records.records import Records
 from ..storage import compression
@@ -104,8 +105,23 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
             }
         )
         report["bad_images"] += _bad_images((name, is_list), summary.contents)
-    specs = [f"    {name!r}: {spec._source('tio.')}," for name, spec in census.features().items()]
-    return report | {"spec": "\n".join(["features = {", *specs, "}"])}
+    features = census.features()
+    specs = [f"    {name!r}: {spec._source('tio.')}," for name, spec in features.items()]
+    advice = _suggest_boxes(flatten(features), stored_boxes.object_detection_api)
+    return report | {"spec": "\n".join(["features = {", *specs, "}", *advice])}
+
+
+def _suggest_boxes(fields: list[Field], recognise: stored_boxes.Recognise) -> list[str]:
+    """Return comments with the specs that would have stored boxes follow the image."""
+    images = [field for field in fields if field.spec._is_image]
+    if not images:
+        return []
+    # A mask is an image too, so prefer the picture's usual names.
+    image = min(images, key=lambda field: field.name not in ("image/encoded", "image"))
+    found = {recognise(field.key, image.name): field for field in fields}
+    specs = [FeatureList(b) if f.spec._is_list else b for b, f in found.items() if b]
+    comments = [f"#   {spec._source('tio.')}" for spec in specs]
+    return comments and ["# For boxes that follow the image's crop, resize and flip:", *comments]
 
 
 def _bad_images(name: Name, contents: Contents) -> list[dict[str, Any]]:
@@ -201,11 +217,12 @@ def _describe_folder(opened: data.Data, args: Namespace) -> dict[str, Any] | Non
         features.append({"name": name, **stated._asdict(), "class_names": class_names.get(name)})
     # Prefer a split with no missing shards, and then "train".
     split = min(splits, key=lambda n: (splits[n]["missing"] > 0, n != "train"), default="train")
+    advice = _suggest_boxes(found.fields, found.boxes)
     return {
         "folder": folder.location.name,
         "splits": splits,
         "features": features if found.stated else [],
-        "code": _code(args, args.split or split, found.fields),
+        "code": _code(args, args.split or split, found.fields) + advice,
     }
 
 

@@ -11,7 +11,7 @@ from ..codec.framing import FOOTER, HEADER, Spans
 from ..codec.interface import Allocate, Column, Key, Kind, Misfit, Parsed, ParseError, Query
 from ..records.records import Records
 from ..records.spans import as_column
-from . import explain
+from . import explain, stored_boxes
 from .columns import Columns
 from .explain import SpellingCheck
 from .fields import Field, Schema, flatten, is_optional
@@ -36,8 +36,9 @@ class SpecDecoder:
         """
         self.fields = [field for field in flatten(features) if only in ("", field.name)]
         self.features, self.schema = features, Schema(self.fields)
-        self._stored = [field for field in self.fields if not isinstance(field.spec, Origin)]
+        self._stored = [field for field in self.fields if field.spec._is_stored]
         self._scene = Scene(self.fields)
+        stored_boxes.warn_if_left_behind(self.fields, stored_boxes.object_detection_api)
         keys: dict[tuple[str, bool], Key] = {}
         for key in self._keys():
             if (other := keys.setdefault((key.name, key.is_list), key)) != key:
@@ -50,6 +51,7 @@ class SpecDecoder:
         self._positions = {name: position for position, name in enumerate(keys)}
         # Each field's column, and whether another field has it too.
         positions = [self._position(field) for field in self.fields]
+        self._image_columns: dict[int, Any] = {at: positions[at] for at in self._scene.images}
         self._is_one_to_one = positions == list(range(len(keys)))
         uses = Counter(positions)
         self._sources = [(position, uses[position] > 1) for position in positions]
@@ -58,14 +60,15 @@ class SpecDecoder:
         self._spelling = SpellingCheck(optional, keys) if optional and not as_stored else None
 
     def _position(self, field: Field) -> int | None:
-        if isinstance(field.spec, Origin):
+        if not field.spec._is_stored:
             return None
         return self._positions[field.key, field.spec._is_list]
 
     def _keys(self) -> Iterable[Key]:
         for field in self._stored:
             spec = field.spec
-            yield Key(field.key, spec._kind, spec._is_list, spec._prefix, spec._buckets, spec._form)
+            for key in field.all_keys:
+                yield Key(key, spec._kind, spec._is_list, spec._prefix, spec._buckets, spec._form)
             yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
     def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
@@ -99,7 +102,7 @@ class SpecDecoder:
 
         views = {}
         if self._scene.images:
-            stored = {at: columns[self._sources[at][0]] for at in self._scene.images}
+            stored = {at: columns[key] for at, key in self._image_columns.items()}
             owned = {at: (column, owners_of(column)) for at, column in stored.items()}
             views = self._scene.decode(owned, seeds, allocate)
         context = Context(allocate, seeds, sibling)
@@ -112,7 +115,11 @@ class SpecDecoder:
                 continue
             if shared and at not in views:  # Editing one result in place must not change another.
                 column = replace(column, values=column.values.copy(), data=column.data.copy())
-            own = context._replace(view=views[at]) if at in views else context
+            own = context
+            if at in views:
+                spec = field.spec
+                others = [columns[self._positions[key, spec._is_list]] for key in spec._keys[1:]]
+                own = context._replace(view=views[at], others=others)
             try:
                 decoded.append(field.spec._decode(column, own))
             except Misfit as misfit:

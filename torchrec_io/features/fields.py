@@ -26,6 +26,11 @@ class Field(NamedTuple):
     def name(self) -> str:
         return name_of(self.path)
 
+    @property
+    def all_keys(self) -> tuple[str, ...]:
+        """All the keys that hold its values. `key` is the first."""
+        return self.spec._keys or (self.key,)
+
 
 def name_of(path: Path) -> str:
     """Return a path as users write it."""
@@ -85,6 +90,8 @@ def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
         )
 
     def key_of(name: str) -> str:
+        if keys := getattr(features.get(name), "_keys", ()):
+            return str(keys[0])
         key = getattr(features.get(name), "key", None)
         return "/".join((*prefix, name)) if key is None else key
 

@@ -25,6 +25,7 @@ class Origin(Spec):
 
     _kind = Kind.INT64
     _stacks = True
+    _is_stored = False
 
     def __post_init__(self) -> None:
         if self.key is not None:

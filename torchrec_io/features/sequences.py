@@ -1,12 +1,14 @@
 """Features whose length varies: VarLen, and a SequenceExample's FeatureList."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ..codec.interface import Allocate, Array, Column, Misfit, common_count
+from ..errors import printable
 from . import dtypes, lists
 from .blob import Blob
 from .fixed import Fixed
@@ -22,6 +24,8 @@ class Container(Spec):
     _buckets = derived(lambda self: self._item._buckets)
     _siblings = derived(lambda self: self._item._siblings)
     _image = derived(lambda self: self._item._image)
+    _follows = derived(lambda self: self._item._follows)
+    _keys = derived(lambda self: self._item._keys)
     _is_encoded = derived(lambda self: self._item._is_encoded)
 
 
@@ -37,7 +41,7 @@ class _Sequence(Container):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.key is None:
+        if self.key is None and not self._keys:
             self._set("key", self._item.key)
         if self.pad is not None and not self._stacks:
             raise ValueError(f"{self!r} gives lists, which cannot be padded.")
@@ -56,7 +60,7 @@ class _Sequence(Container):
 
     def _decode_items(self, items: Column, counts: Array, context: Context, noun: str) -> Values:
         """Decode a column with a row for each item, and give each record its `counts` of them."""
-        if isinstance(self._item, Blob) or self._siblings:
+        if isinstance(self._item, Blob) or self._siblings or self._follows:
             owners = np.arange(len(counts)) if context.owners is None else context.owners
             context = context._replace(owners=owners.repeat(counts))
         offsets, done = offsets_of(counts), 0  # A misfit's row counts from the items done.
@@ -193,7 +197,21 @@ class FeatureList(_Sequence):
 
     def _decode(self, column: Column, context: Context) -> Values:
         assert column.steps is not None
+        if self._keys:
+            check_equally_long(self._keys, [c.steps for c in (column, *context.others)], "steps")
         return self._decode_items(column, column.steps, context, "step")
+
+
+def check_equally_long(keys: Sequence[str], counts: Sequence[Any], noun: str) -> None:
+    """Raise `Misfit` unless lists that are read side by side have the same count in each row."""
+    table = np.array(counts)
+    if len(unequal := np.argwhere((table != table[0]).T)):
+        row, other = unequal[0].tolist()
+        raise Misfit(
+            row,
+            f'has {table[0, row]:,} {noun}, but "{printable(keys[other])}" has '
+            f"{table[other, row]:,}. The lists in key= must be equally long: check their names.",
+        )
 
 
 def count_items(spec: Spec, counts: Array, size: int) -> Array:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -34,6 +34,8 @@ class Context(NamedTuple):
     """The record that each row belongs to, where rows are not records."""
     view: View | None = None
     """The images that the spec holds or follows, if they were decoded along with others."""
+    others: Sequence[Column] = ()
+    """The columns of the spec's `_keys`, after the first."""
 
 
 def first_filled(candidates: list[Column]) -> Column:
@@ -75,6 +77,12 @@ class Spec(ABC):
     _image: ClassVar[Any] = None
     """The `Image` that the feature holds, at any depth."""
     _is_image = derived(lambda self: self._image is not None)
+    _follows: ClassVar[str | None] = None
+    """The name of the image whose crop, resize and flip the spec needs."""
+    _keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of a spec that reads several lists side by side."""
+    _is_stored = True
+    """Whether the spec reads anything from the record."""
     _is_encoded = False
     """Whether the stored bytes hold a format, such as JPEG, that decoding can find damaged."""
     _is_sequence = False
@@ -85,7 +93,7 @@ class Spec(ABC):
     """How many stored values, or steps of a feature list, make one step of a sequence."""
 
     def __post_init__(self) -> None:
-        if self.key is not None and not isinstance(self.key, str):
+        if not (self.key is None or isinstance(self.key, str) or self._keys):
             raise TypeError(f"key must be a string, not {self.key!r}.")
 
     @property
@@ -149,7 +157,7 @@ class Spec(ABC):
         for field in sorted(dataclasses.fields(self), key=lambda f: (f.kw_only, f.name == "key")):
             value = getattr(self, field.name)
             if field.default is dataclasses.MISSING or _literal(value) != _literal(field.default):
-                bare = field.name in ("dtype", "spec", "mode")
+                bare = field.name in ("dtype", "spec", "mode", "image")
                 text = value._source(prefix) if isinstance(value, Spec) else _literal(value)
                 if field.name == "dtype" and value in ("bytes", "str"):
                     text = value

@@ -22,7 +22,7 @@ from .hash import Hash
 from .raw import Raw
 from .scene import Scene, owners_of
 from .seeds import Seeds
-from .sequences import count_items
+from .sequences import check_equally_long, count_items
 from .spec import Context, Spec, first_filled
 from .values import Values, row_of
 
@@ -52,8 +52,9 @@ class Feature:
         self.counted_by = self.siblings[outer[0]] if outer else [self.key]
         self.width = 1 if outer else spec._step_width
         self.sibling_keys = [key for keys in self.siblings.values() for key in keys]
-        self.is_origin = isinstance(spec, origin.Origin)
-        self.stored_keys = self.sibling_keys if self.is_origin else [self.key, *self.sibling_keys]
+        self.own_keys = [self.key._replace(name=key) for key in field.all_keys if spec._is_stored]
+        self.stored_keys = [*self.own_keys, *self.sibling_keys]
+        self.needs_images = spec._is_image or spec._follows is not None
 
 
 class Runs(NamedTuple):
@@ -84,7 +85,8 @@ class Episodes:
         self, reader: Reader, numbers: Array | None, features: Mapping[str, Feature], skips: bool
     ) -> None:
         self.features = features
-        self.images = {name for name, each in features.items() if each.field.spec._is_image}
+        self.images = {name for name, each in features.items() if each.needs_images}
+        """The features that hold images or follow them."""
         self._scene = Scene([feature.field for feature in features.values()])
         self._places = {name: at for at, name in enumerate(features)}
         self._reader, self._numbers = reader, numbers
@@ -120,6 +122,8 @@ class Episodes:
         for feature, own in zip(per_step, counts, strict=True):
             stored = entries["count"][:, [self._columns[key] for key in feature.counted_by]].max(1)
             with explain.naming(records, feature.field):
+                lists = [entries["count"][:, self._columns[key]] for key in feature.own_keys]
+                check_equally_long(feature.field.all_keys, lists, "values")
                 own[:] = count_items(feature.field.spec, stored, feature.width)
         lengths: Array = counts.max(axis=0)
         may_lack = np.array([[feature.has_default] for feature in per_step])
@@ -161,36 +165,40 @@ class Episodes:
             counts = np.where(own["count"] > 0, runs.counts * width, 0)
             return Request(key, runs.rows, own, runs.firsts * width, counts, allocate)
 
-        requests: dict[str | Key, Request] = {}  # By a feature's name, or by a sibling's key.
+        requests: dict[tuple[str, Key] | Key, Request] = {}  # A sibling's is shared by features.
         for name, runs in wanted.items():
             feature = self.features[name]
             for key in feature.sibling_keys:
                 requests[key] = request(key, memory.empty, None, 1)
-            if not feature.is_origin:
+            for key in feature.own_keys:
                 own = _for_stored(feature.field.spec, allocate)
-                runs = runs if feature.item else None
-                requests[name] = request(feature.key, own, runs, feature.width)
+                requests[name, key] = request(
+                    key, own, runs if feature.item else None, feature.width
+                )
         columns = dict(zip(requests, self._steps.read(records, [*requests.values()]), strict=True))
 
         def sibling(name: str) -> Column:
             return first_filled([columns[key] for key in feature.siblings[name]])
 
-        stored: dict[str, Column] = {}
+        stored: dict[str, list[Column]] = {}
         images: dict[int, tuple[Column, Array]] = {}
         for name, runs in wanted.items():
             feature = self.features[name]
-            column, owners = columns.get(name) or origin.places(records, allocate), None
-            if runs is not None and feature.item:
-                column, owners = _by_step(feature, column, requests[name], runs), runs.steps()[0]
+            runs = runs if feature.item else None
+            own_columns = [
+                _by_step(feature, columns[name, key], requests[name, key], runs)
+                for key in feature.own_keys
+            ]
+            stored[name] = own_columns or [origin.places(records, allocate)]
             if feature.field.spec._is_image:
-                images[self._places[name]] = column, owners_of(column) if owners is None else owners
-            stored[name] = column
+                owners = owners_of(own_columns[0]) if runs is None else runs.steps()[0]
+                images[self._places[name]] = own_columns[0], owners
         views = self._scene.decode(images, seeds, allocate)
 
         found, is_stored = {}, {}
         for name, runs in wanted.items():
-            feature, column = self.features[name], stored[name]
-            context = Context(allocate, seeds, sibling, view=views.get(self._places[name]))
+            feature, (column, *others) = self.features[name], stored[name]
+            context = Context(allocate, seeds, sibling, None, views.get(self._places[name]), others)
             with explain.naming(records, feature.field):
                 if runs is not None and feature.item:
                     found[name] = _decode_steps(feature.item, column, runs, context)
@@ -212,8 +220,10 @@ def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:
     return allocate if spec._stacks else memory.empty
 
 
-def _by_step(feature: Feature, column: Column, request: Request, runs: Runs) -> Column:
-    """Return the column of a request, with a row for each step."""
+def _by_step(feature: Feature, column: Column, request: Request, runs: Runs | None) -> Column:
+    """Return the column of a request, with a row for each step if it is for runs of steps."""
+    if runs is None:
+        return column
     is_there = (request.counts > 0).repeat(runs.counts)
     counts = np.zeros(len(is_there), np.int64)
     counts[is_there] = column.counts if feature.key.is_list else feature.width
@@ -229,7 +239,7 @@ def _has_value(item: Spec, column: Column) -> Array:
 
 def _decode_steps(item: Spec, column: Column, runs: Runs, context: Context) -> Values:
     rows, steps = runs.steps()
-    owners = rows if item._siblings or item._is_image else None  # For shapes, and for crops.
+    owners = rows if item._siblings or context.view else None  # For shapes, and for crops.
     try:
         return item._decode(column, context._replace(owners=owners))
     except Misfit as misfit:

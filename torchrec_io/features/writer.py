@@ -34,8 +34,9 @@ class TFRecordWriter:
         path: The file or, with `shard_size`, the start of the shards' names.
         features: The specs to encode by. Dimensions that a `Raw` names are written too. Without
             specs, integers and bools become an `int64_list`, floats a `float_list` of float32 and
-            strings a `bytes_list`, all flattened. An `Origin` is not written. With one `Raw`,
-            `SerializedTensor` or `Image` in place of the dict, each record is that bare value.
+            strings a `bytes_list`, all flattened. An `Origin` or a `Geometry` is not written, and
+            `Boxes` is refused. With one `Raw`, `SerializedTensor` or `Image` in place of the dict,
+            each record is that bare value.
         compression: None, "GZIP" or "ZLIB".
         shard_size: Records a shard. Shards are named `path-00000-of-0000N`.
 
@@ -132,8 +133,14 @@ class Encoder:
     def __init__(self, features: Features | None) -> None:
         self._try_encode = codec.active().try_encode
         fields = {field.name: field for field in flatten(features or {})}
-        self._origins = {name for name in fields if isinstance(fields[name].spec, Origin)}
-        stored = {name: fields[name] for name in fields if name not in self._origins}
+        self._unstored = {name for name in fields if not fields[name].spec._is_stored}
+        stored = {name: fields[name] for name in fields if name not in self._unstored}
+        for name, field in stored.items():
+            if field.spec._follows:
+                raise TypeError(
+                    f'Feature "{name}" is Boxes, which gives a sample\'s pixels and not what is '
+                    'stored, so it cannot write. Write each of its keys with VarLen("float32").'
+                )
         self._fields = None if features is None else stored
         # Given one name, itemgetter would return no tuple.
         only = next(iter(stored), "")
@@ -167,7 +174,7 @@ class Encoder:
         for path, value in unnest(sample):
             if leaves.setdefault(name := "/".join(path), value) is not value:
                 raise EncodeError(f'feature "{name}"', "the sample has it both nested and flat")
-        for name in self._origins:
+        for name in self._unstored:
             leaves.pop(name, None)
         is_unchanged = type(sample) is dict and leaves.keys() == sample.keys()
         return self._encode_in_python(leaves) if is_unchanged else self.encode(leaves)

@@ -146,7 +146,9 @@ class Steps(Indexed):
         """
         images = self._episodes.images
         if name in images:
-            raise ValueError(f'"{name}" holds images. A column is for small features.')
+            raise ValueError(
+                f'"{name}" holds images, or follows them. A column is for small features.'
+            )
         if name not in self._leaves:
             small = [other for other in self._leaves if other not in images]
             raise unknown_name_error("There is no column", name, small)
@@ -246,10 +248,10 @@ def _features_of(
 def _with_images(
     prepared: Mapping[str, SampleFeature], features: Mapping[str, Feature]
 ) -> dict[str, SampleFeature]:
-    """Add the images, which `prepare` never sees, to its features. Keeps the stored order."""
+    """Add the images and their labels, which `prepare` never sees. Keeps the stored order."""
     leaves = {}
     for name, feature in features.items():
-        if feature.field.spec._is_image:
+        if feature.needs_images:
             if any(f"{n}/".startswith(f"{name}/") or name.startswith(f"{n}/") for n in prepared):
                 raise ValueError(
                     f'prepare returns a value where the images "{name}" go. Rename it.'

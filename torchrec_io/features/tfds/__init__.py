@@ -12,8 +12,8 @@ from ...storage.locate import locate
 from ..explain import near_match
 from ..fields import Field, flatten, nest
 from ..infer import read_all
-from ..origin import Origin
 from ..stored import survey
+from ..stored_boxes import warn_if_left_behind
 from . import schema
 from .folder import Folder
 from .specs import MAX_INFLATED_BYTES
@@ -35,15 +35,16 @@ def open_split(
         fields = {field.name: field for field in found.fields}
         for field in flatten(features):
             name = field.name
-            if name not in fields and not isinstance(field.spec, Origin):
+            if name not in fields and field.spec._is_stored:
                 _check_name(field, found, selection, options)
             fields[name] = field._replace(path=fields.get(name, field).path)
             found.notes.pop(name, None)
         chosen = _selected(list(fields), select)
-        names = [name for name in fields if name in chosen or isinstance(fields[name].spec, Origin)]
+        names = [name for name in fields if name in chosen or not fields[name].spec._is_stored]
         for name in names:
             if name in found.notes:
                 warnings.warn(found.notes[name], stacklevel=3)
+        warn_if_left_behind([fields[name] for name in names], found.boxes)
         features = nest((fields[name].path, fields[name].spec) for name in names)
         class_names = read_class_names(folder, found, names)
     return selection, features, class_names

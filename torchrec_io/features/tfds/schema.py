@@ -13,6 +13,7 @@ from ...records.scanner import MAX_RECORD_BYTES
 from ...storage.discovery.patterns import Selection
 from .. import dtypes
 from ..blob import Blob
+from ..boxes import Boxes
 from ..fields import Field, Path
 from ..fixed import Fixed
 from ..image import Image
@@ -30,6 +31,7 @@ _INFER_FROM = 256
 # In the current dialect, the field that holds a feature's content says what it is. The old one
 # has only the class name.
 _CONTENTS = "featuresDict sequence tensor classLabel image video audio boundingBox text translation"
+_BOX_FORMATS = ("REL_YXYX", "REL_XYXY", "YXYX", "XYXY", "XYWH")
 _MODES: dict[str, dict[int, str]] = {
     "uint8": {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"},
     "uint16": {1: "I;16", 2: "LA;16", 3: "RGB;16", 4: "RGBA;16"},
@@ -60,6 +62,15 @@ class Description:
     """A warning for each field that has no proper spec, and so gives its stored values."""
     stated: dict[str, Stated] = field(default_factory=dict)
     """What `features.json` says of each field. Without that file, nothing."""
+    box_formats: dict[str, str] = field(default_factory=dict)
+    """The format of each BBoxFeature that `Boxes` can read, such as "REL_YXYX"."""
+
+    def boxes(self, key: str, image: str) -> Boxes | None:
+        """Return the spec that has a BBoxFeature follow an image. Other keys give None."""
+        if key not in self.box_formats:
+            return None
+        unit, _, order = self.box_formats[key].lower().rpartition("_")
+        return Boxes(image, key=key, order=order, normalized=unit == "rel")
 
 
 class _Unsupported(Exception):
@@ -157,6 +168,9 @@ class _Reader:
             self._as_stored(place, str(reason))
             return
         self.found.fields.append(Field(place.path, place.key, spec))
+        if name == "BBoxFeature" and len(place.lengths) < 2:
+            stated = content.get("bboxFormat") or content.get("bbox_format")
+            self.found.box_formats[place.key] = stated if stated in _BOX_FORMATS else "REL_YXYX"
         classes = None
         if name == "ClassLabel":
             count = content.get("numClasses") or content.get("num_classes")
