@@ -15,6 +15,7 @@ import tempfile
 import time
 import warnings
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import images
@@ -22,6 +23,7 @@ import numpy as np
 from crc32c import crc32c
 
 import torchrec_io as tio
+from torchrec_io.codec import messages
 from torchrec_io.codec.framing import Check, FileTable
 from torchrec_io.codec.interface import Misfit
 from torchrec_io.codec.native import NativeEngine
@@ -29,6 +31,7 @@ from torchrec_io.codec.reference import Engine
 from torchrec_io.features import wire
 from torchrec_io.features.decoder import SpecDecoder
 from torchrec_io.features.values import rows_of
+from torchrec_io.features.writer import EncodeError, Encoder
 from torchrec_io.records.index import find as index
 from torchrec_io.records.reader import Reader
 from torchrec_io.records.records import NUMBER, SIZE, START, Records
@@ -222,6 +225,66 @@ def indexes(folder):
     return isinstance(found, list)
 
 
+def number():
+    bits = rng.choice([1, 7, 8, 24, 25, 32, 63, 64, 70])
+    integer = rng.choice([1, -1]) * (rng.choice([rng.getrandbits(bits), 2**bits - 1, 2**bits]))
+    floats = [rng.random(), float(integer), 1e39, -1e300, 1e-50, float("inf"), float("nan")]
+    return rng.choice([integer, integer, rng.randrange(100), rng.choice(floats), True])
+
+
+def value():
+    """Anything that a user might write, and much that nobody should."""
+    count, kind = rng.choice([0, 1, 1, 2, 2, 4, 200]), rng.randrange(6)
+    if kind == 0:
+        dtype = np.dtype(rng.choice(["i4", "i8", "f4", "f8", "u1", "u8", "?", "f2", ">i4", "S3"]))
+        content = rng.choice([rng.randbytes, bytes])(count * dtype.itemsize + 1)
+        array = np.frombuffer(content, dtype, offset=1)  # Not aligned.
+        return rng.choice([array, array, array[::2], array[None], *array[:1]])
+    texts = [string, lambda: string().decode(errors=rng.choice(["ignore", "surrogateescape"]))]
+    odd = [None, {}, [[1]], bytearray(b"a"), 1j, range(3)]
+    make = rng.choice([number, number, rng.random, *texts, lambda: rng.choice([*odd, number()])])
+    return make() if kind == 1 else rng.choice([list, tuple])(make() for _ in range(count))
+
+
+def encoding(folder):
+    names = rng.sample(["a", "", "é€", "long " * 40], rng.randint(1, 2))
+    dtypes = ["int64", "uint8", "int32", "bool", "float32", "float32", "float64", bytes, str]
+    kinds = [tio.VarLen, tio.VarLen, tio.Fixed]
+    specs = {n: rng.choice(kinds)(rng.choice(dtypes), rng.choice([(), (), 2])) for n in names}
+    features, sample = rng.choice([None, specs]), {name: value() for name in names}
+
+    def encode():
+        try:
+            payload = Encoder(features).encode(sample)
+        except EncodeError as error:
+            raise tio.FeatureError(str(error)) from None
+        assert NativeEngine().framed(payload) == Engine().framed(payload)
+        found = messages.entries(payload, False)
+        return {key: repr(messages.contents(feature)) for key, (feature,) in found.items()}
+
+    return isinstance(on_both_engines(encode), dict)
+
+
+def spans(folder):
+    def message():
+        return b"".join(field(rng.randint(1, 16), string()) for _ in range(rng.randint(0, 5)))
+
+    parts = [maybe(message(), 0.1) for _ in range(rng.choice([0, 1, 1, 2, 30]))]
+    data, ends = np.frombuffer(b"".join(parts), np.uint8).copy(), np.cumsum([0, *map(len, parts)])
+    bounds = data, ends[:-1].copy(), ends[1:].copy()
+    native, reference = NativeEngine(), Engine()
+    assert native.checksums(*bounds).tolist() == reference.checksums(*bounds).tolist()
+    found = native.split_fields(*bounds)
+    assert comparable(found) == comparable(reference.split_fields(*bounds))
+    if parts:  # A span that is not within the data must be refused, and not read.
+        rng.choice(bounds[1:])[rng.randrange(len(parts))] = rng.choice([-1, len(data) + 1, 2**62])
+        for function in (native.checksums, native.split_fields):
+            with suppress(ValueError):
+                function(*bounds)
+                raise AssertionError("it took a span outside the data")
+    return found is not None
+
+
 NAMES = [b"i", b"f", b"b", b"name", b"a longer name"]
 PLAIN = {"i": tio.VarLen("int64"), "f": tio.VarLen("float32", pad=0), "name": tio.VarLen(bytes)}
 LISTS = {"i": tio.FeatureList(tio.VarLen("int64")), "b": tio.FeatureList(tio.VarLen(bytes))}
@@ -251,6 +314,8 @@ TARGETS = {
     ),
     "index": indexes,
     "image": lambda folder: images.case(rng, mutate),
+    "encode": encoding,
+    "spans": spans,
 }
 
 if __name__ == "__main__":

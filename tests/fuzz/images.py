@@ -1,7 +1,9 @@
 """The image target of fuzz.py: sound and damaged images, through every option of both engines."""
 
+import contextlib
 import ctypes
 import io
+import math
 import os
 import re
 
@@ -10,9 +12,10 @@ import PIL.Image
 import PIL.ImageFile
 
 import torchrec_io as tio
-from torchrec_io.codec.images import _native
+from torchrec_io.codec import images
+from torchrec_io.codec.images import View, _native
 from torchrec_io.codec.interface import Misfit
-from torchrec_io.features.spec import Context
+from torchrec_io.features.image import decode_together
 
 PIL.Image.MAX_IMAGE_PIXELS = 1 << 18  # A damaged header must not make a case slow.
 PIL.ImageFile.MAXBLOCK = 1 << 20  # Noise can overflow the encoder's usual buffer.
@@ -38,12 +41,11 @@ for name in ("read_headers", "decode", "resize"):
 
 
 def side(rng):
-    return rng.choice([1, 2, 8, 16, 17, 33, rng.randint(1, 70), rng.randint(1, 200)])
+    return rng.choice([1, 2, 8, 16, 17, 33, rng.randint(1, 70), *rng.sample(range(1, 200), 2)])
 
 
-def sound(rng):
+def sound(rng, size):
     mode = rng.choice(["RGB"] * 6 + ["L", "L", "CMYK", "RGBA", "LA"])
-    size = side(rng), side(rng)
     coarse = [max(1, length // rng.choice([1, 1, 4, 50])) for length in size]
     noise = rng.randbytes(coarse[0] * coarse[1] * len(mode))
     image, out = PIL.Image.frombytes(mode, coarse, noise).resize(size), io.BytesIO()
@@ -67,33 +69,65 @@ def damaged(rng, encoded, mutate):
     return mutate(encoded)
 
 
+CROPS = [None, tio.Crop.center(0.6), tio.Crop.fit(), *[tio.Crop.fit((0.01, 3), flip=True)] * 2]
+CROPS += [tio.Crop.random((0.001, 1), (0.1, 10), flip=True, group=n) for n in (0, 0, 1, 2)]
+
+
 def any_spec(rng):
     size = rng.choice([None, *[(side(rng), side(rng))] * 5])
-    crops = None, tio.Crop.center(0.6), *[tio.Crop.random((0.001, 1), (0.1, 10), flip=True)] * 3
     return tio.Image(
-        rng.choice(["RGB", "RGB", "L", "LA", "RGBA", None]),
+        rng.choice(["RGB", "RGB", "RGB", "L", "LA", "RGBA", None]),
         size=size,
-        crop=size and rng.choice(crops),
+        crop=size and rng.choice(CROPS),
         resample=rng.choice(["nearest", "bilinear", "bicubic", "lanczos"]),
         channels_last=rng.random() < 0.5,
         draft=rng.random() < 0.3,
+        fill=rng.randrange(256),
     )
 
 
+def views_of(contents, specs, seeds):
+    """Return each spec's view of one sample's images, after one decode for all."""
+    ends = np.cumsum([0, *map(len, contents)])
+    data = np.frombuffer(b"".join(contents), np.uint8).copy()
+    spans, owners = np.stack([ends[:-1], ends[1:]], 1), np.zeros(len(contents), int)
+    views = [View(data, spans, owners, spec._style) for spec in specs]
+    decode_together(list(zip(specs, views, strict=True)), lambda: seeds, np.empty)
+    return views
+
+
+def with_bad_job(rng, view):
+    """Whatever its table says, the extension must refuse a job or stay within its buffers."""
+    jobs = view.jobs.copy()
+    jobs["view"], jobs["own_huffman"] = 0, 1
+    name, row = rng.choice(jobs.dtype.names), rng.randrange(len(jobs))
+    odd = [np.nan, np.inf, 1e-9, 0.3] if jobs.dtype[name].kind == "f" else [2**63 - 1, -(2**63)]
+    near = jobs[name][row] + rng.choice([-1, 1, 2])
+    jobs[name][row] = rng.choice([*odd, -1, 0, 1, 65535, near, near, near])
+    with contextlib.suppress(ValueError):
+        _native.decode(view.data, jobs, (view.out,))
+
+
 def case(rng, mutate):
-    is_sound = rng.random() < 0.3
-    encoded = sound(rng) if is_sound else damaged(rng, sound(rng), mutate)
-    spec, keys = any_spec(rng), np.array([rng.getrandbits(64)], np.uint64)
-    data, spans = np.frombuffer(encoded, np.uint8).copy(), np.array([[0, len(encoded)]])
+    is_sound, size = rng.random() < 0.4, (side(rng), side(rng))
+    contents = [sound(rng, size) if is_sound else damaged(rng, sound(rng, size), mutate)]
+    if rng.random() < 0.3:  # A smaller mask, whose box has edges within pixels.
+        factor = rng.uniform(0.05, 1)
+        contents.append(sound(rng, [math.ceil(factor * length) for length in size]))
+    specs = [any_spec(rng) for _ in range(rng.choice([1, 1, 2, 4]))]
+    seeds = np.array([rng.getrandbits(64)], np.uint64)
     _native.use_avx2(rng.random() < 0.6)
+    images._MAX_SMALL_PIXELS = rng.choice([0, 0, 1 << 12])  # Our Huffman decoder, on any size.
     found = []
     for engine in ("native", "python"):
         os.environ["TORCHREC_IO_ENGINE"] = engine
+        views = views_of(contents, specs, seeds)
         try:
-            found.append(spec._decode_blobs(data, spans, Context(np.empty, lambda: keys)))
+            found.append([image.tobytes() for view in views for image in view.pixels()])
         except Misfit as misfit:
             assert misfit.undecodable and not is_sound, misfit.problem
+        with_bad_job(rng, views[0])
     # The engines may disagree on a damaged JPEG: one stops at the box's last row, and each notices
     # some damage that the other cannot.
-    assert not is_sound or np.array_equal(*found), spec
+    assert not is_sound or found[0] == found[1], specs
     return len(found) == 2
