@@ -23,13 +23,11 @@ SAVE_EVERY = 500
 MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 
-def read(files: str, crop: tio.Crop, args: argparse.Namespace) -> tio.TFRecordDataset:
-    features = {
+def features(crop: tio.Crop, args: argparse.Namespace) -> dict[str, tio.Image | tio.Fixed]:
+    return {
         "image": tio.Image(size=args.size, crop=crop, channels_last=True, key=args.image),
         "label": tio.Fixed(torch.int64, key=args.label),
     }
-    # A broken image is replaced by another sample, with a warning, and does not end the run.
-    return tio.TFRecordDataset(files, features, on_error="replace")
 
 
 class Normalise(nn.Module):
@@ -53,18 +51,23 @@ def small_network(classes: int) -> nn.Module:
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, loader: tio.Loader) -> float:
+def validate(model: nn.Module, loader: tio.Loader) -> str:
     model.eval()
-    right = [model(batch["image"]).argmax(1) == batch["label"] for batch in loader]
+    right = torch.cat([model(batch["image"]).argmax(1) == batch["label"] for batch in loader])
     model.train()
-    return torch.cat(right).float().mean().item()
+    return f"of {len(right):,} images {right.float().mean():.1%} right"
 
 
 def train(train_files: str, validation_files: str, args: argparse.Namespace) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    training = read(train_files, tio.Crop.random(flip=True), args)
-    validation = read(validation_files, tio.Crop.center(0.875), args)
+    # A broken image gives a warning, and does not end the run. In training another takes its place.
+    random = features(tio.Crop.random(flip=True), args)
+    training = tio.TFRecordDataset(train_files, random, on_error="replace")
     loader = tio.Loader(training, args.batch_size, shuffle=True, drop_last=True, device=device)
+    # Each sample must count exactly once. So a broken one is skipped, and not replaced, and the
+    # samples are not shared out between ranks, which would pad the last batch with repeats.
+    center = features(tio.Crop.center(0.875), args)
+    validation = tio.TFRecordStream(validation_files, center, on_error="skip", world_size=1)
     validation_loader = tio.Loader(validation, args.batch_size, device=device)
 
     model = nn.Sequential(Normalise(), small_network(args.classes))
@@ -96,7 +99,7 @@ def train(train_files: str, validation_files: str, args: argparse.Namespace) -> 
                 save()
             if steps == args.stop_after:
                 return
-        print(f"epoch {epoch}: loss {loss:.5f}, {accuracy(model, validation_loader):.1%} right")
+        print(f"epoch {epoch}: loss {loss:.5f}, {validate(model, validation_loader)}")
         save()
 
 

@@ -78,7 +78,12 @@ def test_imagenet_takes_other_keys_and_outlasts_a_broken_image(run, tmp_path):
     write(tmp_path / "own", [example(x=strings(image), y=ints(1)) for image in images])
     options = ["--image", "x", "--label", "y", "--size", 32, "--batch-size", 4, "--epochs", 1]
     with pytest.warns(UserWarning, match="own, record 7"):
-        assert run("imagenet.py", "own", "own", *options).startswith("epoch 0: loss")
+        output = run("imagenet.py", "own", "own", *options)
+    assert output.startswith("epoch 0: loss") and " of 7 images " in output
+
+
+def test_a_detector_finds_its_boxes_in_the_stored_images(run):
+    assert numbers(run("detection.py", "--epochs", 5))[-1] > 0.5  # Unmoved boxes score about 0.1.
 
 
 def test_training_learns_its_own_data():
