@@ -159,8 +159,7 @@ def parsing(make_payload, *feature_sets):
 
 def open_reader(path, **options):
     selection = Selection.of(path, None)
-    indexer = index.Indexer(selection.shards, options.get("index"), 1 << 20, None)
-    return Reader(selection, indexer, 1 << 20, verify=True)
+    return Reader(selection, index.Indexer(selection.shards, 1 << 20, **options), verify=True)
 
 
 def read_all(path, **options):
@@ -223,6 +222,30 @@ def indexes(folder):
     for name in ("cache", "indexes"):
         shutil.rmtree(folder / name, ignore_errors=True)
     return isinstance(found, list)
+
+
+def gathering(folder):
+    """Batches that fill gather.c's stage or its vectors, from a mapped shard that may be cut."""
+    sizes = rng.choice([[0, 1, 9], [9, 1600], [9, 1600, *range(16366, 16371)]])
+    payloads, path = [rng.randbytes(rng.choice(sizes)) for _ in range(8)], folder / "data"
+    numbers = np.array([2, 1, *rng.choices(range(8), k=rng.choice([0, 100, 1022, 1023, 1500]))])
+    path.write_bytes(content := frame(payloads))
+    os.environ["TORCHREC_IO_ENGINE"] = "native"
+    reader = open_reader(path)
+
+    def is_read_right():
+        (records := reader.locate(numbers)).load()
+        return all(records.payload(i) == payloads[n] for i, n in enumerate(numbers))
+
+    assert is_read_right()
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    if rng.random() < 0.5:
+        return True
+    os.truncate(path, rng.randrange(len(content)))
+    with suppress(tio.TFRecordError):
+        is_read_right()
+        raise AssertionError("it read a shard that was cut")
+    return False
 
 
 def number():
@@ -313,6 +336,7 @@ TARGETS = {
         {"t": tio.VarLen(tio.SerializedTensor("float32", max_fill_bytes=1 << 16), pad=0)},
     ),
     "index": indexes,
+    "gather": gathering,
     "image": lambda folder: images.case(rng, mutate),
     "encode": encoding,
     "spans": spans,
