@@ -224,6 +224,7 @@ def test_a_feature_list_has_any_number_of_boxes_in_each_frame(tmp_path, engine):
         ),
     }
     clips = tio.TFRecordDataset(write(tmp_path / "a", [example(lists=lists)] * 2), features)
+    assert clips.lengths("boxes").tolist() == [3, 3]
     steps = tio.Steps(clips, dict.fromkeys(features, range(3)), group=None, edge="drop")
     for batch in (clips[:], steps[[0, 1]]):
         for row in range(2):
@@ -232,6 +233,30 @@ def test_a_feature_list_has_any_number_of_boxes_in_each_frame(tmp_path, engine):
                 assert_covers(batch["boxes"][row][step][-1], batch["image"][row][step])
     with pytest.raises(tio.FeatureError, match=r'record 0 .* has 3 steps, but "c" has 2'):
         tio.TFRecordDataset(write(tmp_path / "b", [example(lists=short)]), features)[0]
+
+
+def test_boxes_have_lengths_without_their_image_but_no_column(tmp_path):
+    stored = [
+        record([(0, 0, 4, 4)] * n, image=strings(), x=floats(*[0] * 4 * n)) for n in (2, 0, 3)
+    ]
+    features = {
+        "four": tio.Boxes("image", key=SIDES),
+        "one": {"list": tio.Boxes("image", key="x")},
+        "image": tio.Image(size=8, crop=JITTER),
+        "matrix": tio.Geometry("image"),
+    }
+    dataset = tio.TFRecordDataset(write(tmp_path / "a", stored), features)
+    assert dataset.lengths("four").tolist() == dataset.lengths("one/list").tolist() == [2, 0, 3]
+    with pytest.raises(ValueError, match="varies in shape"):
+        dataset.column("four")
+    for method in (dataset.column, dataset.lengths):
+        with pytest.raises(ValueError, match='"matrix" comes from decoding an image'):
+            method("matrix")
+    with pytest.raises(TypeError, match="cannot be packed"):
+        tio.Packed(dataset, 8)
+    with pytest.raises(tio.FeatureError, match=r"record 0 .* 5 values"):
+        path = write(tmp_path / "b", [record([], x=floats(*[0] * 5))])
+        tio.TFRecordDataset(path, features).lengths("one/list")
 
 
 @pytest.mark.parametrize(

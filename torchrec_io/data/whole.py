@@ -19,6 +19,7 @@ from ..features.fields import flatten
 from ..features.fixed import Fixed
 from ..features.raw import Raw
 from ..features.seeds import zero_seeds
+from ..features.sequences import FeatureList, VarLen
 from ..features.spec import Spec
 from ..features.values import form_of, rows_of
 from ..records.index.lengths import BYTES, STEPS, VALUES, LengthIndex, warn_if_absent
@@ -86,9 +87,15 @@ def lengths(reader: Reader, features: Any, name: str, allow_damage: bool) -> Arr
 def _decoder_of(features: Any, name: str) -> SpecDecoder:
     if not isinstance(features, Mapping):
         raise TypeError("A feature can be named only if features= is a dict of specs.")
-    if name not in (names := [field.name for field in flatten(features)]):
-        raise explain.unknown_name_error("There is no feature", name, names)
-    return SpecDecoder(features, only=name)
+    if name not in (fields := {field.name: field for field in flatten(features)}):
+        raise explain.unknown_name_error("There is no feature", name, list(fields))
+    _, key, spec, _ = fields[name]
+    if not spec._follows:
+        return SpecDecoder(features, only=name)
+    if not spec._is_stored:
+        raise ValueError(f'"{printable(name)}" comes from decoding an image. Read it with Loader.')
+    stored = VarLen("float32", spec._step_width, key=key)  # Boxes are counted without their image.
+    return SpecDecoder({name: FeatureList(stored) if spec._is_list else stored})
 
 
 def _counted(spec: Spec) -> tuple[int, int] | None:
