@@ -260,6 +260,7 @@ def test_a_spec_with_a_crop_prints_as_its_source_and_pickles(source):
         ("Crop.random(ratio=(1, float('nan')))", "ratio must be"),
         ("Crop.random(group=object())", "group must be"),
         ("Crop.fit(scale=2)", "scale must be"),
+        ("Crop.fit(scale=(10, 200))", "factors up to 16"),
         ("Crop.fit(group=0.5)", "group must be"),
         ("Image(fill=256)", "Bad fill"),
         ("Image(fill=None)", "Bad fill"),

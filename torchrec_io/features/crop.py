@@ -15,6 +15,7 @@ from .seeds import Seeds, hash64, hashed, uniform
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _ATTEMPTS = 10
+_MAX_FACTOR = 16  # Pillow enlarges all of an image before it cuts, so percentages would take GBs.
 _SUBPIXELS = 32  # Pillow holds a box as float32, which has room for these even in a draft.
 
 
@@ -71,7 +72,9 @@ class Crop(ABC):
             flip: First mirrors half of the images, left to right.
             group: Crops in different groups draw separately.
         """
-        return FitCrop(_range("scale", scale), bool(flip), _group(group))
+        if (scale := _range("scale", scale))[1] > _MAX_FACTOR:
+            raise ValueError(f"scale holds factors up to {_MAX_FACTOR}, as (0.1, 2), not {scale}.")
+        return FitCrop(scale, bool(flip), _group(group))
 
     def _aligned(self, sizes: Array, leaders: Array, size: tuple[int, int], seeds: Seeds) -> Array:
         """Return `_boxes` for images that show the regions of larger ones. Sizes are `[2, n]`."""
