@@ -150,7 +150,7 @@ def decode(views: Sequence[View]) -> None:
         jobs = jobs.take(order)
         if (jobs["state"] == FOR_LIBJPEG).any():
             is_large = jobs["width"] * jobs["height"] > _MAX_SMALL_PIXELS
-            jobs["own_huffman"] = is_large & _own_huffman_agrees()
+            jobs["own_huffman"] = is_large & (is_large.any() and _own_huffman_agrees())
             _native.decode(sharers[0].data, jobs, tuple(view.out for view in sharers))
         _with_pillow(sharers, jobs[jobs["state"] != DONE])
 
