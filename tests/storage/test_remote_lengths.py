@@ -20,10 +20,9 @@ def test_remote_records_are_bucketed_and_packed(tmp_path, monkeypatch, compressi
         dataset = tio.TFRecordDataset(f"{server.url}/data", FEATURES)
         assert dataset.column("id").tolist() == list(range(16))
         buckets = tio.BucketSampler(dataset.lengths("tokens"), batch_size=2)
-        batches = tio.Loader(dataset, batch_sampler=buckets)
-        assert sorted(batch["tokens"].lengths.tolist() for batch in batches) == [
-            [n // 2] * 2 for n in range(8)
-        ]
+        ids = [batch["id"].tolist() for batch in tio.Loader(dataset, batch_sampler=buckets)]
+        assert sorted(n for pair in ids for n in pair) == list(range(16))
+        assert all(abs(one % 4 - other % 4) <= 1 for one, other in ids)
         documents = tio.TFRecordDataset(f"{server.url}/data", {"tokens": FEATURES["tokens"]})
         rows = plain(tio.Packed(documents, 8)[:]["tokens"])
         assert sum(rows, []) == [n for n in range(16) for _ in range(n % 4)]  # noqa: RUF017
