@@ -308,6 +308,34 @@ def spans(folder):
     return found is not None
 
 
+def packing(folder):
+    rows, length, values = rng.randint(1, 4), rng.randint(1, 9), np.arange(1, rng.randint(1, 30))
+    pieces = []
+    for row in range(rows):
+        room = length
+        while room and rng.random() < 0.8:
+            start = rng.randint(0, len(values))
+            end = rng.randint(start, len(values))
+            pieces.append([row, rng.randint(1, min(room, end - start + 1)), start, end])
+            room -= pieces[-1][1]
+    if pieces and rng.random() < 0.3:
+        rng.choice(pieces)[rng.randrange(4)] = rng.choice([-1, 1, 3, 10, 31, 2**63 - 1, -(2**63)])
+    table = np.array(pieces, np.int64).reshape(-1, 4).T.copy()
+
+    def packed(engine):
+        out = [np.empty((rows, length), np.int64) for _ in range(3)]
+        engine.pack_rows(table, values, np.array([-1]), np.full(length, -2), out[0])
+        engine.number_rows(table, length, *out[1:])
+        return np.array(out).tolist()
+
+    try:
+        found = packed(NativeEngine())
+    except ValueError:
+        return False
+    assert found == packed(Engine())
+    return True
+
+
 NAMES = [b"i", b"f", b"b", b"name", b"a longer name"]
 PLAIN = {"i": tio.VarLen("int64"), "f": tio.VarLen("float32", pad=0), "name": tio.VarLen(bytes)}
 LISTS = {"i": tio.FeatureList(tio.VarLen("int64")), "b": tio.FeatureList(tio.VarLen(bytes))}
@@ -340,6 +368,7 @@ TARGETS = {
     "image": lambda folder: images.case(rng, mutate),
     "encode": encoding,
     "spans": spans,
+    "pack": packing,
 }
 
 if __name__ == "__main__":

@@ -62,6 +62,12 @@ def collect(
 ) -> None:
     """As `Engine.collect`."""
 
+def pack_rows(pieces: Array, values: Array, eos: Array, padding: Array, out: Array) -> None:
+    """As `Engine.pack_rows`."""
+
+def number_rows(pieces: Array, length: int, segments: Array, positions: Array) -> None:
+    """As `Engine.number_rows`."""
+
 def parse(
     text: bytes,
     keys: Array,

@@ -29,6 +29,8 @@ class NativeEngine(Engine):
     hash_buckets = staticmethod(_native.hash_buckets)
     locate = staticmethod(_native.locate)
     map_file = staticmethod(_native.map_file)
+    number_rows = staticmethod(_native.number_rows)
+    pack_rows = staticmethod(_native.pack_rows)
     permute = staticmethod(_native.permute)
     split = staticmethod(_native.split)
     strings = staticmethod(_native.strings)

@@ -163,6 +163,30 @@ class Engine:
         parts = [as_bytes[owner][start:end] for owner, start, end in spans]
         np.concatenate([NO_DATA, *parts], out=np.frombuffer(out, np.uint8))
 
+    def pack_rows(
+        self, pieces: Array, values: Array, eos: Array, padding: Array, out: Array
+    ) -> None:
+        """Fill the rows of `out` with their pieces, and then from a row of padding.
+
+        `pieces` is `[owners, counts, starts, ends]`. A piece is the next `count` items of its
+        owner's row: those of `values[start:end]` and, if they run out, one `eos`.
+        """
+        out[:], filled = padding, [0] * len(out)
+        for row, count, start, end in pieces.T.tolist():
+            items = np.concatenate([values[start : min(end, start + count)], eos])
+            out[row, filled[row] : filled[row] + count] = items[:count]
+            filled[row] += count
+
+    def number_rows(self, pieces: Array, length: int, segments: Array, positions: Array) -> None:
+        """Give each item of such rows its piece's number, from 1, and its place in that piece."""
+        segments[:] = positions[:] = 0
+        for row, own in groupby(pieces[:2].T.tolist(), lambda piece: piece[0]):
+            at = 0
+            for segment, (_, count) in enumerate(own, 1):
+                segments[row, at : at + count] = segment
+                positions[row, at : at + count] = range(count)
+                at += count
+
     def try_encode(
         self, keys: tuple[str, ...], values: tuple[Any, ...], rules: bytes, other: EncodeValue
     ) -> bytes | None:

@@ -30,7 +30,6 @@ from .dataset import TFRecordDataset, records_of
 from .indexed import Indexed, identity
 
 _ADDED = ("segment_ids", "position_ids")
-_TOKENS, _EOS, _PAD = range(3)
 
 
 class Packed(Indexed):
@@ -76,8 +75,9 @@ class Packed(Indexed):
         pads = _by_feature("pad", pad, fields, default=0)
         self._eoses = _by_feature("eos", eos, fields) if self._has_eos else pads
         self._pads = [item.repeat(self._length, axis=0) for item in pads]
-        self._specs = [Fixed(row.dtype, row.shape) for row in self._pads]
-        self._specs += [Fixed("int64", self._length)] * len(_ADDED)
+        ids = (self._length,), np.dtype(np.int64)
+        self._forms = [*((row.shape, row.dtype) for row in self._pads), *[ids] * len(_ADDED)]
+        self._specs = [Fixed(dtype, shape) for shape, dtype in self._forms]
         paths = [*(field.path for field in fields), *zip(_ADDED)]
         self._schema = Schema([*map(Field, paths, map("/".join, paths), self._specs)])
 
@@ -117,54 +117,33 @@ class Packed(Indexed):
         numbers, places = np.unique(pieces.records, return_inverse=True)
         records = self._reader.locate(numbers if self._numbers is None else self._numbers[numbers])
         features: list[Any] = self._decoder.decode(records, memory.empty, seeds).values
-        offsets, stored = features[0].offsets, pieces.lengths - self._has_eos
-        self._check(records, features, places, stored)
+        offsets = features[0].offsets
+        begins, ends = offsets[places], offsets[1:][places]
+        self._check(records, features, places, ends - begins + self._has_eos - pieces.lengths)
 
-        # Each piece is three spans: of its tokens, of any eos, and of any padding after it.
+        table = np.array([pieces.owners, pieces.counts, begins + pieces.starts, ends])
+        rows = [allocate((len(indices), *shape), dtype) for shape, dtype in self._forms]
+        engine = codec.active()
+        for flat, eos, pad, out in zip(features, self._eoses, self._pads, rows, strict=False):
+            engine.pack_rows(table, flat.values, eos, pad, out)
+        engine.number_rows(table, self._length, *rows[-2:])
         firsts = pieces.owners.searchsorted(np.arange(len(indices)))
-        lasts = np.append(firsts[1:], len(places)) - 1
-        starts, sizes = np.zeros((2, len(places), 3), np.int64)
-        starts[:, _TOKENS] = offsets[places] + pieces.starts
-        sizes[:, _TOKENS] = np.minimum(pieces.counts, stored - pieces.starts)
-        sizes[:, _EOS] = pieces.counts - sizes[:, _TOKENS]
-        sizes[lasts, _PAD] = self._length - np.add.reduceat(pieces.counts, firsts)
-        columns = []
-        for flat, eos, pad in zip(features, self._eoses, self._pads, strict=True):
-            columns.append(self._joined([flat.values, eos, pad], starts, sizes, allocate))
+        return Columns(self._schema, list(rows), records[places[firsts]])
 
-        segments = np.arange(len(places)) - firsts[pieces.owners] + 1
-        zeros, counting = np.zeros(self._length, np.int64), np.arange(self._length)
-        columns.append(allocate((len(indices), self._length), zeros.dtype))
-        columns[-1].reshape(-1)[:] = (segments[:, None] * [1, 1, 0]).ravel().repeat(sizes.ravel())
-        starts[:, _TOKENS], starts[:, _EOS] = 0, sizes[:, _TOKENS] * sizes[:, _EOS]
-        columns.append(self._joined([counting, counting, zeros], starts, sizes, allocate))
-        return Columns(self._schema, list(columns), records[places[firsts]])
-
-    def _joined(
-        self, sources: list[Array], starts: Array, sizes: Array, allocate: Allocate
-    ) -> Array:
-        """Copy each piece's three spans of the three sources end to end, and return the rows."""
-        padding = sources[_PAD]
-        out = allocate((int(sizes.sum()) // self._length, *padding.shape), padding.dtype)
-        kinds, unit = np.tile(np.arange(3), len(sizes)), padding.nbytes // self._length
-        codec.active().collect(sources, kinds, starts.ravel(), (starts + sizes).ravel(), out, unit)
-        return out
-
-    def _check(self, records: Records, features: list[Any], places: Array, stored: Array) -> None:
+    def _check(self, records: Records, features: list[Any], places: Array, excess: Array) -> None:
         """Raise unless all of a record's features have the length that its pieces rely on."""
         first, *others = self._decoder.fields
-        counts = np.diff(features[0].offsets)
         for field, flat in zip(others, features[1:], strict=True):
-            if (differs := np.diff(flat.offsets) != counts).any():
-                row = int(differs.argmax())
+            if len(differs := np.flatnonzero(flat.offsets != features[0].offsets)):
+                row = int(differs[0]) - 1
                 raise FeatureError(
                     f'{records.place(row)}: "{printable(field.name)}" has {len(flat[row]):,} '
-                    f'items, but "{printable(first.name)}" has {counts[row]:,}. Packed needs them '
-                    "equally long. Leave one out of features=."
+                    f'items, but "{printable(first.name)}" has {len(features[0][row]):,}. Packed '
+                    "needs them equally long. Leave one out of features=."
                 )
-        if (differs := counts[places] != stored).any():
+        if np.count_nonzero(excess):
             raise FeatureError(
-                f'{records.place(places[differs.argmax()])}: "{printable(first.name)}" has another '
+                f'{records.place(places[excess != 0][0])}: "{printable(first.name)}" has another '
                 "length than its index says. Run build_index again, with lengths=."
             )
 

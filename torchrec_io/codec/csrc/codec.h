@@ -158,6 +158,23 @@ int64_t major_faults(void);
  * size. Returns how many, or -1 if the copy failed. */
 int64_t gather_ranges(Ranges ranges, int64_t first, int64_t most, const Stage *stage, int64_t *size);
 
+/* ---- pack.c ---- */
+
+/* Piece i is the next counts[i] items of row owners[i]: values from starts[i] on and, if those run
+ * out at ends[i], one eos. There are `rows` rows of `length` items. */
+typedef struct {
+    const int64_t *owners, *counts, *starts, *ends;
+    int64_t count, rows, length;
+} Pieces;
+
+/* Whether the pieces are in the order of their rows, and within both those and the values. */
+bool pieces_fit(Pieces pieces, int64_t value_count);
+/* Fills the rows with their pieces, and then from a row of padding. An item is `unit` bytes. */
+void pack_rows(Pieces pieces, const uint8_t *values, const uint8_t *eos, const uint8_t *padding,
+               int64_t unit, uint8_t *out);
+/* Gives each item its piece's number, from 1, and its place in that. Both are 0 on padding. */
+void number_rows(Pieces pieces, int64_t *segments, int64_t *positions);
+
 /* ---- order.c ---- */
 
 /* Consecutive records of one file. The first is `first_index` in the dataset, `first_number` in its

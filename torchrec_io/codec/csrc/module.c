@@ -324,6 +324,41 @@ static PyObject *py_collect(PyObject *self, PyObject *args) {
     return finish(ok ? Py_NewRef(Py_None) : misfit(), b, 4);
 }
 
+/* `table` is the four arrays of the pieces, and `out` their rows, of items of `unit` bytes. */
+static bool as_pieces(Py_buffer table, Py_buffer out, int64_t length, int64_t unit, Pieces *p) {
+    const int64_t *first = table.buf, n = COUNT(table, int64_t) / 4;
+    if (!HOLDS(table, int64_t, 4 * n) || length < 1 || unit < 1) return false;
+    *p = (Pieces){first, first + n, first + 2 * n, first + 3 * n, n, out.len / unit / length, length};
+    return p->rows * length * unit == out.len;
+}
+
+static PyObject *py_pack_rows(PyObject *self, PyObject *args) {
+    Py_buffer b[5];
+    Pieces p;
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*", b, b + 1, b + 2, b + 3, b + 4)) return NULL;
+    int64_t unit = b[2].len;
+    if (!unit || !as_pieces(b[0], b[4], b[3].len / unit, unit, &p) || !pieces_fit(p, b[1].len / unit))
+        return finish(misfit(), b, 5);
+    PyThreadState *thread = b[4].len > LONG_COPY ? PyEval_SaveThread() : NULL;
+    pack_rows(p, b[1].buf, b[2].buf, b[3].buf, unit, b[4].buf);
+    if (thread) PyEval_RestoreThread(thread);
+    return finish(Py_NewRef(Py_None), b, 5);
+}
+
+static PyObject *py_number_rows(PyObject *self, PyObject *args) {
+    Py_buffer b[3];
+    Pieces p;
+    long long length;
+    if (!PyArg_ParseTuple(args, "y*Lw*w*", b, &length, b + 1, b + 2)) return NULL;
+    if (!as_pieces(b[0], b[1], length, 8, &p) || !pieces_fit(p, INT64_MAX) ||
+        !HOLDS(b[1], int64_t, p.rows * length) || !HOLDS(b[2], int64_t, p.rows * length))
+        return finish(misfit(), b, 3);
+    PyThreadState *thread = b[1].len > LONG_COPY ? PyEval_SaveThread() : NULL;
+    number_rows(p, b[1].buf, b[2].buf);
+    if (thread) PyEval_RestoreThread(thread);
+    return finish(Py_NewRef(Py_None), b, 3);
+}
+
 /* The name and then the prefix lie at `at` in a block of text. */
 typedef struct { int64_t at, name_size, prefix_size, kind, is_list, buckets, row_bytes; } Key;
 
@@ -436,7 +471,8 @@ static PyMethodDef methods[] = {
     METHOD(read),      METHOD(gather),           METHOD(parse),   METHOD(hash_buckets),
     METHOD(checksums), METHOD(split_fields),     METHOD(strings), METHOD(split),
     METHOD(collect),   METHOD(encode),           METHOD(framed),  METHOD(scan_cached),
-    METHOD(map_file),  METHOD(permute),          METHOD(locate),
+    METHOD(map_file),  METHOD(permute),          METHOD(locate),  METHOD(pack_rows),
+    METHOD(number_rows),
     {NULL},
 };
 
