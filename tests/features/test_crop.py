@@ -225,6 +225,17 @@ def test_views_of_one_key_share_a_decode(tmp_path, monkeypatch):
     assert len(calls) == 2
 
 
+def test_so_do_the_frames_that_two_windows_of_one_key_both_show(tmp_path, monkeypatch):
+    calls, decode = [], codec.reference.decode
+    monkeypatch.setattr(codec.reference, "decode", lambda *a: calls.append(a) or decode(*a))
+    frames = [encoded(np.full((4, 4), step, np.uint8), "PNG") for step in range(4)]
+    views = {name: tio.VarLen(tio.Image("L", size=1, key="frames")) for name in "ab"}
+    clips = tio.TFRecordDataset(write(tmp_path / "a", [example(frames=strings(*frames))]), views)
+    sample = tio.Steps(clips, {"a": (0, 1), "b": (0, 1, 2)}, group=None)[1]
+    assert [sample[name].flatten().tolist() for name in "ab"] == [[1, 2], [1, 2, 3]]
+    assert len(calls) == 3
+
+
 def test_only_a_random_crop_draws_from_torchs_generator(tmp_path):
     state = torch.get_rng_state()
     for crop in (tio.Crop.center(), tio.Crop.fit()):

@@ -122,12 +122,15 @@ class StepReader:
         lookups = [_Lookup(request, records.files, indexes.heap_at) for request in requests]
         places = np.concatenate([np.empty(0, np.int64), *(lookup.places for lookup in lookups)])
         bounds = np.cumsum([0, *(len(lookup.places) for lookup in lookups)]).tolist()
+        # Requests for one key get the same spans, by which their images share a decode.
+        places, uses = np.unique(places, return_inverse=True)
         try:
             _, found = self._fetch(indexes, places, np.unique(records.files))
         except _Damaged as damaged:
-            number = int(np.searchsorted(bounds, damaged.args[0], "right")) - 1
-            raise self._damage(records, lookups[number], damaged.args[0] - bounds[number]) from None
-        parts = [found.where(slice(start, end)) for start, end in pairwise(bounds)]
+            use = int((uses == damaged.args[0]).argmax())
+            number = int(np.searchsorted(bounds, use, "right")) - 1
+            raise self._damage(records, lookups[number], use - bounds[number]) from None
+        parts = [found.where(uses[start:end]) for start, end in pairwise(bounds)]
         return list(map(_Lookup.column, lookups, parts))
 
     def _fetch(self, indexes: _Indexes, places: Array, shards: Array | None) -> tuple[Array, Spans]:
