@@ -168,6 +168,7 @@ def test_boxes_follow_through_every_way_of_loading(tmp_path):
     loaders = [
         tio.Loader(dataset, 5, shuffle=True, num_workers=1),
         DataLoader(dataset, 5),
+        tio.Loader(dataset + dataset, 5, collate_fn=tio.Collate(features=features)),
         tio.Loader(tio.Mixture([dataset, dataset], [1, 1]), 5),
         tio.Loader(tio.Mixture(streams, [1, 1]), 5),
     ]
@@ -265,6 +266,8 @@ def test_boxes_have_lengths_without_their_image_but_no_column(tmp_path):
         ({SIDES[2]: floats(1, 1)}, SIDES, f'has 1 values, but "{SIDES[2]}" has 2'),
         ({"x": floats(0, 0, 1, 1, 0)}, "x", "holds 5 values, but Boxes needs a multiple of 4"),
         ({"x": floats(0, 0, 1, 1, 0, 0, 17, 1)}, "x", "coordinate 17, .* normalized=False"),
+        ({"x": floats(-40, 0, 1, 1)}, "x", "coordinate -40, .* normalized=False"),
+        ({"x": floats(0, np.nan, 1, 1)}, "x", r"coordinate nan\."),
         ({"image": strings(drawn(9, 9, [0] * 4), drawn(30, 9, [0] * 4))}, SIDES, "differ in size"),
     ],
 )
@@ -274,6 +277,14 @@ def test_bad_boxes_are_refused_with_their_record(tmp_path, engine, stored, key, 
     dataset = tio.TFRecordDataset(path, {"image": image, "boxes": tio.Boxes("image", key=key)})
     with pytest.raises(tio.FeatureError, match=f"record 1 .*{message}"):
         dataset[:]
+
+
+def test_a_pixel_coordinate_that_is_not_finite_makes_a_bad_sample(tmp_path):
+    path = write(tmp_path / "a", [record([], x=floats(0, 0, 9, y)) for y in (np.inf, 7, np.nan)])
+    features = {"image": tio.Image(), "x": tio.Boxes("image", order="xywh", normalized=False)}
+    with pytest.warns(UserWarning, match=r"coordinate (inf|nan)\."):
+        (sample,) = tio.TFRecordStream(path, features, on_error="skip")
+    assert sample["x"].tolist() == [[0, 0, 9, 7]]
 
 
 @pytest.mark.parametrize("kind", [tio.Boxes, tio.Geometry])

@@ -65,13 +65,7 @@ class Boxes(VarLen):
 
     def _decode(self, column: Column, context: Context) -> Flat:
         stored, counts = self._stored(column, context.others)
-        if self.normalized and (is_large := stored > _MAX_NORMALIZED).any():
-            box, side = np.argwhere(is_large)[0]
-            raise Misfit(
-                owner(counts, box),
-                f"has a box with the coordinate {stored[box, side]:g}, but normalized ones are "
-                "from 0 to 1. If they are pixels, give Boxes normalized=False.",
-            )
+        self._check_coordinates(stored, counts)
         corners = stored[:, _ORDERS[self.order]].astype(np.float64).reshape(-1, 2, 2)
         if self.order == "xywh":
             corners[:, 1] += corners[:, 0]
@@ -81,6 +75,20 @@ class Boxes(VarLen):
         boxes = context.allocate((len(corners), 4), np.dtype(np.float32))
         boxes[...] = corners.reshape(-1, 4)
         return Flat(boxes, offsets_of(counts))
+
+    def _check_coordinates(self, stored: Array, counts: Array) -> None:
+        is_sound = abs(stored) <= _MAX_NORMALIZED if self.normalized else np.isfinite(stored)
+        if is_sound.all():
+            return
+        box, side = np.argwhere(~is_sound)[0]
+        row, value = owner(counts, box), stored[box, side]
+        if not np.isfinite(value):  # No spec would read it, so `on_error` may pass over it.
+            raise Misfit(row, f"has a box with the coordinate {value}.", undecodable=True)
+        raise Misfit(
+            row,
+            f"has a box with the coordinate {value:g}, but normalized ones are from 0 to 1. If "
+            "they are pixels, give Boxes normalized=False.",
+        )
 
     def _stored(self, column: Column, others: Sequence[Column]) -> tuple[Array, Array]:
         """Return the `[n, 4]` numbers as they are stored, and how many boxes each row has."""

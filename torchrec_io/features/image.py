@@ -90,7 +90,8 @@ class Image(Blob):
             raise ValueError(f"Bad fill: {error}.") from None
         if fill.shape not in ((), (_CHANNELS[self.mode],)):
             raise ValueError(
-                f"fill is one number, or one for each channel of {self.mode}, not {self.fill!r}."
+                f"fill is one number, or one for each channel that mode={self.mode!r} names, not "
+                f"{self.fill!r}."
             )
         return frozen(fill)
 
