@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchrec_io as tio
+from tests.images import encoded, noise
 from tests.support import FIXTURES, ROOT
 from torchrec_io.cli import main
 
@@ -51,6 +52,11 @@ def data(tmp_path, monkeypatch):
                     }
                 )
     shutil.copytree(FIXTURES / "tfds/rlds", "robot")
+    box = {"ymin": 0.25, "xmin": 0.0, "ymax": 0.75, "xmax": 0.5}
+    scene = {f"image/object/bbox/{side}": value for side, value in box.items()}
+    scene |= {"image/encoded": encoded(noise(6, 8, 3)), "image/object/class/label": 1}
+    with tio.TFRecordWriter("detection.tfrecord") as writer:
+        writer.write(scene)
 
 
 @pytest.mark.parametrize("name", tio.__all__)
