@@ -26,17 +26,18 @@ PHOTOS = ["astronaut.png", "chelsea.png", "coffee.png", "ihc.png", "rocket.jpg"]
 PHOTOS += ["hubble_deep_field.jpg", "motorcycle_left.png", "motorcycle_right.png"]
 SIZES = [(500, 375)] * 4 + [(500, 333), (375, 500), (333, 500), (500, 500), (400, 300), (640, 480)]
 
-Batches = Iterator[tuple[Any, Any]]
+Batches = Iterator[tuple[Any, ...]]
+Sizes = list[tuple[int, int]]
 
 
-def photographs(count: int) -> Iterator[bytes]:
+def photographs(count: int, sizes: Sizes = SIZES) -> Iterator[bytes]:
     """Yield distinct JPEGs, of about 95 kB on average, as ImageNet's are."""
     import skimage.data
 
     folder, rng = Path(skimage.data.__file__).parent, np.random.default_rng(0)
     photos = [PIL.Image.open(folder / name).convert("RGB") for name in PHOTOS]
     for photo, size in itertools.islice(
-        zip(*map(itertools.cycle, (photos, SIZES)), strict=True), count
+        zip(*map(itertools.cycle, (photos, sizes)), strict=True), count
     ):
         box = np.array(size) * min(np.divide(photo.size, size)) * rng.uniform(0.85, 1)
         corner = (photo.size - box) * rng.random(2)
@@ -46,25 +47,29 @@ def photographs(count: int) -> Iterator[bytes]:
         yield out.getvalue()
 
 
-def ramps(count: int) -> Iterator[bytes]:
+def ramps(count: int, sizes: Sizes = SIZES) -> Iterator[bytes]:
     """Yield JPEGs in which red tells a pixel's column, green its row, and blue the label."""
-    for label, (width, height) in zip(range(count), itertools.cycle(SIZES)):
+    for label, (width, height) in zip(range(count), itertools.cycle(sizes)):
         x, y = np.meshgrid((np.arange(width) + 0.5) / width, (np.arange(height) + 0.5) / height)
         pixels = np.dstack([255 * x, 255 * y, np.full_like(x, label % 256)]).round()
         PIL.Image.fromarray(pixels.astype(np.uint8)).save(out := io.BytesIO(), "JPEG", quality=98)
         yield out.getvalue()
 
 
-def prepare(folder: Path, jpegs: Callable[[int], Iterator[bytes]], count: int) -> list[str]:
-    """Write shards unless they exist."""
+def prepare(
+    folder: Path,
+    jpegs: Callable[[int], Iterator[bytes]],
+    count: int,
+    labels: Callable[[int], dict[str, Any]] = lambda number: {"label": number},
+) -> list[str]:
+    """Write shards unless they exist. `labels` gives the other features of each record."""
     import torchrec_io as tio
 
     if not list(folder.glob("data-*")):
-        features = {"image": tio.Fixed(bytes), "label": tio.Fixed("int64")}
-        with tio.TFRecordWriter(folder / "data", features, shard_size=count // SHARDS) as writer:
+        with tio.TFRecordWriter(folder / "data", shard_size=count // SHARDS) as writer:
             pool = itertools.cycle(jpegs(min(count, 1024)))
-            for label, image in zip(range(count), pool, strict=False):
-                writer.write({"image": image, "label": label})
+            for number, image in zip(range(count), pool, strict=False):
+                writer.write({"image": image, **labels(number)})
     files = sorted(map(str, folder.glob("data-*")))
     tio.build_index(files)
     if not (folder / ".dali").exists():

@@ -67,13 +67,17 @@ def check(training: bool) -> float:
 
 
 def rate(seconds: float) -> float:
+    return steady_rate(_batches, seconds)
+
+
+def steady_rate(batches: imagenet.Batches, seconds: float) -> float:
     """Time at least `seconds` of the steady state."""
 
     def take(seconds: float) -> float:
         count, began = 0, time.perf_counter()
         while time.perf_counter() - began < seconds:
             # Batches that are made side by side arrive together, so count whole rounds.
-            for images, _ in itertools.islice(_batches, CORES):
+            for images, *_ in itertools.islice(batches, CORES):
                 count += len(as_numpy(images))
         return count / (time.perf_counter() - began)
 
