@@ -1,1 +1,1 @@
-"""Benchmarks. docs/performance.md gives the method and the results."""
+"""Benchmarks. README.md gives the method and the results."""

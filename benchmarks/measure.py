@@ -86,7 +86,8 @@ def cpu_shares(pids: list[Any], seconds: float, parts: Sequence[str]) -> dict[st
 
 def machine() -> dict[str, Any]:
     versions = {"python": platform.python_version()}
-    for name in ("torch", "numpy", "pillow", "tensorflow-cpu", "nvidia-dali-cuda120", "tfrecord"):
+    peers = "tensorflow-cpu", "nvidia-dali-cuda120", "tfrecord", "grain"
+    for name in ("torch", "numpy", "pillow", *peers):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

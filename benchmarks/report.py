@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean, median
 from typing import Any
 
-from . import images_report, robots_report
+from . import images_report, robots_report, sequences_report, vision_report
 from .contenders import CONTENDERS, DEVICE, LIMIT
 from .measure import RESULTS, load
 from .speed import BUSY_STEP
@@ -15,7 +15,8 @@ from .workloads import PLAIN
 DOCS = RESULTS.parent.parent / "docs"
 SPEED = load("speed")["workloads"]
 PROFILES, DISKS = load("profiles")["contenders"], load("disks")
-WORKERS, STREAM = "DataLoader, shuffled, 2 workers", "DataLoader, batched stream, 2 workers"
+REPORTS = images_report, robots_report, sequences_report, vision_report
+WORKERS = "DataLoader, shuffled, 2 workers"
 
 
 def rate(workload: str, contender: str, runs: str = "runs") -> float:
@@ -36,66 +37,10 @@ def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def target_row(path: str, target: float, found: dict[str, float]) -> list[str]:
-    cells = []
-    for name, value in found.items():
-        cell = f"{name} {math.floor(value * 100) / 100:.2f}".strip()  # Never rounded up to a pass.
-        cells.append(cell if value >= target else f"**{cell}**")
-    return [path, f"{target:g}", ", ".join(cells)]
-
-
-def python_share_row() -> list[str]:
-    cells = []
-    for name, shares in PROFILES["Loader, shuffled"].items():
-        cell = f"{name} {shares['Python']:.1f}%"
-        cells.append(cell if shares["Python"] < 10 else f"**{cell}**")
-    return ["`Loader`, shuffled: Python's share of the CPU time", "Under 10%", ", ".join(cells)]
-
-
-def targets() -> str:
-    def on(contender: str, workloads: Iterable[str] = PLAIN) -> dict[str, float]:
-        return {name: speedup(name, contender) for name in workloads}
-
-    def mean(contender: str) -> dict[str, float]:
-        return {"": geometric_mean(on(contender).values())}
-
-    def over(case: str, ours: str, other: str) -> dict[str, float]:
-        return {"": median(DISKS[case][ours]) / median(DISKS[case][other])}
-
-    large, shapes = ["spectrograms", "tensors"], ["ragged", "sequences", "random keys"]
-    limit = {name: rate(name, "Loader") / rate(name, LIMIT) for name in large}
-    device = {name: rate(name, DEVICE) / rate(name, "Loader, shuffled") for name in PLAIN}
-    bound = PLAIN["tokens"].batch_size / BUSY_STEP
-    busy = {"tokens": rate("tokens", "Loader, shuffled", "busy_runs") / bound}
-    memory = {
-        name: found["tf.data"]["peak_mb"] / found.get("Loader", found["Loader, stream"])["peak_mb"]
-        for name, found in SPEED.items()
-    }
-    rows = [
-        ("`Loader`, in order", 3, on("Loader")),
-        ("The same, geometric mean", 5.5, mean("Loader")),
-        ("`Loader`, shuffled", 3.3, on("Loader, shuffled")),
-        ("The same, geometric mean", 4.5, mean("Loader, shuffled")),
-        ("`Loader`, shuffled, to a device, over without one", 0.9, device),
-        ("DataLoader, shuffled, 2 workers", 1.5, on(WORKERS)),
-        ("DataLoader, shuffled, no workers", 1.3, on("DataLoader, shuffled")),
-        ("DataLoader, batched stream, 2 workers", 2, on(STREAM, [*PLAIN, "GZIP"])),
-        ("`Loader`, stream", 3, on("Loader, stream", ["GZIP"])),
-        ("`Loader`, shuffled stream of large records", 2, on("Loader, shuffled stream", large)),
-        ("`Loader`, other shapes of data", 2, on("Loader", [*shapes, "string ids"])),
-        ("`Loader`, decoding", 1, on("Loader", ["JPEG"])),
-        ("`Loader`, over read and CRC alone", 0.6, limit),
-        (
-            "Cold and shuffled, over plain `pread`",
-            2.5,
-            over("cold", "Loader, shuffled", "plain pread"),
-        ),
-        ("2,000 shards, over four", 0.8, over("many shards", "2,000 shards", "4 shards")),
-        ("With a busy step, over the most that it allows", 0.85, busy),
-        ("tf.data's peak memory, over `Loader`'s", 1, memory),
-    ]
-    lines = [*(target_row(*row) for row in rows), python_share_row()]
-    return table(["Path", "Target", "Measured"], lines)
+def parsing() -> str:
+    ways = ["Loader", "Loader, shuffled", "DataLoader, shuffled", WORKERS]
+    rows = [[way, *(f"{speedup(name, way):.1f}" for name in PLAIN)] for way in ways]
+    return table(["Times the fastest peer", *PLAIN], rows)
 
 
 def profiles() -> str:
@@ -105,19 +50,6 @@ def profiles() -> str:
         for workload, shares in found.items()
     ]
     return table(["Percent of CPU time", *PROFILES["Loader"]["tokens"]], rows)
-
-
-def threads() -> str:
-    """If Python takes 1/n of the CPU time, n threads keep the GIL busy."""
-    jobs = {
-        "ImageNet training": load("images")["recipes"]["training"]["Loader, shuffled"],
-        "robot steps": load("robots")["rates"]["Loader"],
-    }
-    rows = [[name, "", int(100 / found["profile"]["Python"])] for name, found in jobs.items()]
-    for name in PLAIN:
-        shares = [PROFILES[order][name]["Python"] for order in ("Loader", "Loader, shuffled")]
-        rows.append([name, *(int(100 / share) for share in shares)])
-    return table(["Threads at which the GIL is always held", "In order", "Shuffled"], rows)
 
 
 def disks(case: str) -> str:
@@ -153,19 +85,16 @@ def cache() -> str:
     def over_local(case: dict[str, Any]) -> float:
         return math.floor(100 * median(case["cached"]) / median(case["local"])) / 100
 
-    rows: list[tuple[str, str, Any]] = [
-        ("Later epochs: rate, over that of local files", "0.8", lambda c: f"{over_local(c):.2f}"),
-        ("Later epochs: bytes downloaded", "0", lambda c: f"{c['later_bytes']:,}"),
-        (
-            "Two ranks of two workers: downloaded, over the data",
-            "1.1",
-            lambda c: f"{c['two_ranks_bytes'] / c['bytes']:.3f}",
+    rows: dict[str, Any] = {
+        "Later epochs: rate, over that of local files": lambda c: f"{over_local(c):.2f}",
+        "Later epochs: bytes downloaded": lambda c: f"{c['later_bytes']:,}",
+        "Two ranks of two workers: downloaded, over the data": lambda c: (
+            f"{c['two_ranks_bytes'] / c['bytes']:.3f}"
         ),
-        ("Bound of half: peak size, over it", "1", lambda c: f"{c['peak'] / c['bound']:.4f}"),
-        ("Bound of half: wrong records", "0", lambda c: c["wrong_records"]),
-    ]
-    cells = [[name, target, *map(cell, found.values())] for name, target, cell in rows]
-    return table(["", "Target", *found], cells)
+        "A quota of half: peak size, over it": lambda c: f"{c['peak'] / c['bound']:.4f}",
+        "A quota of half: wrong records": lambda c: c["wrong_records"],
+    }
+    return table(["", *found], [[name, *map(cell, found.values())] for name, cell in rows.items()])
 
 
 def wide() -> str:
@@ -214,7 +143,8 @@ def tables() -> dict[str, str]:
         ],
     ]
     return {
-        "targets": targets(),
+        "jobs": jobs(),
+        "parsing": parsing(),
         "rates": by_contender(lambda w, name: thousands(rate(w, name)), SPEED),
         "memory": by_contender(lambda w, name: SPEED[w][name]["peak_mb"], SPEED),
         "busy": by_contender(
@@ -227,29 +157,36 @@ def tables() -> dict[str, str]:
         "cold": disks("cold"),
         "shards": disks("many shards"),
         "profiles": profiles(),
-        "threads": threads(),
         "mixing": table(["", "Classes in a batch of 256"], scale["mixing"].items()),
         "wide": wide(),
         "gpu": gpu(),
         "writing": writing(),
         "cache": cache(),
         "other": table(["", "Measured"], other),
-        **{name: table(*parts) for name, parts in images_report.tables().items()},
-        **{name: table(*parts) for name, parts in robots_report.tables().items()},
+        **{name: table(*parts) for each in REPORTS for name, parts in each.tables().items()},
     }
 
 
-def whole_jobs() -> dict[str, float]:
-    """Return `Loader`'s rate on each job, shuffled, as a multiple of the fastest peer's."""
-    recipes = load("images")["recipes"]
-    robots = load("robots")["rates"]
+def whole_jobs() -> dict[str, tuple[float, str]]:
+    """Return `Loader`'s rate on each job as a multiple of the fastest peer's, and that peer."""
 
-    def over_peers(found: dict[str, Any], ours: str) -> float:
+    def over_peers(found: dict[str, Any], ours: str) -> tuple[float, str]:
         rates = {name: median(each["runs"]) for name, each in found.items()}
-        return rates[ours] / max(rates[n] for n in rates if n.startswith(("tf.data", "DALI")))
+        peers = [name for name in rates if name.startswith(("tf.data", "DALI", "Grain"))]
+        fastest = max(peers, key=rates.__getitem__)
+        return rates[ours] / rates[fastest], fastest
 
-    jobs = {f"ImageNet\n{r}": over_peers(found, "Loader, shuffled") for r, found in recipes.items()}
-    return jobs | {"robot\nsteps": over_peers(robots, "Loader")}
+    images = {f"ImageNet {name}": found for name, found in load("images")["recipes"].items()}
+    images |= load("vision")["workloads"]
+    return {name: over_peers(found, "Loader, shuffled") for name, found in images.items()} | {
+        "robot steps": over_peers(load("robots")["rates"], "Loader"),
+        "packed rows": over_peers(load("sequences")["packers"], "Packed"),
+    }
+
+
+def jobs() -> str:
+    rows = [[name, f"{ratio:.1f}", peer] for name, (ratio, peer) in whole_jobs().items()]
+    return table(["Job", "Times the fastest peer", "That peer"], rows)
 
 
 def chart() -> None:
@@ -257,11 +194,11 @@ def chart() -> None:
 
     plt.rcParams.update({"svg.hashsalt": "chart", "svg.fonttype": "none", "font.size": 9})
     figure, (left, right) = plt.subplots(
-        1, 2, figsize=(9, 3.2), layout="constrained", width_ratios=[3, 7]
+        1, 2, figsize=(11, 3.2), layout="constrained"
     )
     series = {"Loader": "#0b5fa5", "Loader, shuffled": "#58a4e0", WORKERS: "#f0a030"}
-    jobs = whole_jobs()
-    bars = left.bar(list(jobs), list(jobs.values()), 0.5, color=series["Loader, shuffled"])
+    ratios = {name.replace(" ", "\n"): ratio for name, (ratio, _) in whole_jobs().items()}
+    bars = left.bar(list(ratios), list(ratios.values()), 0.5, color=series["Loader, shuffled"])
     left.bar_label(bars, fmt="%.1f", fontsize=8)
     left.set(title="Whole jobs", ylabel="times the fastest peer")
     for i, (name, colour) in enumerate(series.items()):
@@ -278,9 +215,9 @@ def chart() -> None:
 
 
 def main() -> None:
-    page, found = DOCS / "performance.md", tables()
-    pattern = re.compile(r"(<!-- table: (\w+) -->\n)(?:\n(?:\|.*\n)+)?")
-    page.write_text(pattern.sub(lambda m: f"{m[1]}\n{found[m[2]]}", page.read_text()))
+    found, pattern = tables(), re.compile(r"(<!-- table: (\w+) -->\n)(?:\n(?:\|.*\n)+)?")
+    for page in (DOCS / "performance.md", RESULTS.parent / "README.md"):
+        page.write_text(pattern.sub(lambda m: f"{m[1]}\n{found[m[2]]}", page.read_text()))
     chart()
 
 

@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader
 
 import torchrec_io as tio
 from tests.images import encoded, noise
-from tests.support import FIXTURES, ROOT
+from tests.support import FIXTURES, ROOT, torchrun
 from torchrec_io.cli import main
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(DOCS.glob("*.md"))]
+PAGES.remove(DOCS / "api.md")  # Its examples run as the docstrings that they come from.
 NAMES = {"tio": tio, "torch": torch, "DataLoader": DataLoader, "pathlib": pathlib}
 
 
@@ -27,6 +28,11 @@ def blocks(page, language="python"):
         rf"(<!-- tested .*? -->\n)?```{language}\n(.*?)```", page.read_text(), re.DOTALL
     )
     return [(code, bool(elsewhere)) for elsewhere, code in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.fixture(autouse=True)
@@ -81,5 +87,17 @@ def test_each_page_runs_and_its_links_lead_somewhere(page, capsys):
             assert main(shlex.split(command)) == 0
             expected, found = output.strip(), capsys.readouterr().out.strip()
             assert doctest.OutputChecker().check_output(expected, found, doctest.ELLIPSIS), found
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists() and (not anchor or anchor in anchors(linked)), (target, anchor)
+
+
+def test_two_ranks_validate_and_write_each_record_once(tmp_path):
+    code = [code for code, elsewhere in blocks(DOCS / "distributed.md") if not elsewhere]
+    start = "import torch.distributed as dist; dist.init_process_group('gloo')"
+    (job := tmp_path / "job.py").write_text("\n".join([start, *code, "dist.destroy_process_group()"]))
+    torchrun(2, job, cwd=tmp_path)
+    features = {"origin": tio.Fixed("int64", 2), "label": tio.Fixed("int64")}
+    written = tio.TFRecordDataset("predictions/part@2", features)
+    found = sorted((*sample["origin"].tolist(), int(sample["label"])) for sample in written)
+    assert found == [(*divmod(n, 5), n) for n in range(10)]

@@ -13,7 +13,7 @@ import torchrec_io as tio
 from tests.support import ID
 from tests.test_docs import DOCS, blocks
 
-FILES, PAGE = Path("data").absolute(), DOCS / "trainers.md"
+FILES, PAGE = Path("data").absolute(), DOCS / "distributed.md"
 
 
 class Stop(Exception):

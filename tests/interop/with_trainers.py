@@ -26,7 +26,7 @@ RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 FILES, SIZES = Path("data").absolute(), [41, 1, 0, 19]
 TOKENS = ID | {"tokens": tio.VarLen("int64")}
 HELD_OUT = Path("held-out").absolute()  # Of 17 records: in batches of 8, the last step has one.
-LIGHTNING, FABRIC, ACCELERATE, EVALUATION, TRANSFORMERS, _ = (
+LIGHTNING, FABRIC, ACCELERATE, EVALUATION, TRANSFORMERS = (
     code for code, _ in blocks(DOCS / "trainers.md")
 )
 SPAWNED = {"multiprocessing_context": "forkserver", "persistent_workers": True}
