@@ -39,26 +39,16 @@ class StandIn:
     def __init_subclass__(cls, plain: type | None = None) -> None:
         if plain is not None:
             cls.plain = plain
-            _register_like(cls, plain)
+            node = _pytree.SUPPORTED_NODES[plain]
+            _pytree.register_pytree_node(
+                cls,
+                node.flatten_fn,
+                node.unflatten_fn,
+                flatten_with_keys_fn=node.flatten_with_keys_fn,
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.plain, (self.plain(self),)
-
-
-def _register_like(kind: type, plain: type) -> None:
-    def flatten(tree: Any) -> tuple[list[Any], Any]:
-        return (list(tree.values()), list(tree)) if plain is dict else (list(tree), None)
-
-    def with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
-        values, names = flatten(tree)
-        if plain is dict:
-            return list(zip(map(_pytree.MappingKey, names), values, strict=True)), names
-        return [(_pytree.SequenceKey(i), value) for i, value in enumerate(values)], names
-
-    def unflatten(values: Any, names: Any) -> Any:
-        return plain(zip(names, values, strict=True) if plain is dict else values)
-
-    _pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
 
 
 def with_plain_containers(tree: Any) -> Any:
