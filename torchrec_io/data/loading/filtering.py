@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import islice, repeat
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ...codec import memory
 from ...codec.interface import Allocate, Array
 from ...errors import TFRecordError
 from ...features.columns import Picks
-from ...features.seeds import Seeds, known_seeds, lazy_seeds, seeds_at
+from ...features.seeds import Seeds, known_seeds, lazy_seeds
 from ...plan.sharding import StreamOptions
 from ...plan.shuffle_buffer import ShuffleBuffer
 from ...records.records import Records, warn_of
@@ -39,13 +39,8 @@ class _Part:
     """The position after each of the records that they were read among."""
 
 
-class _Kept(NamedTuple):
-    """A sample that has passed."""
-
-    part: _Part
-    row: int
-    record: int
-    """Where it is in `part.positions`."""
+_Kept: TypeAlias = tuple[_Part, int, int]
+"""A sample that has passed: its part, its row in that, and its index in the part's `positions`."""
 
 
 @dataclass(eq=False)
@@ -53,8 +48,7 @@ class FilterPlan(Plan):
     buffer: ShuffleBuffer
     options: StreamOptions
     executor: Executor
-    seeds_of: Callable[[Records], Seeds]
-    decode: Callable[[Records, Seeds, Allocate], Any]
+    job_of: Callable[[Records], Job]
     filter: Transform | None
     transform: Transform | None
 
@@ -73,8 +67,8 @@ class FilterPlan(Plan):
         if count == 0 or (count < wanted and self.options.drop_last):
             return False
         self._added += [self._waiting.popleft() for _ in range(count)]
-        last = self._added[-1]
-        self.position = last.part.positions[last.record]
+        part, _, record = self._added[-1]
+        self.position = part.positions[record]
         return True
 
     def is_full(self) -> bool:
@@ -114,11 +108,11 @@ class FilterPlan(Plan):
         """Decode and filter a block. Return runs of kept samples, and each bad sample's error."""
         raise_if_stopped()
         records, positions = raise_deferred(block)
-        seeds, everything = self.seeds_of(records), np.arange(len(records))
+        everything = np.arange(len(records))
 
         def decode(rows: Array) -> _Part:
-            own = seeds_at(seeds, rows)
-            return _Part(self.decode(records[rows], own, memory.empty), own, positions)
+            job = self.job_of(records[rows])
+            return _Part(cast(Block, job.run(memory.empty)), job.seeds, positions)
 
         if not self.options.skips:
             return [self._kept(decode(everything), everything)]
@@ -138,7 +132,7 @@ class FilterPlan(Plan):
             columns = block.columns.take(np.array(rows))
             part.block = Block(len(rows), lambda _: columns, memory.empty, block.copies)
             part.seeds, rows = known_seeds(part.seeds()[rows]), list(range(len(rows)))
-        return [_Kept(part, *pair) for pair in zip(rows, records, strict=True)]
+        return list(zip(repeat(part), rows, records))
 
 
 def _picked_seeds(parts: list[Seeds], picks: Picks) -> Array:

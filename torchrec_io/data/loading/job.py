@@ -18,7 +18,6 @@ from ..ranks import Ranks
 
 _T = TypeVar("_T")
 
-
 Read: TypeAlias = Callable[[Any, Seeds, Allocate], Samples]
 
 
@@ -106,9 +105,9 @@ class Feed(ABC):
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         """Begin a worker's pass at a position, where None is the start."""
 
-    @abstractmethod
     def others_go_on(self, position: Any) -> bool:
         """Whether another rank may have a step left, after this rank's last, at `position`."""
+        return self.share.is_uneven
 
     def split(self, position: Any, workers: int) -> list[tuple[int, Any]]:
         """From a Loader's position, return each worker and its position, in the order they go.

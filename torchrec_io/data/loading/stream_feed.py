@@ -104,9 +104,6 @@ class StreamFeed(Feed):
             **({} if self.filter is None else {"filter": True}),
         }
 
-    def others_go_on(self, position: Any) -> bool:
-        return self.share.is_uneven
-
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         options, share = self.options, self.share.shifted(this)
         if self.filter is not None and share.must_keep_step and not this.is_endless:
@@ -118,16 +115,16 @@ class StreamFeed(Feed):
         own = route(options, self.selection, self.counts(this.workers), share, this)
         buffer = self._open(own, position, executor)
         seed = order.hash64("samples", options.seed, this.epoch, this.repeat, this.salt)
-        seeds_of, transform = partial(_seeds_of, seed), self.stream.transform
+        transform = self.stream.transform
         skips_values = options.skips and any(spec._is_encoded for spec in self.stream._specs)
         if self.filter is not None or (skips_values and not share.must_keep_step):
-            decode = partial(self._read, None)
-            return FilterPlan(buffer, options, executor, seeds_of, decode, self.filter, transform)
+            job_of = partial(_job_of, partial(self._read, None), seed)
+            return FilterPlan(buffer, options, executor, job_of, self.filter, transform)
         read = partial(self._read, transform)
         if skips_values:
             stand_ins = Prefetch(partial(self._stand_ins, own), Executor())
             read = partial(_read_in_step, read, stand_ins)
-        return _StreamPlan(buffer, options, seeds_of, read)
+        return _StreamPlan(buffer, options, partial(_job_of, read, seed))
 
     def _open(self, route: Route, position: Any, executor: Executor) -> ShuffleBuffer:
         options, indexes, limit = self.options, self._found_indexes(), self.options.max_record_bytes
@@ -159,8 +156,7 @@ class StreamFeed(Feed):
 class _StreamPlan(Plan):
     buffer: ShuffleBuffer
     options: StreamOptions
-    seeds_of: Callable[[Records], Seeds]
-    read: Read
+    job_of: Callable[[Records], Job]
 
     def advance(self) -> bool:
         wanted = self.options.batch_size or 1
@@ -174,14 +170,13 @@ class _StreamPlan(Plan):
         return self.options.batch_size is not None or self.buffer.is_full
 
     def cut(self) -> Job:
-        records = self.buffer.cut()
-        return Job(self.read, records, self.seeds_of(records))
+        return self.job_of(self.buffer.cut())
 
     def jobs(self, turn: int | None = None) -> Jobs:
         if self.options.batch_size or turn:
             return super().jobs(turn)
         blocks = self.buffer.blocks()  # Much quicker than advancing by one sample at a time.
-        return ((Job(self.read, each, self.seeds_of(each)), after) for each, after in blocks)
+        return ((self.job_of(records), positions) for records, positions in blocks)
 
 
 def _read_in_step(
@@ -205,7 +200,7 @@ def _decoded_bytes(spec: Spec) -> int:
     return _UNKNOWN_BYTES if shape is None or None in shape else int(math.prod(shape))
 
 
-def _seeds_of(seed: int, records: Records) -> Seeds:
+def _job_of(read: Read, seed: int, records: Records) -> Job:
     # Seeds outlive their job, so they must not keep its buffer from being reused while it is hot.
     files, numbers = records.files, records.numbers
-    return lazy_seeds(lambda: hashed(files << 40 | numbers, seed))
+    return Job(read, records, lazy_seeds(lambda: hashed(files << 40 | numbers, seed)))
