@@ -3,8 +3,9 @@
 import json
 import pickle
 import random
-from itertools import count, islice
+from itertools import count, cycle, islice
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -205,6 +206,90 @@ def test_a_long_order_resumes_past_its_first_chunk(dataset):
     list(islice(saver := tio.Loader(dataset, 5000, sampler=order), 4))
     loader = pickle.loads(pickle.dumps(tio.Loader(dataset, 7000, sampler=order)))
     assert ids(resumed([saver], [loader])[0]) == order[20_000:]
+
+
+class Reshuffles:
+    """Gives another order each time that it is iterated."""
+
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.generator.sample(range(SIZE), SIZE))
+
+
+@MODES
+@pytest.mark.parametrize("make", [lambda: (n for n in cycle(SHUFFLED)), Reshuffles])
+def test_loading_a_state_does_not_use_up_the_samplers_order(dataset, make, mode):
+    next(iter(saver := tio.Loader(dataset, 4, sampler=make())))
+    loader = tio.Loader(dataset, 4, sampler=make(), **mode)
+    resumed([saver], [loader, loader])
+    assert ids(islice(loader, 2)) == SHUFFLED[4:12]
+
+
+def test_a_loader_that_has_loaded_a_state_pickles_and_starts_other_epochs_afresh(dataset):
+    def make():
+        return tio.Loader(dataset, 4, sampler=data.RandomSampler(range(SIZE)))
+
+    first, second = ids(whole := make()), ids(whole)
+    next(iter(saver := make()))
+    (loader,) = resumed([saver], [make()])
+    assert ids(pickle.loads(pickle.dumps(loader))) == first[4:]
+    loader.set_epoch(1)
+    assert ids(loader) == second
+
+
+def test_a_state_from_a_distributed_sampler_of_another_length_is_refused(dataset):
+    def make(size):
+        return tio.Loader(dataset, 4, sampler=data.DistributedSampler(range(size), 2, 0))
+
+    next(iter(saver := make(SIZE)))
+    with pytest.raises(ValueError, match=r"41 indices, .* not DistributedSampler\(30 indices"):
+        resumed([saver], [make(30)])
+
+
+def test_a_ranks_own_sampler_need_not_say_its_rank(dataset):
+    class Half(list):
+        num_replicas = 2
+
+    def job():
+        halves = [Half(range(rank, 40, 2)) for rank in range(2)]
+        return [tio.Loader(dataset, 2, sampler=halves[r], rank=r, world_size=2) for r in range(2)]
+
+    in_steps(savers := job(), 1)
+    assert in_steps(resumed(savers, job()), 1) == [[4, 6], [5, 7]]
+    dataset.transform = lambda sample: int(tio.rng().integers(2**40))
+    assert len({n for loader in job() for n in next(iter(loader)).tolist()}) == 4
+
+
+def test_a_numpy_rank_is_saved_as_json(dataset):
+    def make():
+        return tio.Loader(dataset, 4, sampler=OwnShare(np.int64(1), 2))
+
+    next(iter(saver := make()))
+    assert ids(resumed([saver], [make()])[0]) == [14, 15, 16, 17, 18, 19]
+
+
+@pytest.mark.parametrize("option", ["sampler", "batch_sampler"])
+def test_a_sampler_may_fill_the_same_list_again(dataset, option):
+    def batches():
+        batch = []
+        for first in (0, 2, 4):
+            batch[:] = first, first + 1
+            yield batch
+
+    assert id_batches(tio.Loader(dataset, **{option: batches()})) == [[0, 1], [2, 3], [4, 5]]
+
+
+def count_and_draw(samples):
+    tio.rng().random()
+    return len(samples)
+
+
+@MODES
+def test_an_empty_batch_reaches_the_collate_fn(dataset, mode):
+    loader = tio.Loader(dataset, batch_sampler=[[1], [], [2, 3]], collate_fn=count_and_draw, **mode)
+    assert list(loader) == [1, 0, 2]
 
 
 def test_a_state_from_another_order_is_refused(dataset):

@@ -55,8 +55,13 @@ def rng() -> Generator:
             "window function. Elsewhere, use numpy.random.default_rng()."
         )
     if current.generator is None:
-        current.generator = default_rng(hash64(current.purpose, int(current.own_seeds()[-1])))
+        current.generator = default_rng(_seed_for(current.purpose, current.own_seeds()))
     return current.generator
+
+
+def _seed_for(purpose: str, seeds: Array) -> int:
+    """A batch is seeded by its last sample. A batch sampler may also give an empty one."""
+    return hash64(purpose, *seeds[-1:].tolist())
 
 
 def call(
@@ -116,8 +121,9 @@ def _from_torch(count: int) -> Array:
     return torch.randint(2**63 - 1, (count,), device="cpu").numpy().view(np.uint64)
 
 
-def seed_globals(seed: int) -> None:
+def seed_globals(seeds: Seeds) -> None:
     """Seed the generators that other libraries' transforms draw from. Only workers call this."""
+    seed = _seed_for("globals", seeds())
     torch.default_generator.manual_seed(seed)
     np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
     random.seed(seed ^ 1)  # Given the same words, it would give NumPy's numbers.

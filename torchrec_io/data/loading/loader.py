@@ -13,7 +13,6 @@ from ...features.fields import Schema
 from ...plan import sharding
 from ...plan import state as states
 from ...plan.sharding import Balance
-from ...storage.threads import Executor
 from .. import indexed
 from ..batch.collate import Collate, is_plain
 from ..compat.lightning import Advance, LightningTracker
@@ -161,7 +160,7 @@ class Loader:
             layout = {"data": layout["data"]}  # Between epochs, a stream can be split in any way.
         states.check_layout(state["layout"], layout, position)
         if position is not None and isinstance(self._feed, SamplerFeed):
-            self._feed.plan(states.Pass(epoch, 0, 0, 1), position, Executor())  # Checks the order.
+            self._feed.check(epoch, position)
         if position is not None and ranks != states.ranks_of(layout):
             passes = [states.Pass(epoch, 0, worker, workers) for worker in range(workers)]
             position = on_this_rank(self._feed, passes, *position)

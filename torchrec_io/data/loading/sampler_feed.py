@@ -55,6 +55,10 @@ class SamplerFeed(Feed):
         self._name, self._is_strided = type(self.sampler).__name__, _is_strided(self.sampler)
         self._sharder = next((s for s in _layers(self.sampler) if hasattr(s, "num_replicas")), None)
         self._data: str | None = None
+        self._checked: tuple[int, Any, _Order] | None = None  # An epoch, a position, and the rest.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_checked": None}
 
     def without_sampler(self) -> "SamplerFeed":
         """Return a copy for the workers, which only read. A sampler need not be picklable."""
@@ -80,7 +84,8 @@ class SamplerFeed(Feed):
         self._data = self._data or digest_of(self.dataset)
         order = "batch_sampler" if self.gives_batches else "sampler"
         if self._is_strided:  # Its order follows from its settings, on any number of ranks.
-            order = f"DistributedSampler(shuffle={self.sampler.shuffle}, seed={self.sampler.seed})"
+            size, shuffle, seed = len(self.sampler.dataset), self.sampler.shuffle, self.sampler.seed
+            order = f"DistributedSampler({size} indices, {shuffle=}, {seed=})"
         elif self._sharder is not None:
             order += f" of {self._sharder.num_replicas} ranks"
         return {"data": self._data, "order": order, "seed": self.seed}
@@ -95,8 +100,21 @@ class SamplerFeed(Feed):
         return place
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
+        order, self._checked = self._order_from(this.epoch, position), None
+        return MapPlan(self._steps(order, this.epoch), self.read, 1)
+
+    def check(self, epoch: int, position: Any) -> None:
+        """Raise unless a loaded position is in the sampler's order.
+
+        The next loop goes on with that iterator, since a second one might give another order.
+        """
+        self._checked = epoch, position, self._order_from(epoch, position)
+
+    def _order_from(self, epoch: int, position: Any) -> "_Order":
+        if self._checked and self._checked[:2] == (epoch, position):
+            return self._checked[2]
         before = _global_generators()
-        order = _Order(self._items(this.epoch), self.gives_batches)
+        order = _Order(self._items(epoch), self.gives_batches)
         if self.share.world_size > 1 and _global_generators() != before:
             warnings.warn(
                 f"{self._name} draws from a global generator, so ranks that were not seeded alike "
@@ -110,16 +128,19 @@ class SamplerFeed(Feed):
             if is_comparable and (order.count, order.checksum) != (count, checksum):
                 raise ValueError(
                     f"This state was saved under another order than {self._name} now gives for "
-                    f"epoch {this.epoch}. Make the sampler as before, or start an epoch anew."
+                    f"epoch {epoch}. Make the sampler as before, or start an epoch anew."
                 )
-        seed = hash64("sampled", self.seed, this.epoch, self._rank)
-        return MapPlan(self._steps(order, seed), self.read, 1)
+        return order
 
     @property
     def _rank(self) -> int | None:
-        return None if self._is_strided else getattr(self._sharder, "rank", None)
+        """The rank whose share the sampler gives, or None if its order is that of all ranks."""
+        if self._sharder is None or self._is_strided:
+            return None
+        rank = getattr(self._sharder, "rank", None)
+        return self.batching.share().rank if rank is None else int(rank)
 
-    def _items(self, epoch: int) -> Iterable[Any]:
+    def _items(self, epoch: int) -> Any:
         """Return the sampler's order for an epoch. No generator of the user's is drawn from."""
         for layer in _layers(self.sampler):
             if hasattr(layer, "set_epoch"):
@@ -127,10 +148,14 @@ class SamplerFeed(Feed):
         if self._is_strided:  # As one rank of one, it gives the padded order of them all.
             whole = copy.copy(self.sampler)
             whole.rank, whole.num_replicas, whole.num_samples = 0, 1, whole.total_size
-            return whole  # type: ignore[no-any-return]
+            return whole
         if isinstance(self.sampler, torch.Tensor | np.ndarray):
-            return self.sampler.tolist()  # type: ignore[no-any-return]
-        return _seeded(self.sampler, hash64("sampler", self.seed, epoch))  # type: ignore[no-any-return]
+            return self.sampler.tolist()
+        items = _seeded(self.sampler, hash64("sampler", self.seed, epoch))
+        # A batch is copied at once, since a sampler may fill the same list again.
+        if self.gives_batches:
+            return map(list, items)
+        return items if self.batch_size else (i.copy() if type(i) is list else i for i in items)
 
     def _own(self, share: Share, count: int) -> range:
         """Return this rank's places among a step's items. One past their end is a repeat."""
@@ -139,8 +164,9 @@ class SamplerFeed(Feed):
         start, size = share.of(count)
         return range(start, start + size)
 
-    def _steps(self, order: "_Order", seed: int) -> Iterator[Step]:
-        share = self.share
+    def _steps(self, order: "_Order", epoch: int) -> Iterator[Step]:
+        share, rank = self.share, self._rank
+        seed = hash64("sampled", self.seed, epoch, rank)
         while items := order.take(share.stride):
             if not (places := self._own(share, len(items))):
                 return
@@ -151,7 +177,7 @@ class SamplerFeed(Feed):
             seeds = hashed(numbers, seed)
             if self.gives_batches:
                 own, seeds = own[0], hashed(np.arange(len(own[0])), int(seeds[0]))
-            yield own, seeds, [order.count, order.checksum, order.has_more, self._rank]
+            yield own, seeds, [order.count, order.checksum, order.has_more, rank]
 
     def read(self, selection: list[Any], seeds: Seeds, allocate: Allocate) -> Samples:
         try:
@@ -172,9 +198,7 @@ class _Order:
 
     def __init__(self, items: Iterable[Any], are_batches: bool) -> None:
         self._chunk = _BATCHES_A_CHUNK if are_batches else _INDICES_A_CHUNK
-        # A batch is copied at once, since a sampler may fill the same list again.
-        self._items = map(list, items) if are_batches else iter(items)
-        self._are_batches, self._checksums = are_batches, [0]
+        self._items, self._are_batches, self._checksums = iter(items), are_batches, [0]
         self._buffer: list[Any] = []
         self.count = self._at = 0
         self.take(0)

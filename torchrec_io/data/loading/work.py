@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from ...codec import memory
 from ...codec.interface import Allocate
 from ...features.seeds import Seeds, seeds_at
-from ...plan import order
 from ...plan.state import Pass, as_lists
 from ...storage.threads import Executor
 from .. import randomness
@@ -141,7 +140,7 @@ class Work(IterableDataset[Any]):
     ) -> Iterator[Item]:
         """Do a job, and yield its batch or each of its single samples."""
         if is_worker := get_worker_info() is not None:
-            _seed_globals(job.seeds)
+            randomness.seed_globals(job.seeds)
         if self.feed.batch_size:
             batch = self._collate(job.run(allocate), job.seeds, allocate)
             yield Item(worker, positions[0], job.seeds, batch)
@@ -150,7 +149,7 @@ class Work(IterableDataset[Any]):
         for row, position in enumerate(positions):
             seeds = seeds_at(job.seeds, slice(row, row + 1))
             if is_worker and len(positions) > 1:  # So that it does not matter where a block begins.
-                _seed_globals(seeds)
+                randomness.seed_globals(seeds)
             sample = self._collate(as_sample(samples[row]), seeds, allocate)
             yield Item(worker, position, seeds, sample)
 
@@ -183,7 +182,3 @@ class _Planned(Dataset[Any]):
 
 def _when_asked(start: Callable[[], Plan]) -> Jobs:
     yield from start().jobs()
-
-
-def _seed_globals(seeds: Seeds) -> None:
-    randomness.seed_globals(order.hash64("globals", int(seeds()[-1])))
