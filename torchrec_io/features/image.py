@@ -187,6 +187,8 @@ def decode_together(
 def _leaders(sizes: list[Array], owners: list[Array]) -> list[Array]:
     """For each image, return the size of its sample's largest image of the same proportions."""
     samples, leaders = np.concatenate(owners), np.concatenate(sizes, axis=1)
+    if len(sizes) == 1 and (samples[1:] != samples[:-1]).all():  # Each sample has one image.
+        return sizes
     widths, heights = leaders.copy()
     rest = np.lexsort((-widths, -widths * heights, samples))
     while len(rest):  # Each round takes each sample's largest image, with those that match it.
