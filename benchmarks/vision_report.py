@@ -18,9 +18,8 @@ def tables() -> dict[str, tuple[list[str], list[list[Any]]]]:
 
     def over_peers(workload: str, target: float) -> list[str]:
         fastest = max(rate(workload, name) for name in PIPELINES if name != OURS)
-        ratio = (
-            math.floor(100 * rate(workload, OURS) / fastest) / 100
-        )  # Never rounded up to a pass.
+        ratio = rate(workload, OURS) / fastest
+        ratio = math.floor(100 * ratio) / 100  # Never rounded up to a pass.
         measure = f"{workload.capitalize()}: `Loader`'s rate, over the fastest peer's"
         figure = f"{ratio:.2f}" if ratio >= target else f"**{ratio:.2f}**"
         return [measure, f"{target:g} or more", figure]
