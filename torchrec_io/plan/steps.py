@@ -20,21 +20,26 @@ def window(steps: Array, lengths: Array, offsets: Array) -> tuple[Array, Array]:
 class Numbering:
     """Maps sample indices to steps. Episode e has `counts[e]` candidates, from `firsts[e]` on.
 
-    A `mask` over all candidates keeps only some, and is stored in two bits for each.
+    A `mask` over all candidates keeps only some, and is stored in two bits for each. Episode e's
+    samples are those from `bounds[e]` to `bounds[e + 1]`.
     """
 
     def __init__(self, firsts: Array, counts: Array, mask: Array | None = None) -> None:
         self._ends = np.cumsum(counts)
         self._shifts = self._ends - counts - firsts
-        self._size = int(counts.sum())
+        sizes = counts.copy()
         self._words: Array | None = None
         if mask is not None and not mask.all():
             words = np.concatenate([mask, np.zeros(-len(mask) % 64, bool)]).reshape(-1, 64)
             self._words, self._kept = np.packbits(words, axis=1), np.cumsum(words.sum(axis=1))
-            self._size = int(self._kept[-1])
+            starts = (self._ends - counts).tolist()
+            sizes[:] = [
+                np.count_nonzero(mask[a:b]) for a, b in zip(starts, self._ends, strict=True)
+            ]
+        self.bounds = np.concatenate([[0], np.cumsum(sizes)])
 
     def __len__(self) -> int:
-        return self._size
+        return int(self.bounds[-1])
 
     def locate(self, indices: Array) -> tuple[Array, Array]:
         """Return the episode and the step of these samples."""

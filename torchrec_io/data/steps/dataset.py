@@ -1,9 +1,10 @@
 """A map-style dataset with a sample for each step of each episode."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from torch.utils.data import Subset
@@ -16,15 +17,18 @@ from ...features.explain import unknown_name_error
 from ...features.fields import Field, Schema, flatten
 from ...features.seeds import Seeds, zero_seeds
 from ...features.steps import STACKED, Episodes, Feature, Runs, Wanted
-from ...features.values import Values, offsets_of, row_of, rows_of
+from ...features.values import Values, row_of, rows_of
 from ...plan import steps as plan
 from ...records.records import Records
 from ..batch.samples import Samples, Transform, decoded
 from ..dataset import TFRecordDataset, records_of
 from ..indexed import Indexed, identity
 from ..transfer.tensors import to_torch
-from .prepared import Episode, Prepared, SampleFeature, WholeEpisodes
+from .prepared import Prepared, SampleFeature, WholeEpisodes
+from .selection import StepSelection, kept_steps
 from .windows import EmptyGroup, Offsets, StepWindows, arrange, window_spec
+
+Group: TypeAlias = str | Sequence[str] | None
 
 _STEPS_AT_ONCE = 1 << 15
 
@@ -43,13 +47,16 @@ class Steps(Indexed):
         windows: Offsets from the step, by a feature's full path; or a function `(t, n) -> offsets`
             of the step and the episode's length, which may call `tio.rng()`.
         group: The `VarLen` and `FeatureList` features under this path are per step. None means
-            all of them. Other features are passed on as they are.
+            all of them, and a list names them by their full paths. Others are passed on whole.
         edge: Outside the episode, "repeat" gives the nearest step and "zero" gives zeros; "drop"
             has no sample for such a step. It may be a dict by feature.
         prepare: Maps a whole episode, without its images, before windows are cut. It must be
             pure, and keep the count of steps.
-        keep: Given a prepared episode, returns one bool, or one for each step. Windows still see
-            the steps that are not kept.
+        keep: Given a prepared episode, returns one bool, one for each step, or a slice. Windows
+            still see the steps that are not kept, unless `trim` is set.
+        trim: Cuts the steps that `keep` rejects out of the episode, before windows are cut.
+        per_episode: Gives each episode that has a sample exactly this many. Each draws its step
+            at random, anew each epoch.
         transform: Maps one sample.
 
     Example:
@@ -66,19 +73,25 @@ class Steps(Indexed):
         episodes: TFRecordDataset | Subset[Any],
         windows: Mapping[str, Offsets] | None = None,
         *,
-        group: str | None = "steps",
+        group: Group = "steps",
         edge: str | Mapping[str, str] = "repeat",
         prepare: Callable[[Any], Any] | None = None,
         keep: Callable[[Any], Any] | None = None,
+        trim: bool = False,
+        per_episode: int | None = None,
         transform: Transform | None = None,
     ) -> None:
+        if per_episode is not None:
+            if not hasattr(per_episode, "__index__") or per_episode < 1:
+                raise ValueError(f"per_episode must be a positive integer, not {per_episode!r}.")
+            per_episode = operator.index(per_episode)
         self.transform = transform
         self._windows = StepWindows(windows, edge)
         dataset, numbers = records_of(episodes, "Steps")
         features = _features_of(dataset, group, self._windows.names)
         self._leaves = {name: SampleFeature.of(feature) for name, feature in features.items()}
         if prepare is None:  # Said before the index is built, which may take long.
-            self._check_names()
+            self._check_names(group, features)
         self._replaces = dataset._replaces
         self._source = identity(episodes)
         self._episodes = Episodes(dataset._reader, numbers, features, self._replaces)
@@ -90,21 +103,24 @@ class Steps(Indexed):
             first = next(iter(found.items()))
             self._prepared = Prepared(whole, prepare, partial(_in_group, group), first)
             self._leaves = _with_images(self._prepared.leaves, features)
-            self._check_names()
-        if lengths.any():
-            self._windows.learn_sizes(int(lengths.max()))
+            self._check_names(group, features)
         seen = (self._prepared.run(some)[0] if self._prepared else some for some in read())
-        self._numbering = _numbering(whole, self._windows, keep, seen)
+        kept = None if keep is None else kept_steps(keep, whole, seen)
+        self._selection = StepSelection(lengths, self._windows, kept, trim, per_episode)
         self._schema = Schema(self._describe())
         self._specs = [field.spec for field in self._schema.fields]
 
-    def _check_names(self) -> None:
+    def _check_names(self, group: Group, stored: Collection[str]) -> None:
         if any(leaf.path[0] == "window" for leaf in self._leaves.values()):
             raise ValueError(
                 'A feature is named "window", which is where a sample has its step and its masks. '
                 'Rename it, as in {"windows": Fixed(..., key="window")}.'
             )
         per_step = [name for name, leaf in self._leaves.items() if leaf.is_per_step]
+        known = list(dict.fromkeys([*stored, *self._leaves]))
+        for name in _listed(group):
+            if name not in known:
+                raise unknown_name_error("group= names no feature:", name, known)
         for name in self._windows.names:
             if name not in self._leaves:
                 raise unknown_name_error("windows= names no per-step feature:", name, per_step)
@@ -128,7 +144,7 @@ class Steps(Indexed):
         return fields
 
     def __len__(self) -> int:
-        return len(self._numbering)
+        return len(self._selection)
 
     def __repr__(self) -> str:
         episodes = len(self._episodes.lengths)
@@ -152,6 +168,11 @@ class Steps(Indexed):
         if name not in self._leaves:
             small = [other for other in self._leaves if other not in images]
             raise unknown_name_error("There is no column", name, small)
+        if self._selection.per_episode and self._leaves[name].is_per_step:
+            raise ValueError(
+                f'With per_episode=, samples draw their steps anew, so "{name}" has no column. '
+                "Take it from a Steps without per_episode=."
+            )
         bounds = pairwise([*range(0, len(self), _STEPS_AT_ONCE), len(self)])
         parts = [self._column(name, np.arange(start, stop)) for start, stop in bounds]
         spec = self._leaves[name].spec
@@ -163,12 +184,13 @@ class Steps(Indexed):
         try:
             return to_torch(spec._batch([row for part in parts for row in rows_of(part)], np.empty))
         except Misfit as misfit:
-            records = self._episodes.records(self._numbering.locate(np.array([misfit.row]))[0])
-            misfit.row = 0
+            episode, _ = self._selection.locate(np.array([misfit.row]), zero_seeds(1))
+            records, misfit.row = self._episodes.records(episode), 0
             raise explain.misfit_error(records, Field((name,), name, spec), misfit) from None
 
     def _column(self, name: str, indices: Array) -> Values:
-        episodes, steps = self._numbering.locate(indices)
+        episodes, steps = self._selection.locate(indices, zero_seeds(len(indices)))
+        steps = self._selection.stored(episodes, steps)
         episodes, rows = np.unique(episodes, return_inverse=True)
         runs = Runs.single(rows, steps) if self._leaves[name].is_per_step else None
         records, seeds = self._episodes.records(episodes), zero_seeds(len(episodes))
@@ -182,15 +204,17 @@ class Steps(Indexed):
         return decoded(len(indices), decode, seeds, allocate, self.transform)
 
     def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Columns:
-        episodes, steps = self._numbering.locate(indices)
-        records, lengths = self._episodes.records(episodes), self._episodes.lengths[episodes]
+        episodes, steps = self._selection.locate(indices, seeds)
+        records, lengths = self._episodes.records(episodes), self._selection.lengths[episodes]
         offsets = self._windows.offsets(steps, lengths, seeds)
-        own_step = Runs.single(np.arange(len(steps)), steps)
+        own_step = Runs.single(np.arange(len(steps)), self._selection.stored(episodes, steps))
         wanted = {name: own_step if f.is_per_step else None for name, f in self._leaves.items()}
         masks = {}
         for name in self._windows.names:
             nearest, masks[name] = plan.window(steps, lengths, offsets[name])
-            wanted[name] = Runs.single(own_step.rows.repeat(nearest.shape[1]), nearest.ravel())
+            rows = own_step.rows.repeat(nearest.shape[1])
+            stored = self._selection.stored(episodes[rows], nearest.ravel())
+            wanted[name] = Runs.single(rows, stored)
         found, is_stored = self._read(episodes, records, wanted, seeds, allocate)
         for (name, leaf), field in zip(self._leaves.items(), self._schema.fields, strict=False):
             if (inside := masks.get(name)) is not None:
@@ -213,31 +237,43 @@ class Steps(Indexed):
         return found, is_stored
 
     def _identity(self) -> object:
-        return "steps", self._source, self._numbering.digest()
+        return "steps", self._source, self._selection.digest()
 
 
-def _in_group(group: str | None, name: str) -> bool:
-    return group is None or name.startswith(group.rstrip("/") + "/")
+def _in_group(group: Group, name: str) -> bool:
+    if isinstance(group, str):
+        return name.startswith(group.rstrip("/") + "/")
+    return group is None or name in group
+
+
+def _listed(group: Group) -> Sequence[str]:
+    return () if group is None or isinstance(group, str) else group
 
 
 def _features_of(
-    dataset: TFRecordDataset, group: str | None, windowed: Collection[str]
+    dataset: TFRecordDataset, group: Group, windowed: Collection[str]
 ) -> dict[str, Feature]:
     """Return the dataset's features by their full paths, each marked as per step or not."""
     if not isinstance(dataset.features, Mapping):
         raise TypeError("Steps needs episodes whose features= is a dict of specs.")
-    if not (group is None or isinstance(group, str)):
-        raise TypeError(f"group must be a path or None, not {group!r}.")
-    features = {}
-    for field in flatten(dataset.features):
+    listed = _listed(group)
+    if not (isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed)):
+        raise TypeError(f"group must be a path, a list of full paths or None, not {group!r}.")
+    features, fields = {}, flatten(dataset.features)
+    listed_keys = {field.key for field in fields if field.name in listed}
+    for field in fields:
         if (name := field.name) in features:
             raise ValueError(f'Two features have the path "{printable(name)}". Rename one.')
         # A goal frame is a second spec on a per-step key, and may have any name.
-        belongs = _in_group(group, name) or (name in windowed and _in_group(group, field.key))
+        has_key = field.key in listed_keys or _in_group(group, field.key)
+        belongs = _in_group(group, name) or (name in windowed and has_key)
+        if name in listed and not field.spec._is_sequence:
+            raise ValueError(f'group= names "{name}", which is no VarLen or FeatureList.')
         features[name] = Feature(field, belongs and field.spec._is_sequence)
     if not any(feature.is_per_step for feature in features.values()):
-        where = "" if group is None else f' under "{group}/"'
-        advice = where and " Name their group with group=, or pass group=None for all."
+        where = f' under "{group}/"' if isinstance(group, str) else f" among {group}"
+        where = "" if group is None else where
+        advice = where and " Name their group or list them with group=, or pass group=None for all."
         raise ValueError(
             f"The episodes have no VarLen or FeatureList{where}, so they have no steps. Their "
             f"features are: {printable(', '.join(features))}.{advice}"
@@ -260,43 +296,3 @@ def _with_images(
         elif name in prepared:
             leaves[name] = prepared[name]
     return leaves | dict(prepared)
-
-
-def _numbering(
-    whole: WholeEpisodes,
-    windows: StepWindows,
-    keep: Callable[[Any], Any] | None,
-    seen: Iterable[dict[int, Episode]],
-) -> plan.Numbering:
-    """Number the steps that are kept, and whose windows are not dropped. `keep` sees `seen`."""
-    lengths = whole.episodes.lengths
-    dropping = [offsets for name, offsets in windows.fixed.items() if windows.edges[name] == "drop"]
-    reach = np.concatenate([[0], *dropping])
-    firsts, counts = np.full_like(lengths, -reach.min()), np.maximum(lengths - np.ptp(reach), 0)
-    if keep is None and not windows.dropping_functions:
-        return plan.Numbering(firsts, counts)
-    bounds = offsets_of(counts)
-    mask = np.full(bounds[-1], keep is None)
-    if keep is not None:
-        for episodes in seen:
-            for number, episode in episodes.items():
-                kept = _kept(whole.call(keep, "keep", number, episode), whole, number)
-                mask[bounds[number] : bounds[number + 1]] = kept[firsts[number] :][: counts[number]]
-    if windows.dropping_functions:
-        for number in np.flatnonzero(counts).tolist():
-            steps = firsts[number] + np.arange(counts[number])
-            mask[bounds[number] : bounds[number + 1]] &= windows.stay_inside(steps, lengths[number])
-    return plan.Numbering(firsts, counts, mask)
-
-
-def _kept(answer: Any, whole: WholeEpisodes, number: int) -> Array:
-    """Check what `keep` returned for an episode, and return it as one bool for each step."""
-    kept = np.asarray(answer.detach().cpu() if hasattr(answer, "detach") else answer)
-    length = int(whole.episodes.lengths[number])
-    if kept.dtype != bool or kept.shape not in ((), (length,)):
-        found = f"{kept.dtype} of shape {kept.shape}" if kept.ndim else f"{answer!r:.60}"
-        raise ValueError(
-            f"{whole.place(number)}: keep must return one bool, or one for each of the episode's "
-            f"{length} steps, but returned {found}."
-        )
-    return np.broadcast_to(kept, length)

@@ -1,0 +1,129 @@
+"""Which steps of which episodes are the samples of `Steps`: `keep`, `trim` and `per_episode`."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from ...codec.interface import Array
+from ...features.seeds import Seeds, hash64, hashed, uniform
+from ...features.values import offsets_of
+from ...plan.steps import Numbering
+from .prepared import Episode, WholeEpisodes
+from .windows import StepWindows
+
+
+class StepSelection:
+    """Maps sample indices to episodes and steps. Steps are counted after trimming.
+
+    `kept` has a bool for each stored step of each episode, end to end. None keeps them all.
+    """
+
+    def __init__(
+        self,
+        lengths: Array,
+        windows: StepWindows,
+        kept: Array | None,
+        trim: bool,
+        per_episode: int | None,
+    ) -> None:
+        remaining = Numbering(np.zeros_like(lengths), lengths, kept)
+        self._trimmed = remaining if trim and kept is not None else None
+        if self._trimmed is not None:
+            lengths, kept = np.diff(remaining.bounds), None
+        self.lengths, self.per_episode = lengths, per_episode
+        if lengths.any():
+            windows.learn_sizes(int(lengths.max()))
+        self._numbering = _numbering(lengths, windows, kept)
+        self._with_samples = np.flatnonzero(np.diff(self._numbering.bounds))
+        with_steps = np.count_nonzero(np.diff(remaining.bounds))
+        if lost := with_steps - len(self._with_samples):
+            warnings.warn(
+                f'With edge="drop", {lost:,} of {with_steps:,} episodes give no sample, since no '
+                'window fits inside them. Shorten the windows, or use edge="repeat".',
+                stacklevel=3,
+            )
+
+    def __len__(self) -> int:
+        if self.per_episode is None:
+            return len(self._numbering)
+        return self.per_episode * len(self._with_samples)
+
+    def locate(self, indices: Array, seeds: Seeds) -> tuple[Array, Array]:
+        """Return the episode and the step of these samples."""
+        if self.per_episode is not None:
+            episodes = self._with_samples[indices // self.per_episode]
+            first, end = self._numbering.bounds[episodes], self._numbering.bounds[episodes + 1]
+            draws = uniform(hashed(seeds(), hash64("step of an episode")))
+            indices = first + (draws * (end - first)).astype(np.int64)
+        return self._numbering.locate(indices)
+
+    def stored(self, episodes: Array, steps: Array) -> Array:
+        """Return the numbers that steps have in their records, which are not trimmed."""
+        if self._trimmed is None:
+            return steps
+        return self._trimmed.locate(self._trimmed.bounds[episodes] + steps)[1]
+
+    def digest(self) -> object:
+        """Return what a saved state knows the selection by."""
+        if self._trimmed is None and self.per_episode is None:
+            return self._numbering.digest()
+        trimmed = None if self._trimmed is None else self._trimmed.digest()
+        return self._numbering.digest(), trimmed, self.per_episode
+
+
+def kept_steps(
+    keep: Callable[[Any], Any], whole: WholeEpisodes, seen: Iterable[dict[int, Episode]]
+) -> Array:
+    """Ask `keep` about the episodes in `seen`. Return a bool for every step of all episodes."""
+    bounds = offsets_of(whole.episodes.lengths)
+    kept = np.zeros(bounds[-1], bool)
+    for episodes in seen:
+        for number, episode in episodes.items():
+            own = kept[bounds[number] : bounds[number + 1]]
+            answer = whole.call(keep, "keep", number, episode)
+            try:
+                _mark(own, answer)
+            except (TypeError, ValueError) as error:
+                raise ValueError(
+                    f"{whole.place(number)}: keep must return one bool, or one for each of the "
+                    f"episode's {len(own)} steps, or a slice, but returned {error}."
+                ) from None
+    return kept
+
+
+def _mark(kept: Array, answer: Any) -> None:
+    """Set the steps that `keep` chose. An error's message describes what it returned instead."""
+    if isinstance(answer, slice):
+        try:
+            start, stop, stride = answer.indices(len(kept))
+        except (TypeError, ValueError):
+            raise ValueError(f"{answer!r:.60}") from None
+        if stride < 0:
+            raise ValueError(f"{answer!r:.60}, which goes backwards")
+        kept[start:stop:stride] = True
+        return
+    mask = np.asarray(answer.detach().cpu() if hasattr(answer, "detach") else answer)
+    if mask.dtype != bool or mask.shape not in ((), kept.shape):
+        raise ValueError(f"{mask.dtype} of shape {mask.shape}" if mask.ndim else f"{answer!r:.60}")
+    kept[:] = mask
+
+
+def _numbering(lengths: Array, windows: StepWindows, kept: Array | None) -> Numbering:
+    """Number the steps that are kept, and whose windows are not dropped."""
+    dropping = [offsets for name, offsets in windows.fixed.items() if windows.edges[name] == "drop"]
+    reach = np.concatenate([[0], *dropping])
+    firsts, counts = np.full_like(lengths, -reach.min()), np.maximum(lengths - np.ptp(reach), 0)
+    if kept is None and not windows.dropping_functions:
+        return Numbering(firsts, counts)
+    starts, bounds = offsets_of(lengths), offsets_of(counts)
+    mask = np.ones(bounds[-1], bool)
+    for number in np.flatnonzero(counts).tolist():
+        steps = firsts[number] + np.arange(counts[number])
+        own = mask[bounds[number] : bounds[number + 1]]
+        if kept is not None:
+            own &= kept[starts[number] + steps]
+        if windows.dropping_functions:
+            own &= windows.stay_inside(steps, lengths[number])
+    return Numbering(firsts, counts, mask)
