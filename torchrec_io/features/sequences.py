@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..codec.interface import Allocate, Array, Column, Misfit, common_count
+from ..codec.interface import Allocate, Array, Column, Kind, Misfit, common_count
 from ..errors import printable
 from . import dtypes, lists
 from .blob import Blob
@@ -60,7 +60,7 @@ class _Sequence(Container):
 
     def _decode_items(self, items: Column, counts: Array, context: Context, noun: str) -> Values:
         """Decode a column with a row for each item, and give each record its `counts` of them."""
-        if isinstance(self._item, Blob) or self._siblings or self._follows:
+        if self._kind is Kind.BYTES or self._follows:
             owners = np.arange(len(counts)) if context.owners is None else context.owners
             context = context._replace(owners=owners.repeat(counts))
         offsets, done = offsets_of(counts), 0  # A misfit's row counts from the items done.

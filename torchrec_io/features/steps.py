@@ -239,9 +239,8 @@ def _has_value(item: Spec, column: Column) -> Array:
 
 def _decode_steps(item: Spec, column: Column, runs: Runs, context: Context) -> Values:
     rows, steps = runs.steps()
-    owners = rows if item._siblings or context.view else None  # For shapes, and for crops.
     try:
-        return item._decode(column, context._replace(owners=owners))
+        return item._decode(column, context._replace(owners=rows))
     except Misfit as misfit:
         raise misfit.in_sequence(int(rows[misfit.row]), f"step {steps[misfit.row]}") from None
 

@@ -3,7 +3,7 @@ import pytest
 import torchrec_io as tio
 from tests.data.steps.episodes import payload, pixels, places, png, shards, unbatched
 from tests.records.test_step_index import EXPECTED, LENGTHS, read, steps_of
-from tests.support import flip, flip_quietly, plain, strings, write
+from tests.support import example, field, flip, flip_quietly, plain, strings, write
 
 
 @pytest.fixture
@@ -61,3 +61,23 @@ def test_an_episode_that_keep_cannot_be_shown_is_left_out(tmp_path):
     with pytest.warns(UserWarning, match="left out"):
         steps = tio.Steps(episodes, prepare=dict, keep=lambda episode: episode["steps/x"] == 1)
     assert places([steps[:]]) == [(1, 0), (3, 0), (5, 0)]
+
+
+@pytest.mark.parametrize("is_list", [False, True])
+def test_the_steps_of_a_record_share_its_limit_on_filled_tensors(tmp_path, is_list):
+    # One float32, to be repeated 100 times.
+    tensor = b"\x08\x01" + field(2, field(2, b"\x08\x64")) + field(5, b"\0\0\x80?")
+    spec = tio.VarLen(tio.SerializedTensor(max_fill_bytes=1000))
+    payload = example({"steps/v": strings(*[tensor] * 3)})
+    if is_list:
+        spec, payload = tio.FeatureList(spec), example(lists={"steps/v": [strings(tensor)] * 3})
+    episodes = tio.TFRecordDataset(write(tmp_path / "a", [payload]), {"steps/v": spec})
+    assert tio.Steps(episodes)[0]["steps/v"].sum() == 100
+    for read in (
+        lambda: episodes[0],
+        lambda: tio.Steps(episodes).column("steps/v"),
+        lambda: tio.Steps(episodes, keep=lambda _: True),
+        lambda: tio.Steps(episodes, {"steps/v": range(3)})[0],
+    ):
+        with pytest.raises(tio.FeatureError, match="over the limit of 333"):
+            read()
