@@ -55,6 +55,7 @@ class Schema:
             spec._stacks and not (spec._is_sequence or spec._is_image) for _, _, spec, _ in fields
         )
         """Whether a column that is one array is its own batch."""
+        self._has_placeholders = any(field.spec._is_placeholder for field in fields)
         self._is_flat = all(len(path) == 1 for path in self.paths)
         self._signature: str | None = None
 
@@ -63,6 +64,13 @@ class Schema:
         if self._is_flat:
             return dict(zip(self.names, values, strict=True))
         return nest(zip(self.paths, values, strict=True))
+
+    def completed_by(self, given: "Schema | None") -> "Schema":
+        """Return the schema with `given`'s specs in place of any placeholders at their paths."""
+        if not (self._has_placeholders and given and given.fields):
+            return self
+        others = dict(zip(given.paths, given.fields, strict=True))
+        return Schema([others.get(f.path, f) if f.spec._is_placeholder else f for f in self.fields])
 
     def matches(self, other: "Schema") -> bool:
         """Whether both have the same specs at the same paths, so that their columns can join."""

@@ -85,6 +85,8 @@ class Spec(ABC):
     """Whether the spec reads anything from the record."""
     _is_encoded = False
     """Whether the stored bytes hold a format, such as JPEG, that decoding can find damaged."""
+    _is_placeholder = False
+    """Whether the spec stands in for one that nobody gave, so that `Collate` may replace it."""
     _is_sequence = False
     """Whether a sample is any number of items, which `Steps` can take as steps."""
     _step: ClassVar["Spec | None"] = None

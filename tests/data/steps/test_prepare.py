@@ -170,3 +170,24 @@ def test_an_exception_from_prepare_names_the_episode(tmp_path):
         "episode 1, which is" in raised.value.__notes__[0]
         and "record 1" in raised.value.__notes__[0]
     )
+
+
+def tokenised(whole):
+    whole["ids"] = torch.arange(int(whole["id"]) + 1)
+    whole["steps"]["ids"] = [torch.full((t + 1,), 7) for t in range(len(whole["steps"]["number"]))]
+    return whole
+
+
+@pytest.mark.parametrize("transform", [None, lambda sample: sample | {"more": 1}])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_collate_pads_what_prepare_adds(tmp_path, transform, mixed):
+    steps = tio.Steps(dataset(tmp_path, [2, 1], SMALL), prepare=tokenised, transform=transform)
+    specs = {"ids": tio.VarLen("int64", pad=-1), "steps": {"ids": tio.VarLen("int64")}}
+    data = torch.utils.data.ConcatDataset([steps]) if mixed else steps
+    for make in (tio.Loader, torch.utils.data.DataLoader):
+        (batch,) = make(data, 3, collate_fn=tio.Collate(features=specs))
+        assert batch["ids"].tolist() == [[0, -1], [0, -1], [0, 1]]
+        assert isinstance(batch["steps"]["ids"], tio.Ragged)
+        assert plain(batch["steps"]["ids"]) == [[7], [7, 7], [7]]
+    with pytest.raises(tio.FeatureError, match=r"Collate\(features=\)"):
+        steps[:]

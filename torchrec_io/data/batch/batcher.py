@@ -44,7 +44,7 @@ def collate(samples: Samples, allocate: Allocate, given: Schema | None = None) -
     """
     block = samples.whole_block() if isinstance(samples, Rows | BareRows) else samples
     if isinstance(block, Block):
-        return _from_columns(block.give_away(), allocate)
+        return _from_columns(block.give_away(), allocate, given)
     if not len(samples := as_list(samples)):
         raise ValueError("A batch needs at least one sample.")
     kinds = set(map(type, samples))
@@ -58,9 +58,9 @@ def collate(samples: Samples, allocate: Allocate, given: Schema | None = None) -
     return workers.Collated(batch) if is_ambiguous else batch
 
 
-def _from_columns(columns: Columns, allocate: Allocate) -> Any:
+def _from_columns(columns: Columns, allocate: Allocate, given: Schema | None) -> Any:
     """Have each spec pad or stack its column, which most need not."""
-    schema = columns.schema
+    schema = columns.schema.completed_by(given)
     if schema.is_stacked and set(map(type, columns.values)) == {np.ndarray}:
         return FlatBatch.of_columns(schema.nest(columns.values))
     batch: list[Values] = []
@@ -95,13 +95,13 @@ def _from_rows(rows: Sequence[Row], allocate: Allocate, given: Schema | None) ->
     names, parts = rows[0].names, [block.columns for block in part_of]
     touched = set[str]().union(*map(attrgetter("loaded"), rows))
     if not touched and len(names) == len(rows[0].schema.names):
-        return _from_columns(Columns.join(parts, picks, allocate), allocate)
+        return _from_columns(Columns.join(parts, picks, allocate), allocate, given)
 
     schema = rows[0].schema
     kept = [i for name in names if name not in touched for i in schema.names[name]]
     untouched = Schema([schema.fields[i] for i in kept])
     parts = [Columns(untouched, [part.values[i] for i in kept], part.origin) for part in parts]
-    batch = with_tensors(_from_columns(Columns.join(parts, picks, allocate), allocate))
+    batch = with_tensors(_from_columns(Columns.join(parts, picks, allocate), allocate, given))
     others = [{name: row[name] for name in touched} for row in rows]
     batch |= _merge(others, (), _specs(rows, given), allocate)
     return {name: batch[name] for name in names}
@@ -109,7 +109,8 @@ def _from_rows(rows: Sequence[Row], allocate: Allocate, given: Schema | None) ->
 
 def _specs(samples: Sequence[Any], given: Schema | None) -> dict[Path, Spec]:
     schemas = dict.fromkeys(each.schema for each in samples if isinstance(each, _WITH_SPECS))
-    fields = [field for schema in (given, *schemas) if schema for field in schema.fields]
+    completed = [schema.completed_by(given) for schema in schemas if schema]
+    fields = [field for schema in (given, *completed) if schema for field in schema.fields]
     # Without specs, a key reads as an empty list until some record gives it a kind. So a spec that
     # stacks is preferred.
     return {field.path: field.spec for field in sorted(fields, key=lambda f: f.spec._stacks)}

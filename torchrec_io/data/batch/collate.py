@@ -36,7 +36,7 @@ class Collate:
         transform: Maps a whole batch, after the copy. So uint8 can cross the bus, and be
             normalised on the device. Without a device, it runs in the worker.
         features: The specs to batch plain dicts by, such as a `ConcatDataset` gives, or values that
-            a transform has made. Samples that come straight from a dataset know their own.
+            a transform or `prepare` has made. Stored features know their own.
 
     Example:
         >>> dataset = tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed(torch.int64)})

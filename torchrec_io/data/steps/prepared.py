@@ -26,12 +26,13 @@ import numpy as np
 import torch
 
 from ...codec import memory
-from ...codec.interface import NO_DATA, Array
+from ...codec.interface import NO_DATA, Allocate, Array, Misfit
 from ...errors import TFRecordError, printable
 from ...features.fields import Path, name_of, nest, unnest
+from ...features.raw import Raw
 from ...features.seeds import zero_seeds
 from ...features.spec import Spec
-from ...features.steps import LISTED, STACKED, Episodes, Feature, Runs, Wanted
+from ...features.steps import Episodes, Feature, Runs, Wanted
 from ...features.values import Values, form_of, offsets_of, row_of, rows_of, stack
 from ...records.spans import gathered
 from ..bad_samples import split_at_bad
@@ -190,6 +191,19 @@ class Memo:
         return data, places
 
 
+class Undescribed(Raw):
+    """A placeholder spec for what `prepare` made. It stacks arrays, or lists other values."""
+
+    _is_placeholder = True
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        try:
+            return super()._batch(values, allocate)
+        except Misfit as misfit:
+            advice = "To pad what prepare makes, give Collate(features=) a VarLen(dtype, pad=0)."
+            raise Misfit(misfit.row, f"{misfit.problem} {advice}") from None
+
+
 class SampleFeature(NamedTuple):
     """A feature of the samples, which is stored or made by `prepare`."""
 
@@ -234,7 +248,7 @@ class Prepared:
         is_per_step = feature.is_per_step if feature else has_length and in_group(name_of(path))
         if feature and has_length and is_array == feature.field.spec._stacks:
             return SampleFeature(path, is_per_step, feature.spec)
-        return SampleFeature(path, is_per_step, STACKED if is_array else LISTED)
+        return SampleFeature(path, is_per_step, Undescribed("int64", (), stack=is_array))
 
     def _is_changed(self, name: str, value: Any, stored: Episode) -> bool:
         feature = self._whole.features.get(name)
