@@ -27,15 +27,12 @@ class Numbering:
     def __init__(self, firsts: Array, counts: Array, mask: Array | None = None) -> None:
         self._ends = np.cumsum(counts)
         self._shifts = self._ends - counts - firsts
-        sizes = counts.copy()
+        sizes = counts
         self._words: Array | None = None
         if mask is not None and not mask.all():
             words = np.concatenate([mask, np.zeros(-len(mask) % 64, bool)]).reshape(-1, 64)
             self._words, self._kept = np.packbits(words, axis=1), np.cumsum(words.sum(axis=1))
-            starts = (self._ends - counts).tolist()
-            sizes[:] = [
-                np.count_nonzero(mask[a:b]) for a, b in zip(starts, self._ends, strict=True)
-            ]
+            sizes = np.array([np.count_nonzero(own) for own in np.split(mask, self._ends[:-1])])
         self.bounds = np.concatenate([[0], np.cumsum(sizes)])
 
     def __len__(self) -> int:

@@ -73,11 +73,11 @@ def test_the_steps_of_a_record_share_its_limit_on_filled_tensors(tmp_path, is_li
         spec, payload = tio.FeatureList(spec), example(lists={"steps/v": [strings(tensor)] * 3})
     episodes = tio.TFRecordDataset(write(tmp_path / "a", [payload]), {"steps/v": spec})
     assert tio.Steps(episodes)[0]["steps/v"].sum() == 100
-    for read in (
+    for way in (
         lambda: episodes[0],
         lambda: tio.Steps(episodes).column("steps/v"),
         lambda: tio.Steps(episodes, keep=lambda _: True),
         lambda: tio.Steps(episodes, {"steps/v": range(3)})[0],
     ):
         with pytest.raises(tio.FeatureError, match="over the limit of 333"):
-            read()
+            way()

@@ -16,6 +16,7 @@ from tests.data.steps.episodes import SMALL, cut, dataset, episode, places, unba
 from tests.data.steps.test_windows import LENGTHS, check, windows_and_edges
 from tests.support import plain
 
+pytestmark = pytest.mark.filterwarnings('ignore:With edge="drop"')
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps what was prepared")
 
 

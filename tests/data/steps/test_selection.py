@@ -152,7 +152,7 @@ def test_a_tfds_video_gives_clips():
         ({"per_episode": 0}, "positive integer, not 0"),
         ({"per_episode": 1.5}, "positive integer, not 1.5"),
         ({"keep": lambda _: slice(None, None, -1)}, "record 0.*goes backwards"),
-        ({"keep": lambda _: slice(0.5)}, r"or a slice, but returned slice\(None, 0.5"),
+        ({"keep": lambda _: slice(0.5)}, r"2 steps, but returned slice\(None, 0.5"),
         ({"group": ["steps/number", "steps/acton"]}, 'Did you mean "steps/action"'),
         ({"group": ["id"]}, '"id", which is no VarLen'),
         ({"group": []}, "no VarLen or FeatureList among"),

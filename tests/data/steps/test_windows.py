@@ -23,6 +23,7 @@ from tests.data.steps.episodes import (
 from tests.support import FIXTURES, example, floats, ints, plain, strings, write
 from torchrec_io.codec import images
 
+pytestmark = pytest.mark.filterwarnings('ignore:With edge="drop"')
 NAMES = [f"steps/{name}" for name in FEATURES["steps"]]
 LENGTHS = st.lists(st.sampled_from([0, 1, 1, 2, 3, 7]), min_size=1, max_size=4)
 OFFSETS = st.lists(st.integers(-3, 3) | st.integers(-9, 9), min_size=1, max_size=4)

@@ -85,10 +85,10 @@ def kept_steps(
             answer = whole.call(keep, "keep", number, episode)
             try:
                 _mark(own, answer)
-            except (TypeError, ValueError) as error:
+            except ValueError as error:
                 raise ValueError(
-                    f"{whole.place(number)}: keep must return one bool, or one for each of the "
-                    f"episode's {len(own)} steps, or a slice, but returned {error}."
+                    f"{whole.place(number)}: keep must return a slice, one bool, or one for each "
+                    f"of the episode's {len(own)} steps, but returned {error}."
                 ) from None
     return kept
 
