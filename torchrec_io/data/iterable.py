@@ -13,6 +13,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..codec import memory
+from ..features.calls import this_thread
 from ..plan import order
 from ..plan import state as states
 from ..plan.state import Pass
@@ -23,7 +24,6 @@ from .batch.samples import Samples
 from .compat import accelerate
 from .loading.job import Batching, Feed, Jobs
 from .loading.other_ranks import on_this_rank
-from .randomness import this_thread
 from .transfer.workers import allocator
 
 _SLOTS = 255
