@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from .codec import engine
 from .errors import CorruptRecordError, FeatureError, TFRecordError
+from .features.audio import Audio
 from .features.boxes import Boxes, Geometry
 from .features.crop import Crop
+from .features.encoded import Encoded
 from .features.fixed import Fixed
 from .features.hash import Hash
 from .features.image import Image
@@ -20,11 +22,13 @@ from .features.writer import TFRecordWriter
 from .records.index.build import build_index
 
 __all__ = [
+    "Audio",
     "Boxes",
     "BucketSampler",
     "Collate",
     "CorruptRecordError",
     "Crop",
+    "Encoded",
     "FeatureError",
     "FeatureList",
     "Fixed",

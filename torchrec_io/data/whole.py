@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,8 +14,10 @@ from ..codec import memory
 from ..codec.interface import Array
 from ..errors import TFRecordError, printable
 from ..features import dtypes, explain
+from ..features.audio import Audio
 from ..features.columns import Columns
 from ..features.decoder import SpecDecoder
+from ..features.encoded import Encoded
 from ..features.fields import flatten
 from ..features.fixed import Fixed
 from ..features.raw import Raw
@@ -40,21 +43,16 @@ def column(dataset: Any, name: str) -> Any:
     alone._decoder, alone.transform = _decoder_of(dataset.features, name), None
     spec = alone._decoder.fields[0].spec
     varies = f'"{printable(name)}" varies in shape, so it has no column. See dataset.lengths.'
-    if spec._is_sequence:
+    if spec._is_ragged or isinstance(spec, Audio):
         raise ValueError(varies)
-    if not (count := len(dataset)):
+    if not len(dataset):
         return to_torch(spec._no_items() if spec._stacks else [])
-    record_bytes = sum(shard.size for shard in dataset._reader.shards) / sum(dataset._reader.counts)
-    step = math.ceil(_BYTES_AT_ONCE / record_bytes)
 
-    def read(start: int) -> Any:
-        indices = np.arange(start, min(start + step, count))
+    def read(indices: Array) -> Any:
         (values,) = alone._read_sound(indices, zero_seeds(len(indices)), np.empty).columns.values
-        bar.add(int(len(indices) * record_bytes))
         return values
 
-    with Progress("Reading", int(count * record_bytes)) as bar:
-        parts = in_threads(read, range(0, count, step), min(cpu_count(), 8))
+    parts = _in_parts(dataset._reader, read)
     if isinstance(spec, Fixed) and not spec._stacks:  # Strings.
         return list(chain.from_iterable(parts))
     if not all(
@@ -75,13 +73,36 @@ def lengths(reader: Reader, features: Any, name: str, allow_damage: bool) -> Arr
         if found is not None:
             return found
     if spec._shape == () and spec._stacks and not spec._is_sequence:
-        raise ValueError(f'"{printable(name)}" is one number, which has no length.')
-    # Only decoding tells, or else says what is wrong. Such lengths are kept for this spec alone.
+        raise _no_length(name)
+    # Only decoding tells, or else says what is wrong.
+    if isinstance(spec, Audio):
+        decoder = SpecDecoder({name: replace(spec._for_lengths(), key=key)})
     measure = partial(_decoded_lengths, decoder, allow_damage)
+    if isinstance(spec, Encoded) and not isinstance(spec, Audio):
+        # Nothing would tell when the user's decoder has changed, so its lengths are not kept.
+        parts = _in_parts(reader, lambda indices: measure(reader.locate(indices))[VALUES])
+        return np.concatenate([np.empty(0, np.int32), *parts], dtype=np.int32)
+    # Such lengths are kept for this spec alone.
     kind = LengthIndex.of(repr((decoder.fields, allow_damage)), measure)
     found = with_retries(partial(_read, reader, kind, allow_damage, VALUES, 1, key))
     assert found is not None
     return found
+
+
+def _in_parts(reader: Reader, read: Callable[[Array], Any]) -> list[Any]:
+    """Call `read` with the indices of all records, a few megabytes at a time, on threads."""
+    if not (count := len(reader)):
+        return []
+    record_bytes = sum(shard.size for shard in reader.shards) / sum(reader.counts)
+    step = math.ceil(_BYTES_AT_ONCE / record_bytes)
+
+    def read_part(start: int) -> Any:
+        found = read(indices := np.arange(start, min(start + step, count)))
+        bar.add(int(len(indices) * record_bytes))
+        return found
+
+    with Progress("Reading", int(count * record_bytes)) as bar:
+        return in_threads(read_part, range(0, count, step), min(cpu_count(), 8))
 
 
 def _decoder_of(features: Any, name: str) -> SpecDecoder:
@@ -135,5 +156,12 @@ def _decoded_lengths(decoder: SpecDecoder, skips: bool, records: Records) -> Arr
     outcomes = split_at_bad(decode, everything) if skips else [(everything, decode(everything))]
     for rows, outcome in outcomes:
         if not isinstance(outcome, TFRecordError):
-            found[VALUES, rows] = list(map(len, rows_of(outcome.values[0])))
+            samples = rows_of(outcome.values[0])
+            if any(getattr(sample, "ndim", 1) == 0 for sample in samples):
+                raise _no_length(decoder.fields[0].name)
+            found[VALUES, rows] = list(map(len, samples))
     return found
+
+
+def _no_length(name: str) -> ValueError:
+    return ValueError(f'"{printable(name)}" is one number, which has no length.')

@@ -1,4 +1,4 @@
-"""The base class of Raw, SerializedTensor, Image and Hash."""
+"""The base class of the specs that read one bytes value, such as Raw, Image and Encoded."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -30,11 +30,15 @@ class Blob(Spec):
     def __post_init__(self) -> None:
         """Check the shared arguments. A subclass must have normalised its own by now."""
         super().__post_init__()
-        self._set("default", frozen(self.default))
+        self._set("default", self._frozen_default())
         self._set("pad", checked_pad(self.pad, self._dtype))
         if self.pad is not None and not self.stack:
             raise ValueError("Give pad= or stack=False, not both.")
         check_default(self)
+
+    def _frozen_default(self) -> Any:
+        """Return the default in a form that its giver can no longer change."""
+        return frozen(self.default)
 
     @abstractmethod
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
@@ -98,7 +102,7 @@ class Blob(Spec):
         # An empty string is one more way in which real files say "none".
         filled = spans[:, 1] > spans[:, 0]
         rows = np.flatnonzero(counts)[filled]
-        samples = [self._default()] * len(counts)
+        found: Values = []
         if len(rows):
             owners = rows if context.owners is None else context.owners[rows]
             context = context._replace(owners=owners)
@@ -107,10 +111,11 @@ class Blob(Spec):
             except Misfit as error:
                 error.row = int(rows[error.row])
                 raise
-            if len(rows) == len(counts):
-                return found
-            for row, sample in zip(rows.tolist(), rows_of(found), strict=True):
-                samples[row] = sample
+        if len(rows) == len(counts):
+            return found
+        samples = [self._default()] * len(counts)
+        for row, sample in zip(rows.tolist(), rows_of(found), strict=True):
+            samples[row] = sample
         values = collect(samples, len(samples), self._allocator(context.allocate))
         return self._laid_out(values, np.empty)
 

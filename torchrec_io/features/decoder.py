@@ -123,7 +123,7 @@ class SpecDecoder:
             try:
                 decoded.append(field.spec._decode(column, own))
             except Misfit as misfit:
-                raise explain.misfit_error(records, field, misfit) from None
+                raise explain.misfit_error(records, field, misfit) from misfit.__cause__
         return Columns(self.schema, decoded, records)
 
 

@@ -111,7 +111,7 @@ def naming(records: Records, field: Field) -> Iterator[None]:
     try:
         yield
     except Misfit as misfit:
-        raise misfit_error(records, field, misfit) from None
+        raise misfit_error(records, field, misfit) from misfit.__cause__
 
 
 def unknown_name_error(subject: str, name: object, names: Collection[str]) -> ValueError:

@@ -52,7 +52,7 @@ class Schema:
         self.is_dense = all(field.spec._is_dense for field in fields)
         """Whether samples of one shape batch as they would without specs."""
         self.is_stacked = all(
-            spec._stacks and not (spec._is_sequence or spec._is_image) for _, _, spec, _ in fields
+            spec._stacks and not (spec._is_ragged or spec._is_image) for _, _, spec, _ in fields
         )
         """Whether a column that is one array is its own batch."""
         self._has_placeholders = any(field.spec._is_placeholder for field in fields)
@@ -127,7 +127,8 @@ def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
 def _bare(spec: Spec) -> Field:
     way_out = f'To read a feature of an Example, pass features={{"name": {spec!r}}}.'
     if not isinstance(spec, Blob | Origin):
-        raise TypeError(f"Only a Raw, SerializedTensor or Image reads a whole record. {way_out}")
+        kinds = "Raw, SerializedTensor, Image, Audio or Encoded"
+        raise TypeError(f"Only a {kinds} reads a whole record. {way_out}")
     if spec.key is not None or spec._siblings:
         name = spec._siblings[0] if spec.key is None else spec.key
         raise ValueError(f'A record that is one bare value has no feature "{name}". {way_out}')

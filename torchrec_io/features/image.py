@@ -59,7 +59,7 @@ class Image(Blob):
     fill: Any = 0
 
     _image = derived(lambda self: self)
-    _is_encoded = True
+    _is_encoded = _is_media = True
     _is_dense = derived(lambda self: self.stack and not self.channels_last)
 
     def __post_init__(self) -> None:

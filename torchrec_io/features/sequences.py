@@ -27,6 +27,7 @@ class Container(Spec):
     _follows = derived(lambda self: self._item._follows)
     _keys = derived(lambda self: self._item._keys)
     _is_encoded = derived(lambda self: self._item._is_encoded)
+    _is_media = derived(lambda self: self._item._is_media)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,7 +37,7 @@ class _Sequence(Container):
     pad: Any = None
 
     _is_sequence = True
-    _stacks = derived(lambda self: self._item._stacks and not self._item._is_sequence)
+    _stacks = derived(lambda self: self._item._stacks and not self._item._is_ragged)
     _is_dense = derived(lambda self: self.pad is not None and self._item._is_dense)
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ class _Sequence(Container):
             return samples
         except Misfit as misfit:
             row = owner(counts, item := done + misfit.row)
-            raise misfit.in_sequence(row, f"{noun} {item - offsets[row]}") from None
+            raise misfit.in_sequence(row, f"{noun} {item - offsets[row]}") from misfit.__cause__
 
     def _join(self, items: list[Any]) -> Any:
         """Stack one record's items, which are arrays of any shapes, into its sample."""
@@ -108,7 +109,7 @@ class VarLen(_Sequence):
     """Any number of items. A sample is `[n, *shape]`, and a batch a `Ragged`. Missing is empty.
 
     Args:
-        dtype: As for `Fixed`; or a `Raw`, `SerializedTensor`, `Image` or `Hash` for each value.
+        dtype: As for `Fixed`; or a spec for each bytes value, such as `Raw`, `Image` or `Hash`.
         shape: The shape of one item.
         pad: Makes a batch `[B, longest, *shape]`, padded with this value.
         key: The name in the file, if it is not the name in `features`.
@@ -134,8 +135,8 @@ class VarLen(_Sequence):
             self._set("_fixed", Fixed(self.dtype, self.shape))
         elif not isinstance(self.dtype, Blob) or self.shape:
             raise TypeError(
-                "VarLen takes a dtype and a shape, or one Raw, SerializedTensor, Image or Hash; "
-                f"not {self!r}."
+                "VarLen takes a dtype and a shape, or one Raw, SerializedTensor, Image, Audio, "
+                f"Encoded or Hash; not {self!r}."
             )
         super().__post_init__()
 

@@ -85,10 +85,14 @@ class Spec(ABC):
     """Whether the spec reads anything from the record."""
     _is_encoded = False
     """Whether the stored bytes hold a format, such as JPEG, that decoding can find damaged."""
+    _is_media = False
+    """Whether decoding is costly or random, so that `Steps` does it only for what a sample has."""
     _is_placeholder = False
     """Whether the spec stands in for one that nobody gave, so that `Collate` may replace it."""
     _is_sequence = False
     """Whether a sample is any number of items, which `Steps` can take as steps."""
+    _is_ragged = derived(lambda self: self._is_sequence)
+    """Whether a sample's first dimension varies, so that several do not simply stack."""
     _step: ClassVar["Spec | None"] = None
     """The spec of one step of a sequence, or None if it can only be decoded whole."""
     _step_width = 1
@@ -159,7 +163,7 @@ class Spec(ABC):
         for field in sorted(dataclasses.fields(self), key=lambda f: (f.kw_only, f.name == "key")):
             value = getattr(self, field.name)
             if field.default is dataclasses.MISSING or _literal(value) != _literal(field.default):
-                bare = field.name in ("dtype", "spec", "mode", "image")
+                bare = field.name in ("dtype", "spec", "mode", "image", "decode")
                 text = value._source(prefix) if isinstance(value, Spec) else _literal(value)
                 if field.name == "dtype" and value in ("bytes", "str"):
                     text = value

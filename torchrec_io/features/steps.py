@@ -54,7 +54,7 @@ class Feature:
         self.sibling_keys = [key for keys in self.siblings.values() for key in keys]
         self.own_keys = [self.key._replace(name=key) for key in field.all_keys if spec._is_stored]
         self.stored_keys = [*self.own_keys, *self.sibling_keys]
-        self.needs_images = spec._is_image or spec._follows is not None
+        self.needs_media = spec._is_media or spec._follows is not None
 
 
 class Runs(NamedTuple):
@@ -85,8 +85,8 @@ class Episodes:
         self, reader: Reader, numbers: Array | None, features: Mapping[str, Feature], skips: bool
     ) -> None:
         self.features = features
-        self.images = {name for name, each in features.items() if each.needs_images}
-        """The features that hold images or follow them."""
+        self.media = {name for name, each in features.items() if each.needs_media}
+        """The features that hold images, sounds or `Encoded` values, or that follow images."""
         self._scene = Scene([feature.field for feature in features.values()])
         self._places = {name: at for at, name in enumerate(features)}
         self._reader, self._numbers = reader, numbers
@@ -217,7 +217,7 @@ def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:
     """
     if spec._is_image:
         return None
-    return allocate if spec._stacks else memory.empty
+    return allocate if spec._stacks and not spec._is_media else memory.empty
 
 
 def _by_step(feature: Feature, column: Column, request: Request, runs: Runs | None) -> Column:
@@ -242,7 +242,8 @@ def _decode_steps(item: Spec, column: Column, runs: Runs, context: Context) -> V
     try:
         return item._decode(column, context._replace(owners=rows))
     except Misfit as misfit:
-        raise misfit.in_sequence(int(rows[misfit.row]), f"step {steps[misfit.row]}") from None
+        row, step = int(rows[misfit.row]), f"step {steps[misfit.row]}"
+        raise misfit.in_sequence(row, step) from misfit.__cause__
 
 
 def _decode_whole(spec: Spec, column: Column, runs: Runs | None, context: Context) -> Values:

@@ -50,8 +50,8 @@ class Steps(Indexed):
             all of them, and a list names them by their full paths. Others are passed on whole.
         edge: Outside the episode, "repeat" gives the nearest step and "zero" gives zeros; "drop"
             has no sample for such a step. It may be a dict by feature.
-        prepare: Maps a whole episode, without its images, before windows are cut. It must be
-            pure, and keep the count of steps.
+        prepare: Maps a whole episode, without its `Image`, `Audio` and `Encoded` features, before
+            windows are cut. It must be pure, and keep the count of steps.
         keep: Given a prepared episode, returns one bool, one for each step, or a slice. Windows
             still see the steps that are not kept, unless `trim` is set.
         trim: Cuts the steps that `keep` rejects out of the episode, before windows are cut.
@@ -102,7 +102,7 @@ class Steps(Indexed):
         if prepare is not None and (found := next(read(), None)):
             first = next(iter(found.items()))
             self._prepared = Prepared(whole, prepare, partial(_in_group, group), first)
-            self._leaves = _with_images(self._prepared.leaves, features)
+            self._leaves = _with_media(self._prepared.leaves, features)
             self._check_names(group, features)
         seen = (self._prepared.run(some)[0] if self._prepared else some for some in read())
         kept = None if keep is None else kept_steps(keep, whole, seen)
@@ -160,13 +160,14 @@ class Steps(Indexed):
             >>> steps.column("steps/action").mean(0).shape
             torch.Size([2])
         """
-        images = self._episodes.images
-        if name in images:
+        media = self._episodes.media
+        if name in media:
             raise ValueError(
-                f'"{name}" holds images, or follows them. A column is for small features.'
+                f'"{name}" holds images or other encoded values, or follows them. A column is for '
+                "small features."
             )
         if name not in self._leaves:
-            small = [other for other in self._leaves if other not in images]
+            small = [other for other in self._leaves if other not in media]
             raise unknown_name_error("There is no column", name, small)
         if self._selection.per_episode and self._leaves[name].is_per_step:
             raise ValueError(
@@ -281,16 +282,17 @@ def _features_of(
     return features
 
 
-def _with_images(
+def _with_media(
     prepared: Mapping[str, SampleFeature], features: Mapping[str, Feature]
 ) -> dict[str, SampleFeature]:
-    """Add the images and their labels, which `prepare` never sees. Keeps the stored order."""
+    """Add the images, sounds and so on, which `prepare` never sees. Keeps the stored order."""
     leaves = {}
     for name, feature in features.items():
-        if feature.needs_images:
+        if feature.needs_media:
             if any(f"{n}/".startswith(f"{name}/") or name.startswith(f"{n}/") for n in prepared):
                 raise ValueError(
-                    f'prepare returns a value where the images "{name}" go. Rename it.'
+                    f'prepare returns a value where the images or other encoded values "{name}" '
+                    "go. Rename it."
                 )
             leaves[name] = SampleFeature.of(feature)
         elif name in prepared:

@@ -50,7 +50,7 @@ class WholeEpisodes:
 
     def __init__(self, episodes: Episodes) -> None:
         self.episodes = episodes
-        self.features = {n: f for n, f in episodes.features.items() if n not in episodes.images}
+        self.features = {n: f for n, f in episodes.features.items() if n not in episodes.media}
         self._groups = {feature.field.path[:-1] for feature in episodes.features.values()}
         self._steps_at_once = 0  # Until the first episode has shown how large a step is.
 

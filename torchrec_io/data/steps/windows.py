@@ -127,7 +127,7 @@ class EmptyGroup(Fixed):
 
 def window_spec(item: Spec) -> Spec:
     """Return the spec that batches windows, given the spec of one step."""
-    return item if item._stacks and not item._is_sequence else LISTED
+    return item if item._stacks and not item._is_ragged else LISTED
 
 
 def arrange(values: Values, inside: Array, item: Spec, edge: str) -> Values:
@@ -142,7 +142,7 @@ def arrange(values: Values, inside: Array, item: Spec, edge: str) -> Values:
     # Editing a repeated step in place must not change another.
     steps = list(rows_of(values) if stacks else map(deepcopy, rows_of(values)))
     for place in np.flatnonzero(blank).tolist():
-        steps[place] = steps[place][:0] if item._is_sequence else _zeros(steps[place])
+        steps[place] = steps[place][:0] if item._is_ragged else _zeros(steps[place])
     groups = nested(steps, blank.shape[1:])
     for row, group in enumerate(groups if stacks else []):
         try:

@@ -1,0 +1,220 @@
+"""The `Audio` spec, which decodes sound files with soundfile and resamples them with soxr."""
+
+import importlib
+import io
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from ..codec.interface import Allocate, Array, Undecodable
+from . import calls
+from .blob import Blob
+from .encoded import Encoded
+from .spec import Context, derived
+from .values import Values, concatenate
+
+MAX_SAMPLES = 1 << 28
+"""The most that a sound may have over all channels, as stored or resampled: 1 GiB of float32."""
+
+_MAX_RATE = 1 << 24
+_FILTER_REACH = 256  # soxr's filter reaches about half as far, in samples at the lower rate.
+_WARM_UP, _OGG_PAGE = 1 << 15, 1 << 19
+# libsndfile reads a WAV or an Ogg that was cut short as a shorter sound, and only logs it.
+_WAV_IS_CUT = re.compile(r"^data : (\d+) \(should be", re.MULTILINE)
+_OGG_IS_CUT = re.compile(r"(?=.*Junk after)(?=.*end-of-stream)", re.DOTALL | re.IGNORECASE)
+_UNKNOWN_WAV_SIZE = 0x7FFF0000  # Programs that write to a pipe put at least this.
+_MP3_HAS_LENGTH = re.compile(rb"\0{8}(Xing|Info)")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Audio(Encoded):
+    """One WAV, FLAC, Ogg or MP3 file, decoded to float32 `[n]`. A batch is a `Ragged`.
+
+    It needs the extra `torchrec_io[audio]`.
+
+    Args:
+        max_length: A longer sound is cut to this many samples, counted after resampling. Little
+            else is decoded.
+        crop: Where to cut: "start", "center" or "random".
+        sample_rate: Resamples to this rate. None keeps each sound's own.
+        channels: 1 averages the stored channels. More give `[n, channels]`, and repeat a mono one.
+        default: Serves for a missing or empty feature: an encoded sound, or samples.
+        pad: Makes a batch `[B, longest]`, padded with this value.
+        key: The name in the file, if it is not the name in `features`.
+
+    Example:
+        >>> import soundfile
+        >>> soundfile.write("second.flac", torch.zeros(8000).numpy(), 8000)
+        >>> features = {"speech": tio.Audio(sample_rate=16_000)}
+        >>> with tio.TFRecordWriter("speech.tfrecord", features) as writer:
+        ...     writer.write({"speech": pathlib.Path("second.flac").read_bytes()})
+        >>> tio.TFRecordDataset("speech.tfrecord", features)[0]["speech"].shape
+        torch.Size([16000])
+    """
+
+    max_length: int | None = None
+    crop: Literal["start", "center", "random"] = "start"
+    sample_rate: int | None = None
+    channels: int = 1
+
+    # These two of the base class's fields are not arguments here.
+    decode: ClassVar[Any] = derived(lambda self: self._decode_sound)  # type: ignore[misc]
+    stack: ClassVar[bool] = True  # type: ignore[misc]
+
+    _dtype = "float32"
+    _shape = derived(lambda self: (None,) if self.channels == 1 else (None, self.channels))
+    _is_ragged = derived(lambda self: self.pad is None)
+    _is_dense = derived(lambda self: self.pad is not None)
+    _frozen_default = Blob._frozen_default
+
+    def __post_init__(self) -> None:
+        for name in ("max_length", "sample_rate", "channels"):
+            if (value := getattr(self, name)) is not None or name == "channels":
+                if not hasattr(value, "__index__") or value < 1:
+                    raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+                self._set(name, operator.index(value))
+        if self.crop not in ("start", "center", "random"):
+            raise ValueError(f'crop must be "start", "center" or "random", not {self.crop!r}.')
+        if self.crop != "start" and self.max_length is None:
+            raise ValueError("crop= needs max_length=, the number of samples to cut to.")
+        for name in ("soundfile", "soxr") if self.sample_rate else ("soundfile",):
+            _library(name)
+        super().__post_init__()
+
+    def _decode_sound(self, encoded: Any) -> Array:
+        with _opened(encoded) as file:
+            length = self._length(file.frames, file.samplerate, file.channels)
+            return self._crop(partial(_read, file, encoded), file.frames, file.samplerate, length)
+
+    def _length(self, frames: int, rate: int, channels: int) -> int:
+        """Check what a header says, and return the sound's length after resampling."""
+        length = (2 * frames * (self.sample_rate or rate) + rate) // (2 * rate)  # As soxr rounds.
+        if max(frames * channels, length * self.channels) > MAX_SAMPLES or rate > _MAX_RATE:
+            raise Undecodable(
+                f"holds a sound whose header claims {frames * channels:,} samples at {rate:,} Hz. "
+                f"The limit is {MAX_SAMPLES:,}, before and after resampling, at up to "
+                f"{_MAX_RATE:,} Hz. If the header is right, read it with Encoded."
+            )
+        if self.channels > 1 and channels not in (1, self.channels):
+            raise Undecodable(
+                f"holds a sound of {channels} channels, not {self.channels}. "
+                "channels=1 averages any number."
+            )
+        return length
+
+    def _crop(
+        self, read: Callable[[int, int], Array], frames: int, rate: int, length: int
+    ) -> Array:
+        """Return the sample. `read(start, stop)` gives stored frames as `[n, channels]`."""
+        count, start = min(length, self.max_length or length), 0
+        if self.crop == "center":
+            start = (length - count) // 2
+        elif self.crop == "random":
+            start = int(calls.rng().random() * (length - count + 1))
+        if (target := self.sample_rate or rate) == rate:
+            return self._mixed(read(start, start + count))
+        # The crop is resampled with enough around it to equal that part of the whole. For that it
+        # must also begin at an instant where both rates have a sample.
+        reach, period = _FILTER_REACH * math.ceil(rate / target), rate // math.gcd(rate, target)
+        first = max(start * rate // target - reach, 0) // period * period
+        stop = min((start + count) * rate // target + reach, frames)
+        sound = _library("soxr").resample(self._mixed(read(first, stop)), rate, target)
+        return sound[start - first * target // rate :][:count]  # type: ignore[no-any-return]
+
+    def _mixed(self, sound: Array) -> Array:
+        if self.channels > 1:
+            return sound if sound.shape[1] > 1 else sound.repeat(self.channels, axis=1)
+        # Adding whole channels is several times quicker than a mean along each short row.
+        first, *others = sound.T
+        return sum(others, first) / np.float32(sound.shape[1]) if others else first  # type: ignore[no-any-return]
+
+    def _default(self) -> Any:
+        if self.default == ():
+            return np.empty((0, *self._shape[1:]), np.float32)
+        return super()._default()[: self.max_length]
+
+    def _collect(self, arrays: Iterator[Array], count: int, context: Context) -> Values:
+        return list(arrays)
+
+    def _batch(self, values: Values, allocate: Allocate) -> Values:
+        if self._is_ragged:
+            return concatenate(values, None, allocate)
+        return super()._batch(values, allocate)
+
+    def _for_lengths(self) -> "Audio":
+        """Return a spec whose samples are as long as the uncropped sounds."""
+        return _Headers(sample_rate=self.sample_rate, channels=self.channels, default=self.default)  # type: ignore[call-arg]
+
+    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
+        stored = super()._encode(value, siblings)
+        with _opened(stored[0]):
+            return stored
+
+
+class _Headers(Audio):
+    """Reads only each sound's header, and gives an array of its length that holds nothing."""
+
+    def _crop(
+        self, read: Callable[[int, int], Array], frames: int, rate: int, length: int
+    ) -> Array:
+        return np.empty((length, 0), np.float32)
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(f"Audio needs {name}: pip install 'torchrec_io[audio]'") from error
+
+
+@contextmanager
+def _opened(encoded: bytes) -> Iterator[Any]:
+    """Read a sound's header, and turn whatever goes wrong with it into an `Undecodable`."""
+    soundfile = _library("soundfile")
+    try:
+        with soundfile.SoundFile(io.BytesIO(encoded)) as file:
+            if _is_cut(file):
+                raise _cut_short()
+            yield file
+    except soundfile.LibsndfileError as error:
+        raise Undecodable(
+            f"holds no sound that can be decoded: {error.error_string.rstrip('.')}. It begins "
+            f"{encoded[:8]!r}. For bare samples use Raw; for another format, Encoded."
+        ) from error
+
+
+def _is_cut(file: Any) -> bool:
+    if file.format in ("WAV", "WAVEX") and (found := _WAV_IS_CUT.search(file.extra_info)):
+        return int(found[1]) < _UNKNOWN_WAV_SIZE
+    return file.format == "OGG" and bool(_OGG_IS_CUT.match(file.extra_info))
+
+
+def _cut_short() -> Undecodable:
+    return Undecodable("holds a sound that is cut short. Encoded can read what is left of it.")
+
+
+def _read(file: Any, encoded: bytes, start: int, stop: int) -> Array:
+    """Decode the frames from `start` to `stop`, with the values that they have in the whole."""
+    if first := max(_seek_point(file, start), 0):
+        file.seek(first)
+    sound: Array = file.read(stop - first, "float32", always_2d=True)
+    # Without a Xing header, an MP3's length is only an estimate.
+    if len(sound) < stop - first and (file.format != "MP3" or _MP3_HAS_LENGTH.search(encoded)):
+        raise _cut_short()
+    return sound if first == start else sound[start - first :].copy()
+
+
+def _seek_point(file: Any, start: int) -> int:
+    """Return where to begin decoding. After a seek, a lossy format's first samples are wrong."""
+    if file.format == "MP3":  # Below 32 kHz, mpg123 prints errors for most seeks.
+        return start - _WARM_UP if file.samplerate >= 32_000 else 0
+    if file.format == "OGG":  # A seek into the last page lands in the wrong place.
+        return min(start - _WARM_UP, int(file.frames) - _OGG_PAGE)
+    return start if file.seekable() else 0
