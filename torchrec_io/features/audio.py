@@ -7,9 +7,9 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -65,8 +65,8 @@ class Audio(Encoded):
     channels: int = 1
 
     # These two of the base class's fields are not arguments here.
-    decode: ClassVar[Any] = derived(lambda self: self._decode_sound)  # type: ignore[misc]
-    stack: ClassVar[bool] = True  # type: ignore[misc]
+    decode: Any = field(default=None, init=False)
+    stack: bool = field(default=True, init=False)
 
     _dtype = "float32"
     _shape = derived(lambda self: (None,) if self.channels == 1 else (None, self.channels))
@@ -86,9 +86,9 @@ class Audio(Encoded):
             raise ValueError("crop= needs max_length=, the number of samples to cut to.")
         for name in ("soundfile", "soxr") if self.sample_rate else ("soundfile",):
             _library(name)
-        super().__post_init__()
+        Blob.__post_init__(self)  # There is no `decode` to check.
 
-    def _decode_sound(self, encoded: Any) -> Array:
+    def _decode_value(self, encoded: Any) -> Array:
         with _opened(encoded) as file:
             length = self._length(file.frames, file.samplerate, file.channels)
             return self._crop(partial(_read, file, encoded), file.frames, file.samplerate, length)
@@ -150,7 +150,7 @@ class Audio(Encoded):
 
     def _for_lengths(self) -> "Audio":
         """Return a spec whose samples are as long as the uncropped sounds."""
-        return _Headers(sample_rate=self.sample_rate, channels=self.channels, default=self.default)  # type: ignore[call-arg]
+        return _Headers(sample_rate=self.sample_rate, channels=self.channels, default=self.default)
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         stored = super()._encode(value, siblings)

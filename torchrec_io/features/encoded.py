@@ -57,16 +57,19 @@ class Encoded(Blob):
     def _default(self) -> Any:
         return self.default if isinstance(self.default, np.ndarray) else super()._default()
 
+    def _decode_value(self, encoded: Any) -> Any:
+        return self.decode(encoded)
+
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         values = (data[start:end].tobytes() for start, end in spans.tolist())
         return self._collect(self._each(values, context), len(spans), context)
 
     def _each(self, values: Iterable[Any], context: Context) -> Iterator[Array]:
-        """Call `decode` on each value, with its sample's random numbers."""
+        """Decode each value, with its sample's random numbers."""
         for row, value in enumerate(values):
             owner = row if context.owners is None else int(context.owners[row])
             try:
-                result = calls.call(self.decode, context.seeds, owner, "decoder", value)
+                result = calls.call(self._decode_value, context.seeds, owner, "decoder", value)
             except MemoryError:  # It depends on the machine, so it must not change the samples.
                 raise
             except Undecodable as error:
