@@ -9,14 +9,16 @@ from ...records.scanner import MAX_RECORD_BYTES
 from ...storage.discovery.patterns import Selection
 from ...storage.files import StrPath
 from ...storage.locate import locate
+from ..audio import Audio
 from ..explain import near_match
 from ..fields import Field, flatten, nest
 from ..infer import read_all
+from ..spec import Spec
 from ..stored import survey
 from ..stored_boxes import warn_if_left_behind
 from . import schema
 from .folder import Folder
-from .specs import MAX_INFLATED_BYTES
+from .specs import MAX_INFLATED_BYTES, StoredAudio
 
 _FIRST_RECORDS = 8
 
@@ -37,7 +39,8 @@ def open_split(
             name = field.name
             if name not in fields and field.spec._is_stored:
                 _check_name(field, found, selection, options)
-            fields[name] = field._replace(path=fields.get(name, field).path)
+            path = fields.get(name, field).path
+            fields[name] = field._replace(path=path, spec=_adapted(field, found))
             found.notes.pop(name, None)
         chosen = _selected(list(fields), select)
         names = [name for name in fields if name in chosen or not fields[name].spec._is_stored]
@@ -48,6 +51,20 @@ def open_split(
         features = nest((fields[name].path, fields[name].spec) for name in names)
         class_names = read_class_names(folder, found, names)
     return selection, features, class_names
+
+
+def _adapted(field: Field, found: schema.Description) -> Spec:
+    """Return a user's spec, or for an `Audio` where TFDS stored samples, one that reads those."""
+    spec, key = field.spec, field.key
+    stored = next((each.spec for each in found.fields if each.key == key), None)
+    if not (type(spec) is Audio and stored and key in found.sample_rates and key in found.stated):
+        return spec
+    if spec.sample_rate and not found.sample_rates[key]:
+        raise ValueError(
+            f"features.json states no sample rate for {key!r}, so it cannot be resampled. Leave "
+            "out sample_rate=."
+        )
+    return StoredAudio(**vars(spec), stored=stored, stored_rate=found.sample_rates[key])
 
 
 def read_class_names(

@@ -64,6 +64,8 @@ class Description:
     """What `features.json` says of each field. Without that file, nothing."""
     box_formats: dict[str, str] = field(default_factory=dict)
     """The format of each BBoxFeature that `Boxes` can read, such as "REL_YXYX"."""
+    sample_rates: dict[str, int | None] = field(default_factory=dict)
+    """The rate, if it is stated, of each Audio feature outside a sequence."""
 
     def boxes(self, key: str, image: str) -> Boxes | None:
         """Return the spec that has a BBoxFeature follow an image. Other keys give None."""
@@ -161,6 +163,9 @@ class _Reader:
     def _leaf(self, name: str, content: Any, place: _Place) -> None:
         if not place.path:
             raise ValueError(f"it begins with a {name}, not a FeaturesDict")
+        if name == "Audio" and not place.lengths:
+            rate = int(content.get("sampleRate") or content.get("sample_rate") or 0)
+            self.found.sample_rates[place.key] = rate if rate > 0 else None
         try:
             dtype, shape = _dtype_and_shape(name, content)
             spec = self._spec(name, content, dtype, shape, place)
@@ -258,7 +263,7 @@ def _dtype_and_shape(name: str, content: Any) -> tuple[str, Shape]:
     if name == "Text":
         return ("int64", (None,)) if content.get("use_encoder") else ("str", ())
     if name == "Audio" and content.get("lazyDecode", content.get("lazy_decode")):
-        raise _Unsupported("it is an encoded audio file")
+        raise _Unsupported("it is an encoded audio file, which Audio() in features= decodes")
     if name not in ("Tensor", "Scalar", "Audio"):
         raise _Unsupported(f"{name} is no feature type that torchrec_io knows")
     if (dtype := content["dtype"]) in ("string", "object", "str"):

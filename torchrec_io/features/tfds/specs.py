@@ -2,14 +2,15 @@
 
 import math
 import zlib
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ...codec.interface import Allocate, Array, Column, Misfit
+from ...codec.interface import Allocate, Array, Column, Misfit, Undecodable
 from .. import dtypes
+from ..audio import Audio
 from ..blob import Blob, from_buffer
 from ..image import Image
 from ..sequences import Container, VarLen
@@ -45,6 +46,39 @@ class DeepImage(Image):
     mode: str | None = None
 
     _dtype = "uint16"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class StoredAudio(Audio):
+    """A sound that TFDS decoded when it wrote it. `stored` reads the samples: 16-bit, or floats."""
+
+    stored: Spec
+    stored_rate: int | None
+
+    _kind = derived(lambda self: self.stored._kind)
+
+    def _decode(self, column: Column, context: Context) -> Values:
+        samples = rows_of(self.stored._decode(column, context._replace(allocate=np.empty)))
+        return list(self._each(samples, context))
+
+    def _decode_value(self, encoded: Any) -> Array:
+        if isinstance(encoded, bytes):  # A default.
+            return super()._decode_value(encoded)
+        if not len(encoded) and self.default is not None:
+            return np.array(self._default())
+        sound, scale = dtypes.numbers(encoded[:, None] if encoded.ndim == 1 else encoded), 1
+        if sound.dtype.kind != "f":
+            scale = 1 << 15
+            if sound.size and not (-scale <= int(sound.min()) and int(sound.max()) < scale):
+                raise Undecodable("holds samples of over 16 bits. Read it without features=.")
+        rate = self.stored_rate or 1
+        length = self._length(len(sound), rate, sound.shape[1])
+        return self._crop(lambda a, b: sound[a:b].astype("f4") / scale, len(sound), rate, length)
+
+    def _for_lengths(self) -> Audio:
+        return replace(self, max_length=None, crop="start")
+
+    _encode = Spec._encode
 
 
 class StepImages(VarLen):
