@@ -12,8 +12,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ..codec.images.formats import format_of
 from ..errors import place
+from ..features.media import kind_of
 from . import data
 from .command import OK, counted, position, positive
 from .record import Feature, Record, decode
@@ -59,10 +59,12 @@ def _as_json(value: Any) -> Any:
 def _short(value: Any) -> str:
     if isinstance(value, dict):
         content = base64.b64decode(value["base64"])
-        if kind := format_of(content):
-            return f"<{kind} image, {counted(len(content), 'byte')}>"
+        if kind := kind_of(content):
+            return f"<{kind}, {counted(len(content), 'byte')}>"
         return f"<{counted(len(content), 'byte')}: {content[:16]!r}{'...' * (len(content) > 16)}>"
     if isinstance(value, str):
+        if kind := kind_of(content := value.encode()):
+            return f"<{kind}, {counted(len(content), 'byte')}>"
         return repr(value[:_CHARACTERS]) + "..." * (len(value) > _CHARACTERS)
     return f"{value:.7g}" if isinstance(value, float) else str(value)
 

@@ -14,13 +14,14 @@ from typing import Any
 from ..codec import memory
 from ..codec.interface import Kind
 from ..errors import FeatureError
-from ..features import stored_boxes
+from ..features import media, stored_boxes
 from ..features.contents import Contents, Range, Shapes, describe_bad
 from ..features.decoder import payloads
 from ..features.explain import Name
 from ..features.fields import Field, flatten
-from ..features.infer import Census, MixedKindsError, read_all
+from ..features.infer import Census, MixedKindsError, Summary, read_all
 from ..features.sequences import FeatureList, VarLen
+from ..features.spec import Spec
 from ..features.tfds.schema import Stated
 from ..records.records import Records
 from ..storage import compression
@@ -35,6 +36,11 @@ from .record import Record, decode
 _LARGE_BYTES, _SAMPLE = 1 << 28, 4
 
 _CLASSES = 3
+# It allows for a data URI, either alphabet, and missing padding.
+_FROM_BASE64 = (
+    "lambda text: numpy.array(PIL.Image.open(io.BytesIO("
+    "base64.urlsafe_b64decode(text.split(b',')[-1] + b'=='))))"
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -82,9 +88,9 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
     }
     if isinstance(problem, MixedKindsError):
         return report | {"note": str(problem), "spec": "features = None"}
-    if blob := bare.blob():
+    if (blob := bare.blob()) or _are_sounds(bare):
         note = f"The records are no Examples, but bare {_describe_bytes('', bare, None)}."
-        spec = f"features = {blob._source('tio.')}"
+        spec = f"features = {blob._source('tio.') if blob else 'tio.Audio()'}"
         report["bad_images"] += _bad_images(None, bare)
         return report | {"record_type": "bare", "note": note, "spec": spec}
     if problem:
@@ -106,9 +112,37 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
         )
         report["bad_images"] += _bad_images((name, is_list), summary.contents)
     features = census.features()
-    specs = [f"    {name!r}: {spec._source('tio.')}," for name, spec in features.items()]
+    sources = {name: spec._source("tio.") for name, spec in features.items()}
     advice = _suggest_boxes(flatten(features), stored_boxes.object_detection_api)
+    for name, (_, summary) in zip(features, sorted(census.summaries.items()), strict=True):
+        if _are_sounds(summary.contents):
+            sources[name] = _spec_around("tio.Audio()", summary, features[name])
+        elif files := summary.contents.media:
+            is_base64 = files[0].startswith("base64")
+            item = f"tio.Encoded({_FROM_BASE64 if is_base64 else 'decode'})"
+            how = "To decode them" if is_base64 else "With your decoder, from bytes to a tensor"
+            advice += [f"# {name!r} holds {_plural(files)}. {how}:"]
+            advice += [f"#   {_spec_around(item, summary, features[name])}"]
+    specs = [f"    {name!r}: {source}," for name, source in sources.items()]
     return report | {"spec": "\n".join(["features = {", *specs, "}", *advice])}
+
+
+def _are_sounds(contents: Contents) -> bool:
+    return any(map(media.is_sound, contents.media))
+
+
+def _plural(kinds: list[str]) -> str:
+    return ", ".join(f"{kind}s" for kind in kinds)
+
+
+def _spec_around(item: str, summary: Summary, stored: Spec) -> str:
+    """Return the Python that reads a feature with `item` for each value.
+
+    It is text, since making an `Audio` would need its libraries.
+    """
+    source = item if _bounds(summary.counts) == [1, 1] else f"tio.VarLen({item})"
+    key = "" if stored.key is None else f", key={stored.key!r}"
+    return f"tio.FeatureList({source}{key})" if stored._is_list else source
 
 
 def _suggest_boxes(fields: list[Field], recognise: stored_boxes.Recognise) -> list[str]:
@@ -155,6 +189,8 @@ def _describe_bytes(name: str, contents: Contents, first: Record | None) -> str:
         formats, modes = ("/".join(sorted(set(part))) for part in zip(*images.kinds, strict=True))
         bad = f"; {images.bad:,} bad" if images.bad else ""
         return f"{formats} images, {modes}, {_format_dims(images.shapes)}{bad}"
+    if contents.media:
+        return f"{_plural(contents.media)}, {sizes}"
     if contents.tensors:
         dtypes = "/".join(sorted(contents.tensors))
         return f"serialized tensors, {dtypes}, {_format_dims(contents.tensor_shapes)}"
@@ -218,6 +254,8 @@ def _describe_folder(opened: data.Data, args: Namespace) -> dict[str, Any] | Non
     # Prefer a split with no missing shards, and then "train".
     split = min(splits, key=lambda n: (splits[n]["missing"] > 0, n != "train"), default="train")
     advice = _suggest_boxes(found.fields, found.boxes)
+    if sounds := ", ".join(f"{key!r}: tio.Audio()" for key in found.sample_rates):
+        advice.append(f"# For float32 sound, which can be cropped: features={{{sounds}}}")
     return {
         "folder": folder.location.name,
         "splits": splits,

@@ -3,19 +3,22 @@
 examples:
   torchrec-io verify data/
   torchrec-io verify 'data/train-*' --json
-  torchrec-io verify data/ --decode      # also finds images that cannot be decoded
+  torchrec-io verify data/ --decode      # also finds images and sounds that cannot be decoded
 """
 
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 from operator import itemgetter
 from typing import Any
 
 from ..errors import CorruptRecordError, TFRecordError
-from ..features import contents, explain
+from ..features import contents, explain, media
+from ..features.audio import Audio
+from ..features.blob import Blob
 from ..features.explain import Name
 from ..features.image import Image
 from ..features.tensor import SerializedTensor
@@ -28,38 +31,43 @@ from . import data
 from .command import BAD_DATA, OK, counted
 from .record import Record, decode
 
-_IMAGE, _TENSOR = Image(), SerializedTensor()
+_SPECS: dict[str, Callable[[], Blob]] = {
+    "images": Image,
+    "sounds": Audio,
+    "tensors": SerializedTensor,
+}
 _PROBE_FILES, _PROBE_RECORDS, _PROBE_BYTES = 8, 64, 1 << 24
 
 
 class DecodeChecker:
-    """Decodes the features that hold images or tensors in the first records of a few shards."""
+    """Decodes the features that hold images, sounds or tensors in a few shards' first records."""
 
     def __init__(self, shards: list[Source], max_record_bytes: int) -> None:
-        votes: defaultdict[Name, Counter[Image | SerializedTensor | None]] = defaultdict(Counter)
+        votes: defaultdict[Name, Counter[str | None]] = defaultdict(Counter)
         for shard in shards[:: -(-len(shards) // _PROBE_FILES)]:
             first = islice(first_records([shard], _PROBE_BYTES, max_record_bytes), _PROBE_RECORDS)
             for record in (record for one in first for record in decode(one, errors="replace")):
                 for name, values in _bytes_values(record).items():
-                    votes[name].update(map(_spec_for, filter(None, values[:_PROBE_RECORDS])))
-        self._specs = {name: _majority(counts) for name, counts in votes.items()}
+                    votes[name].update(map(_kind_of, filter(None, values[:_PROBE_RECORDS])))
+        self._kinds = {name: _majority(counts) for name, counts in votes.items()}
+        self._spec = cache(lambda kind: _SPECS[kind]())  # Only sounds need the audio extra.
 
     def check(self, record: Record, decoded: Counter[str]) -> Iterator[str]:
         """Yield a message for each undecodable value, and count the others in `decoded`."""
         found = _bytes_values(record)
-        if self._specs.get(None) and not found:  # An empty record parses as an Example.
+        if self._kinds.get(None) and not found:  # An empty record parses as an Example.
             found = {None: [record.payload]}
         for name, values in found.items():
             for number, value in enumerate(values):
                 # An image is decoded wherever it turns up.
-                spec = self._specs.get(name) or (_IMAGE if contents.image_header(value) else None)
-                if spec is None:
+                kind = self._kinds.get(name) or ("images" if contents.image_header(value) else None)
+                if kind is None:
                     continue
-                if problem := contents.fault(spec, value):
+                if problem := contents.fault(self._spec(kind), value):
                     which = f"at value {number} " if len(values) > 1 else ""
                     yield explain.about(name, which + problem)
                 else:
-                    decoded["images" if spec is _IMAGE else "tensors"] += 1
+                    decoded[kind] += 1
 
 
 def _bytes_values(record: Record) -> dict[Name, Sequence[bytes]]:
@@ -71,19 +79,22 @@ def _bytes_values(record: Record) -> dict[Name, Sequence[bytes]]:
     return dict(sorted(found.items()))
 
 
-def _spec_for(value: bytes) -> Image | SerializedTensor | None:
+def _kind_of(value: bytes) -> str | None:
+    """Return the key in `_SPECS` of what a value holds."""
     if contents.image_header(value):
-        return _IMAGE
-    return _TENSOR if contents.tensor_header(value) else None
+        return "images"
+    if media.is_sound(media.kind_of(value)):
+        return "sounds"
+    return "tensors" if contents.tensor_header(value) else None
 
 
-def _majority(votes: Counter[Image | SerializedTensor | None]) -> Image | SerializedTensor | None:
-    return next((spec for spec in (_IMAGE, _TENSOR) if votes[spec] >= votes.total() / 2 > 0), None)
+def _majority(votes: Counter[str | None]) -> str | None:
+    return next((kind for kind in _SPECS if votes[kind] >= votes.total() / 2 > 0), None)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--decode", action="store_true", help="also decode every image and serialized tensor"
+        "--decode", action="store_true", help="also decode every image, sound and serialized tensor"
     )
 
 
@@ -165,5 +176,6 @@ def lines(report: Any) -> Iterator[str]:
     read = [file for file in files if "unread" not in file]
     yield f"{counted(len(read), 'file')}, {records}, {damage}."
     if read and "decoded" in read[0]:
-        images, tensors = (sum(f["decoded"][kind] for f in read) for kind in ("images", "tensors"))
-        yield f"Decoded {counted(images, 'image')} and {counted(tensors, 'serialized tensor')}."
+        images, sounds, tensors = (sum(f["decoded"].get(k, 0) for f in read) for k in _SPECS)
+        found = counted(images, "image") + f", {counted(sounds, 'sound')}" * bool(sounds)
+        yield f"Decoded {found} and {counted(tensors, 'serialized tensor')}."

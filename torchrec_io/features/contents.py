@@ -1,7 +1,9 @@
-"""Detects whether a feature's bytes values are images, serialized tensors or text."""
+"""Detects whether a feature's bytes values are images, other media, serialized tensors or text."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from ..codec.images.formats import opened
 from ..codec.interface import Array, Column
 from ..errors import place
 from ..records.records import Records
-from . import explain, image, tensor
+from . import explain, image, media, tensor
 from .blob import Blob
 from .lists import read_strings
 from .values import owner
@@ -51,7 +53,7 @@ def tensor_header(value: bytes) -> tuple[str, tuple[int, ...]] | None:
     return None if fault(tensor.SerializedTensor(), value) else tensor.parse(value)[1:]
 
 
-def fault(spec: image.Image | tensor.SerializedTensor, value: bytes) -> str | None:
+def fault(spec: Blob, value: bytes) -> str | None:
     """Try to decode a value, and return the error message if that fails."""
     try:
         spec._decode_one(np.frombuffer(value, np.uint8))
@@ -148,11 +150,19 @@ class Contents:
     """Their dtypes, or None if not all were tensors."""
     tensor_shapes: Shapes = field(default_factory=Shapes)
     _images: Images = field(default_factory=Images)
+    _kinds: Counter[str | None] = field(default_factory=Counter)
+    """What the first values that are not empty hold."""
 
     @property
     def images(self) -> Images | None:
         """The summary of the images, or None unless most values were images."""
         return self._images if self._images.lead > 0 else None
+
+    @property
+    def media(self) -> list[str]:
+        """The kinds of file, such as "WAV sound", if most values are files but not images."""
+        are_files = not self.images and self._kinds[None] < self._kinds.total() / 2
+        return sorted(filter(None, self._kinds)) if are_files else []
 
     @property
     def _may_be_images(self) -> bool:
@@ -163,6 +173,8 @@ class Contents:
         if not (self.is_text or self.tensors is not None or self._may_be_images):
             return
         values = read_strings(column, "bytes")
+        first = islice(filter(None, values), _MAX_DEFICIT - self._kinds.total())
+        self._kinds.update(map(media.kind_of, first))
         for i, value in enumerate(values):
             if not self._may_be_images:
                 break

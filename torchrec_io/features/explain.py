@@ -13,6 +13,7 @@ from ..codec.images.formats import format_of
 from ..codec.interface import Column, Kind, Misfit, ParseError
 from ..errors import FeatureError, UndecodableError, printable
 from ..records.records import Records
+from . import media
 from .fields import Field
 from .lists import STORED_DTYPES
 
@@ -56,8 +57,10 @@ def not_an_example(records: Records, row: int) -> FeatureError:
 
 
 def _how_to_read(payload: bytes) -> str:
-    if name := format_of(payload):
-        return f"For a bare {name} image pass features=Image(), or else features=bytes."
+    if kind := media.kind_of(payload):
+        is_image = kind == f"{format_of(payload)} image"
+        spec = "Image()" if is_image else "Audio()" if media.is_sound(kind) else "Encoded(decode)"
+        return f"For a bare {kind} pass features={spec}, or else features=bytes."
     if resembles_tensor(payload):
         return "For a bare tensor pass features=SerializedTensor(), or else features=bytes."
     return "Read its payloads with features=bytes, and parse them in a transform."
