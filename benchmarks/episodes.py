@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from torchrec_io.codec.reference import frame
+from torchrec_io import codec
 from torchrec_io.features import wire
 
 from .contenders import CORES
@@ -56,7 +56,7 @@ def write(folder: Path, shards: int, episodes: int, small: bool = False) -> list
                     for camera in CAMERAS[:1] if small else CAMERAS:
                         features[camera] = [pool[i] for i in rng.integers(len(pool), size=n)]
                     payload = wire.example(features, {})
-                    file.write(payload.join(frame(payload)))
+                    file.write(codec.active().framed(payload))
         (folder / ".done").touch()
     return list(map(str, paths))
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torchrec_io as tio
-from torchrec_io.codec.reference import frame
+from torchrec_io import codec
 from torchrec_io.features import wire
 
 from . import measure, workloads
@@ -34,7 +34,7 @@ def write_labels(folder: Path, records: int, shards: int) -> list[str]:
     for shard in range(shards):
         payload = wire.example({"label": LABEL["label"]._encode(shard, {})}, {})
         (folder / f"part-{shard:05d}").write_bytes(
-            payload.join(frame(payload)) * (records // shards)
+            codec.active().framed(payload) * (records // shards)
         )
     return sorted(map(str, folder.iterdir()))
 
