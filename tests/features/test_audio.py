@@ -141,7 +141,7 @@ def test_steps_hold_sounds_whole_or_in_windows(tmp_path):
 def test_lengths_come_from_headers_and_are_kept(tmp_path, monkeypatch):
     sounds = dataset(tmp_path, [sound(7), sound(300)[:-9]], tio.Audio(max_length=5))
     assert sounds.lengths("a").tolist() == [7, 300]
-    monkeypatch.delattr(soundfile, "SoundFile")
+    monkeypatch.setattr(soundfile.SoundFile, "__init__", None)
     other = tio.TFRecordDataset(tmp_path / "sounds", {"a": tio.Audio(pad=0)})
     assert other.lengths("a").tolist() == [7, 300]
 

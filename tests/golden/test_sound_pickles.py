@@ -19,7 +19,7 @@ FEATURES = {
     "absent": tio.Audio(channels=2, default=[[1, 2]]),
     "bytes": tio.Encoded(partial(np.frombuffer, dtype="u1"), default=b"\1", pad=9),
 }
-STARTS, STEPS = [914, 982, 889], [470, 973, 755, 165, 231, 61]
+STARTS, STEPS = [88, 95, 318], [470, 973, 755, 165, 231, 61]
 
 
 def ramps(folder):

@@ -1,18 +1,14 @@
 """The `Audio` spec, which decodes sound files with soundfile and resamples them with soxr."""
 
-import importlib
-import io
 import math
 import operator
-import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
+from ..codec import sounds
 from ..codec.interface import Allocate, Array, Undecodable
 from . import calls
 from .blob import Blob
@@ -25,12 +21,6 @@ MAX_SAMPLES = 1 << 28
 
 _MAX_RATE = 1 << 24
 _FILTER_REACH = 256  # soxr's filter reaches about half as far, in samples at the lower rate.
-_WARM_UP, _OGG_PAGE = 1 << 15, 1 << 19
-# libsndfile reads a WAV or an Ogg that was cut short as a shorter sound, and only logs it.
-_WAV_IS_CUT = re.compile(r"^data : (\d+) \(should be", re.MULTILINE)
-_OGG_IS_CUT = re.compile(r"(?=.*Junk after)(?=.*end-of-stream)", re.DOTALL | re.IGNORECASE)
-_UNKNOWN_WAV_SIZE = 0x7FFF0000  # Programs that write to a pipe put at least this.
-_MP3_HAS_LENGTH = re.compile(rb"\0{8}(Xing|Info)")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -85,13 +75,13 @@ class Audio(Encoded):
         if self.crop != "start" and self.max_length is None:
             raise ValueError("crop= needs max_length=, the number of samples to cut to.")
         for name in ("soundfile", "soxr") if self.sample_rate else ("soundfile",):
-            _library(name)
+            sounds.library(name)
         Blob.__post_init__(self)  # There is no `decode` to check.
 
     def _decode_value(self, encoded: Any) -> Array:
-        with _opened(encoded) as file:
-            length = self._length(file.frames, file.samplerate, file.channels)
-            return self._crop(partial(_read, file, encoded), file.frames, file.samplerate, length)
+        with sounds.opened(encoded) as sound:
+            length = self._length(sound.frames, sound.rate, sound.channels)
+            return self._crop(sound.read, sound.frames, sound.rate, length)
 
     def _length(self, frames: int, rate: int, channels: int) -> int:
         """Check what a header says, and return the sound's length after resampling."""
@@ -117,7 +107,7 @@ class Audio(Encoded):
         if self.crop == "center":
             start = (length - count) // 2
         elif self.crop == "random":
-            start = int(calls.rng().random() * (length - count + 1))
+            start = calls.draw("crop of a sound") % (length - count + 1)
         if (target := self.sample_rate or rate) == rate:
             return self._mixed(read(start, start + count))
         # The crop is resampled with enough around it to equal that part of the whole. For that it
@@ -125,7 +115,7 @@ class Audio(Encoded):
         reach, period = _FILTER_REACH * math.ceil(rate / target), rate // math.gcd(rate, target)
         first = max(start * rate // target - reach, 0) // period * period
         stop = min((start + count) * rate // target + reach, frames)
-        sound = _library("soxr").resample(self._mixed(read(first, stop)), rate, target)
+        sound = sounds.library("soxr").resample(self._mixed(read(first, stop)), rate, target)
         return sound[start - first * target // rate :][:count]  # type: ignore[no-any-return]
 
     def _mixed(self, sound: Array) -> Array:
@@ -154,7 +144,7 @@ class Audio(Encoded):
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         stored = super()._encode(value, siblings)
-        with _opened(stored[0]):
+        with sounds.opened(stored[0]):
             return stored
 
 
@@ -165,56 +155,3 @@ class _Headers(Audio):
         self, read: Callable[[int, int], Array], frames: int, rate: int, length: int
     ) -> Array:
         return np.empty((length, 0), np.float32)
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(f"Audio needs {name}: pip install 'torchrec_io[audio]'") from error
-
-
-@contextmanager
-def _opened(encoded: bytes) -> Iterator[Any]:
-    """Read a sound's header, and turn whatever goes wrong with it into an `Undecodable`."""
-    soundfile = _library("soundfile")
-    try:
-        with soundfile.SoundFile(io.BytesIO(encoded)) as file:
-            if _is_cut(file):
-                raise _cut_short()
-            yield file
-    except soundfile.LibsndfileError as error:
-        raise Undecodable(
-            f"holds no sound that can be decoded: {error.error_string.rstrip('.')}. It begins "
-            f"{encoded[:8]!r}. For bare samples use Raw; for another format, Encoded."
-        ) from error
-
-
-def _is_cut(file: Any) -> bool:
-    if file.format in ("WAV", "WAVEX") and (found := _WAV_IS_CUT.search(file.extra_info)):
-        return int(found[1]) < _UNKNOWN_WAV_SIZE
-    return file.format == "OGG" and bool(_OGG_IS_CUT.match(file.extra_info))
-
-
-def _cut_short() -> Undecodable:
-    return Undecodable("holds a sound that is cut short. Encoded can read what is left of it.")
-
-
-def _read(file: Any, encoded: bytes, start: int, stop: int) -> Array:
-    """Decode the frames from `start` to `stop`, with the values that they have in the whole."""
-    if first := max(_seek_point(file, start), 0):
-        file.seek(first)
-    sound: Array = file.read(stop - first, "float32", always_2d=True)
-    # Without a Xing header, an MP3's length is only an estimate.
-    if len(sound) < stop - first and (file.format != "MP3" or _MP3_HAS_LENGTH.search(encoded)):
-        raise _cut_short()
-    return sound if first == start else sound[start - first :].copy()
-
-
-def _seek_point(file: Any, start: int) -> int:
-    """Return where to begin decoding. After a seek, a lossy format's first samples are wrong."""
-    if file.format == "MP3":  # Below 32 kHz, mpg123 prints errors for most seeks.
-        return start - _WARM_UP if file.samplerate >= 32_000 else 0
-    if file.format == "OGG":  # A seek into the last page lands in the wrong place.
-        return min(start - _WARM_UP, int(file.frames) - _OGG_PAGE)
-    return start if file.seekable() else 0

@@ -48,12 +48,18 @@ def rng() -> Generator:
     """
     if (current := this_thread.call) is None:
         raise RuntimeError(
-            "tio.rng() belongs to a sample, so it works only inside a transform, a filter or a "
-            "window function. Elsewhere, use numpy.random.default_rng()."
+            "tio.rng() belongs to a sample, so it works only inside a transform, a filter, a "
+            "decoder or a window function. Elsewhere, use numpy.random.default_rng()."
         )
     if current.generator is None:
         current.generator = default_rng(hash64(current.purpose, int(current.own_seeds()[-1])))
     return current.generator
+
+
+def draw(name: str) -> int:
+    """Return 64 random bits of the running call's sample. Unlike `rng`'s, they never change."""
+    assert this_thread.call is not None
+    return hash64(name, int(this_thread.call.own_seeds()[-1]))
 
 
 def call(
