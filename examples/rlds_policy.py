@@ -4,8 +4,9 @@
     python examples/rlds_policy.py bridge_dataset jaco_play --weights 2,1 \\
         --observation state,joint_pos --checkpoint policy.pt
 
-The policy sees two frames and two states, and predicts the next actions. Run the same command again
-to resume from the checkpoint.
+The policy sees two frames and two states, and predicts the next actions. An action that is a dict,
+as RT-1's is, is joined into one vector in the order of its names. Run the same command again to
+resume from the checkpoint.
 """
 
 import argparse
@@ -41,23 +42,34 @@ def open_episodes(folder: str, split: str, observation: str, camera: str) -> tio
     )
 
 
-def quantiles(episodes: tio.TFRecordDataset, name: str) -> torch.Tensor:
-    """Return the 1% and the 99% quantile of each dimension. This reads no image."""
-    values = tio.Steps(episodes).column(name).float()
-    return torch.tensor(np.quantile(values.reshape(len(values), -1), [0.01, 0.99], axis=0)).float()
+def joined(value: torch.Tensor | dict) -> torch.Tensor:
+    """Return a feature, or all those in a dict side by side, as floats `[steps, dimensions]`."""
+    if isinstance(value, dict):
+        return torch.cat([joined(value[name]) for name in sorted(value)], dim=1)
+    return value.float().reshape(len(value), -1)
+
+
+def vectors(episode: dict, observation: str) -> dict:
+    """Reduce an episode to one action vector and one state vector for each step."""
+    action, state = episode["steps"]["action"], episode["steps"]["observation"][observation]
+    return {"steps": {"action": joined(action), "state": joined(state)}}
+
+
+def quantiles(values: torch.Tensor) -> torch.Tensor:
+    """Return the 1% and the 99% quantile of each dimension."""
+    return torch.tensor(np.quantile(values, [0.01, 0.99], axis=0)).float()
 
 
 def scaled(values: torch.Tensor, bounds: torch.Tensor, width: int) -> torch.Tensor:
     """Map the bounds to -1 and 1, and pad to the width of the robot with the most dimensions."""
     low, high = bounds
-    unit = (2 * values.float().reshape(len(values), -1) - low - high) / (high - low).clamp(min=1e-8)
+    unit = (2 * values - low - high) / (high - low).clamp(min=1e-8)
     return nn.functional.pad(unit.clamp(-1, 1), (0, width - len(low)))
 
 
 def standardise(episode: dict, observation: str, bounds: dict, widths: dict) -> dict:
     """Give all robots' episodes the same names, ranges and widths, so that they share batches."""
-    steps = episode["steps"]
-    found = {"action": steps["action"], "state": steps["observation"][observation]}
+    found = vectors(episode, observation)["steps"]
     return {
         "steps": {name: scaled(found[name], bounds[name], widths[name]) for name in found},
         "has_dimension": torch.arange(widths["action"]) < bounds["action"].shape[1],
@@ -95,8 +107,9 @@ def main(args: argparse.Namespace) -> None:
     episodes, bounds = [], []
     for folder, name, camera in zip(args.directory, args.observation, args.camera, strict=True):
         episodes.append(open_episodes(folder, args.split, name, camera))
-        columns = {"action": "steps/action", "state": f"steps/observation/{name}"}
-        bounds.append({key: quantiles(episodes[-1], column) for key, column in columns.items()})
+        steps = tio.Steps(episodes[-1], prepare=partial(vectors, observation=name))
+        # A column reads no image.
+        bounds.append({key: quantiles(steps.column(f"steps/{key}")) for key in ("action", "state")})
     widths = {key: max(each[key].shape[1] for each in bounds) for key in bounds[0]}
 
     windows = {"steps/frame": HISTORY, "steps/state": HISTORY, "steps/action": range(CHUNK)}

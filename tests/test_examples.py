@@ -132,6 +132,34 @@ def test_a_policy_on_two_robots_resumes_where_it_stopped(tmp_path, capsys, monke
     assert resumed == losses("--epochs", 5) and resumed[4] < resumed[0]
 
 
+def test_a_policy_joins_the_parts_of_an_action_that_is_a_dict(run, tmp_path):
+    robot = shutil.copytree(FIXTURES / "tfds/rlds", tmp_path / "robot") / "1.0.0"
+    schema = json.loads((robot / "features.json").read_text())
+    group = schema["featuresDict"]["features"]["steps"]["sequence"]["feature"]
+    steps = group["featuresDict"]["features"]
+    for name, parts in {
+        "observation": {"state": steps["action"]},
+        "action": {"world_vector": steps["action"], "terminate": steps["is_last"]},
+    }.items():
+        steps[name] = group | {"featuresDict": {"features": parts}}
+    (robot / "features.json").write_text(json.dumps(schema))
+    stored = {"action/world_vector": floats(5, 7, 5, 7), "action/terminate": ints(0, 1)}
+    stored["observation/state"] = floats(0, 1, 2, 3)
+    episode = example({f"steps/{name}": value for name, value in stored.items()})
+    write(robot / "rlds-train.tfrecord-00000-of-00001", [episode] * 3)
+    losses = numbers(run("rlds_policy.py", robot, "--epochs", 30, "--checkpoint", "policy.pt"))
+    assert losses[-1] < losses[0] / 2
+    assert torch.load("policy.pt")["bounds"][0]["action"].tolist() == [[0, 5, 7], [1, 5, 7]]
+
+
+def test_a_recogniser_learns_to_spell_its_tones(run):
+    assert numbers(run("speech.py"))[-1] > 90
+
+
+def test_clips_tell_which_way_the_stripes_drift(run):
+    assert numbers(run("video.py"))[-1] > 90  # Single frames would give 50.
+
+
 def test_ddp_resumed_on_three_ranks_ends_where_two_would(tmp_path):
     unbroken = torchrun(2, EXAMPLES / "ddp.py", cwd=tmp_path).stdout
     (tmp_path / "checkpoint.pt").unlink()

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchrec_io as tio
-from tests.data.steps.episodes import FEATURES, SMALL, cut, dataset, episode, places
+from tests.data.steps.episodes import FEATURES, SMALL, cut, dataset, episode, places, unbatched
 from tests.data.steps.test_prepare import relabel, relabelled
 from tests.data.steps.test_windows import LENGTHS, NAMES, check, windows_and_edges
 from tests.support import FIXTURES, plain
@@ -162,3 +162,12 @@ def test_a_tfds_video_gives_clips():
 def test_bad_arguments_are_explained(tmp_path, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tio.Steps(dataset(tmp_path, [2], FEATURES), **options)
+
+
+def test_no_chunk_of_real_bridge_data_holds_the_step_that_octo_drops(corpus):
+    folder, names = corpus / "octo-models__octo/bridge_dataset", ["steps/action", "steps/is_last"]
+    episodes = tio.TFRecordDataset.from_tfds(folder, "all", select=names)
+    windows = dict.fromkeys(names, range(4))
+    batch = tio.Steps(episodes, windows, keep=lambda _: slice(-1), trim=True)[:]
+    wholes = [{"steps": {k: v[:-1].tolist() for k, v in e["steps"].items()}} for e in episodes]
+    assert unbatched(batch) == cut(wholes, windows) and not batch["steps"]["is_last"].any()
