@@ -1,7 +1,9 @@
+import os
 import pickle
 import struct
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -13,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import torchrec_io as tio
 from tests.sounds import samples, sound
-from tests.support import example, ids, ints, plain, strings, write
+from tests.support import example, ids, ints, open_files, plain, strings, write
 
 
 def stored(folder, sounds):
@@ -156,6 +158,7 @@ def test_random_crops_repeat_on_any_threads_workers_and_ranks_and_after_a_resume
     def crops(batches):
         return [row for batch in batches for row in batch["a"].tolist()]
 
+    sounds[0]  # Forked workers must not share what this thread decodes in.
     unbroken, stopped, resumed = loader(threads=1), loader(), loader()
     first, second = crops(unbroken), crops(unbroken)
     assert sorted(first) != sorted(second)
@@ -183,6 +186,26 @@ def test_a_sound_that_is_cut_short_is_an_error_with_its_record(tmp_path, format)
     sounds = dataset(tmp_path, [encoded, encoded[: len(encoded) * 3 // 4]], tio.Audio())
     with pytest.raises(tio.FeatureError, match=r'record 1 .*feature "a" holds (a|no) sound'):
         sounds[:]
+
+
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_good_and_bad_sounds_leave_no_file_open(tmp_path, monkeypatch, has_memfd):
+    if not has_memfd:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    good = [sound(n, format="WAV") for n in (900, 5)]
+    sounds = dataset(tmp_path, [*good, b"", b"noise" * 9, good[0][:-9]], tio.Audio())
+
+    def read_all():
+        assert plain(sounds[:2]["a"]) == [samples(each).tolist() for each in good]
+        for record in (2, 3, 4):
+            with pytest.raises(tio.FeatureError, match=r"holds (a|no) sound"):
+                sounds[record]
+
+    read_all()
+    before = open_files()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(read_all).result()
+    assert open_files() <= before
 
 
 def test_a_wav_that_was_written_to_a_pipe_is_read_to_its_end(tmp_path):

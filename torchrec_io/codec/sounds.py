@@ -2,10 +2,13 @@
 
 import importlib
 import io
+import os
 import re
 import sys
+import threading
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -19,6 +22,8 @@ _UNKNOWN_WAV_SIZE = 0x7FFF0000  # Programs that write to a pipe put at least thi
 _MP3_HAS_LENGTH = re.compile(rb"\0{8}(Xing|Info)")
 _CUT_SHORT = "holds a sound that is cut short. Encoded can read what is left of it."
 
+_this_thread = threading.local()
+
 
 def library(name: str) -> Any:
     """Import one of the audio extra's libraries."""
@@ -31,7 +36,7 @@ def library(name: str) -> Any:
 class Sound:
     """An open sound file. It may be read once."""
 
-    def __init__(self, file: Any, encoded: bytes) -> None:
+    def __init__(self, file: Any, encoded: memoryview) -> None:
         self._file, self._encoded, self._format = file, encoded, file.format
         self.frames, self.rate, self.channels = file.frames, file.samplerate, file.channels
         if self._is_cut():
@@ -63,17 +68,41 @@ class Sound:
 
 
 @contextmanager
-def opened(encoded: bytes) -> Iterator[Sound]:
+def opened(encoded: memoryview) -> Iterator[Sound]:
     """Read a sound's header, and turn whatever goes wrong with it into an `Undecodable`."""
     soundfile = library("soundfile")
     try:
-        with _file_class()(io.BytesIO(encoded)) as file:
+        with _file_class()(_as_file(encoded)) as file:
             yield Sound(file, encoded)
     except soundfile.LibsndfileError as error:
         raise Undecodable(
             f"holds no sound that can be decoded: {error.error_string.rstrip('.')}. It begins "
-            f"{encoded[:8]!r}. For bare samples use Raw; for another format, Encoded."
+            f"{bytes(encoded[:8])!r}. For bare samples use Raw; for another format, Encoded."
         ) from error
+
+
+class _Scratch:
+    """A file in memory, which one thread of one process uses for sound after sound."""
+
+    def __init__(self) -> None:
+        self.pid, self.descriptor = os.getpid(), os.memfd_create("sound")
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+
+def _as_file(encoded: memoryview) -> int | io.BytesIO:
+    """Return a file with these bytes: if possible a descriptor, which libsndfile will close.
+
+    It reads a `BytesIO` through Python, and so waits for the GIL up to a hundred times a sound.
+    """
+    with suppress(AttributeError, OSError):  # Only Linux has memfd_create.
+        scratch = getattr(_this_thread, "scratch", None)
+        if scratch is None or scratch.pid != os.getpid():
+            scratch = _this_thread.scratch = _Scratch()
+        os.ftruncate(scratch.descriptor, len(encoded))
+        os.lseek(scratch.descriptor, 0, os.SEEK_SET)
+        if os.pwrite(scratch.descriptor, encoded, 0) == len(encoded):
+            return os.dup(scratch.descriptor)
+    return io.BytesIO(encoded)
 
 
 @cache

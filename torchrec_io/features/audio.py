@@ -144,7 +144,7 @@ class Audio(Encoded):
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         stored = super()._encode(value, siblings)
-        with sounds.opened(stored[0]):
+        with sounds.opened(memoryview(stored[0])):
             return stored
 
 

@@ -58,10 +58,10 @@ class Encoded(Blob):
         return self.default if isinstance(self.default, np.ndarray) else super()._default()
 
     def _decode_value(self, encoded: Any) -> Any:
-        return self.decode(encoded)
+        return self.decode(bytes(encoded))
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
-        values = (data[start:end].tobytes() for start, end in spans.tolist())
+        values = (data[start:end].data for start, end in spans.tolist())
         return self._collect(self._each(values, context), len(spans), context)
 
     def _each(self, values: Iterable[Any], context: Context) -> Iterator[Array]:

@@ -62,7 +62,7 @@ class StoredAudio(Audio):
         return list(self._each(samples, context))
 
     def _decode_value(self, encoded: Any) -> Array:
-        if isinstance(encoded, bytes):  # A default.
+        if isinstance(encoded, memoryview):  # A default.
             return super()._decode_value(encoded)
         if not len(encoded) and self.default is not None:
             return np.array(self._default())
