@@ -1,10 +1,8 @@
 """The ImageNet benchmark's tables, each as a header and rows."""
 
-import math
 from statistics import median
 from typing import Any
 
-from .imagenet import PIPELINES
 from .images import PROFILED
 from .measure import load
 

@@ -3,13 +3,12 @@
 import math
 import re
 from collections.abc import Iterable
-from statistics import geometric_mean, median
+from statistics import median
 from typing import Any
 
 from . import images_report, robots_report, sequences_report, vision_report
-from .contenders import CONTENDERS, DEVICE, LIMIT
+from .contenders import CONTENDERS
 from .measure import RESULTS, load
-from .speed import BUSY_STEP
 from .workloads import PLAIN
 
 DOCS = RESULTS.parent.parent / "docs"
@@ -193,9 +192,7 @@ def chart() -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.hashsalt": "chart", "svg.fonttype": "none", "font.size": 9})
-    figure, (left, right) = plt.subplots(
-        1, 2, figsize=(11, 3.2), layout="constrained"
-    )
+    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.2), layout="constrained")
     series = {"Loader": "#0b5fa5", "Loader, shuffled": "#58a4e0", WORKERS: "#f0a030"}
     ratios = {name.replace(" ", "\n"): ratio for name, (ratio, _) in whole_jobs().items()}
     bars = left.bar(list(ratios), list(ratios.values()), 0.5, color=series["Loader, shuffled"])

@@ -1,11 +1,10 @@
 """The tables of the detection and multi-crop benchmark, each as a header and rows."""
 
-import math
 from statistics import median
 from typing import Any
 
 from .measure import load
-from .vision_recipes import DETECTION, MULTI_CROP, OURS, PIPELINES
+from .vision_recipes import PIPELINES
 
 
 def tables() -> dict[str, tuple[list[str], list[list[Any]]]]:

@@ -52,9 +52,10 @@ class Schema:
         self.is_dense = all(field.spec._is_dense for field in fields)
         """Whether samples of one shape batch as they would without specs."""
         self.is_stacked = all(
-            spec._stacks and not (spec._is_sequence or spec._is_image) for _, _, spec, _ in fields
+            spec._stacks and not (spec._is_ragged or spec._is_image) for _, _, spec, _ in fields
         )
         """Whether a column that is one array is its own batch."""
+        self._has_placeholders = any(field.spec._is_placeholder for field in fields)
         self._is_flat = all(len(path) == 1 for path in self.paths)
         self._signature: str | None = None
 
@@ -63,6 +64,13 @@ class Schema:
         if self._is_flat:
             return dict(zip(self.names, values, strict=True))
         return nest(zip(self.paths, values, strict=True))
+
+    def completed_by(self, given: "Schema | None") -> "Schema":
+        """Return the schema with `given`'s specs in place of any placeholders at their paths."""
+        if not (self._has_placeholders and given and given.fields):
+            return self
+        others = dict(zip(given.paths, given.fields, strict=True))
+        return Schema([others.get(f.path, f) if f.spec._is_placeholder else f for f in self.fields])
 
     def matches(self, other: "Schema") -> bool:
         """Whether both have the same specs at the same paths, so that their columns can join."""
@@ -119,7 +127,8 @@ def flatten(features: Features | Spec, prefix: Path = ()) -> list[Field]:
 def _bare(spec: Spec) -> Field:
     way_out = f'To read a feature of an Example, pass features={{"name": {spec!r}}}.'
     if not isinstance(spec, Blob | Origin):
-        raise TypeError(f"Only a Raw, SerializedTensor or Image reads a whole record. {way_out}")
+        kinds = "Raw, SerializedTensor, Image, Audio or Encoded"
+        raise TypeError(f"Only a {kinds} reads a whole record. {way_out}")
     if spec.key is not None or spec._siblings:
         name = spec._siblings[0] if spec.key is None else spec.key
         raise ValueError(f'A record that is one bare value has no feature "{name}". {way_out}')
