@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 2 examples/ddp.py --stop-after 10
     torchrun --standalone --nproc-per-node 3 examples/ddp.py
 
-Writes its data and checkpoint.pt into the current folder. Delete that checkpoint to start again.
+Writes its data and ddp.pt into the current folder. Delete that checkpoint to start again.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torchrec_io as tio
 
 GLOBAL_BATCH, EPOCHS = 24, 2
-DATA, CHECKPOINT = Path("lines.tfrecord"), Path("checkpoint.pt")
+DATA, CHECKPOINT = Path("lines.tfrecord"), Path("ddp.pt")
 features = {"x": tio.Fixed(torch.float32, shape=(3,)), "y": tio.Fixed(torch.float32, shape=(1,))}
 
 
@@ -51,8 +51,8 @@ def main(stop_after: int | None) -> None:
             torch.nn.functional.mse_loss(model(batch["x"]), batch["y"]).backward()
             optimizer.step()
             if dist.get_rank() == 0:  # The loader's state is the same on every rank.
-                torch.save({name: part.state_dict() for name, part in parts.items()}, "partial.pt")
-                os.replace("partial.pt", CHECKPOINT)
+                torch.save({name: part.state_dict() for name, part in parts.items()}, "ddp.partial")
+                os.replace("ddp.partial", CHECKPOINT)
             if (steps := steps + 1) == stop_after:
                 break
     if dist.get_rank() == 0:

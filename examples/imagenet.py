@@ -1,7 +1,7 @@
 """Train on JPEGs as for ImageNet: random crops to train, and centre crops to validate.
 
     python examples/imagenet.py
-    python examples/imagenet.py 'imagenet/train-*' 'imagenet/validation-*' --checkpoint imagenet.pt
+    python examples/imagenet.py 'imagenet/train-*' 'imagenet/validation-*' --checkpoint full-run.pt
 
 With no files, it writes a small data set of its own into the current folder. Run the same command
 again to go on from its checkpoint. A run on other data needs a checkpoint of its own.
@@ -129,7 +129,7 @@ if __name__ == "__main__":
     parser.add_argument("--size", type=int, default=224, help="of a crop, in pixels")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--checkpoint", type=Path, default="checkpoint.pt", help="to resume from")
+    parser.add_argument("--checkpoint", type=Path, default="imagenet.pt", help="to resume from")
     parser.add_argument("--stop-after", type=int, metavar="STEPS", help="stop early, to resume")
     args = parser.parse_args()
     if args.train and not args.validation:

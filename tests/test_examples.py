@@ -66,7 +66,7 @@ def test_imagenet_learns_and_resumes_exactly(run, tmp_path):
     unbroken = run(*script)
     assert len(unbroken.splitlines()) == 3
     assert numbers(unbroken)[-1] > 95
-    (tmp_path / "checkpoint.pt").unlink()
+    (tmp_path / "imagenet.pt").unlink()
     first = run(*script, *files, "--stop-after", 17)
     assert len(first.splitlines()) == 1
     assert first + run(*script, *files) == unbroken
@@ -162,7 +162,7 @@ def test_clips_tell_which_way_the_stripes_drift(run):
 
 def test_ddp_resumed_on_three_ranks_ends_where_two_would(tmp_path):
     unbroken = torchrun(2, EXAMPLES / "ddp.py", cwd=tmp_path).stdout
-    (tmp_path / "checkpoint.pt").unlink()
+    (tmp_path / "ddp.pt").unlink()
     assert "13 steps" in torchrun(2, EXAMPLES / "ddp.py", "--stop-after", 13, cwd=tmp_path).stdout
     resumed = torchrun(3, EXAMPLES / "ddp.py", cwd=tmp_path).stdout
     assert "27 steps" in resumed
