@@ -4,7 +4,8 @@ import zlib
 
 import pytest
 
-from tests.support import example, field, masked_crc, python, strings, varint, write
+import torchrec_io as tio
+from tests.support import example, field, ints, masked_crc, python, strings, varint, write
 
 SCRIPT = """import resource, sys, torchrec_io as tio
 tio.TFRecordDataset
@@ -30,3 +31,11 @@ def test_past_a_limit_refusal_is_clear_under_a_4_gb_cap(tmp_path):
     lines = python("-c", SCRIPT, cwd=tmp_path).stdout.splitlines()
     endings = ["max_record_bytes", "max_fill_bytes", "MAX_IMAGE_PIXELS", "30000000"]
     assert all(ending in line for ending, line in zip(endings, lines, strict=True))
+
+
+@pytest.mark.parametrize("spec", [tio.SerializedTensor(), tio.Raw("uint8", "shape")])
+def test_a_shape_of_31_dimensions_names_the_limit(tmp_path, spec):
+    tensor = b"\x08\x01" + field(2, field(2, b"\x08\x01") * 31) + field(4, bytes(4))
+    path = write(tmp_path / "data", [example(v=strings(tensor), shape=ints(*[1] * 31))])
+    with pytest.raises(tio.FeatureError, match="over 30 dimensions"):
+        tio.TFRecordDataset(path, {"v": spec})[0]

@@ -25,7 +25,7 @@ class Raw(Blob):
         stack: False makes a batch a list.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> spec = tio.Raw(torch.uint8, shape=("height", "width", 3))
         >>> tio.TFRecordDataset("train.tfrecord", {"image": spec})[0]["image"].shape
         torch.Size([8, 8, 3])
@@ -103,6 +103,8 @@ class Raw(Blob):
                 found = columns[dim].values[start:end].tolist()
                 if not found or len(found) > (MAX_RANK if whole else 1) or min(found) < 0:
                     has = f"holds {found!r:.60}" if found else "is missing or empty"
+                    if len(found) > MAX_RANK:
+                        has = f"holds over {MAX_RANK} dimensions, the limit"
                     raise Misfit(row, f'takes its shape from "{dim}", which {has}. Correct shape=.')
                 shapes[-1] += found
         return shapes

@@ -56,7 +56,7 @@ class SerializedTensor(Blob):
         stack: False makes a batch a list.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> features = {"mask": tio.SerializedTensor(torch.bool, shape=(None, 2))}
         >>> with tio.TFRecordWriter("masks.tfrecord", features) as writer:
         ...     writer.write({"mask": torch.tensor([[True, False]])})
@@ -193,8 +193,10 @@ def parse(blob: Array | bytes) -> tuple[Any, str, tuple[int, ...]]:
     if proto.dtype not in _TYPES:
         raise ValueError(f"holds TensorFlow's dtype number {proto.dtype}. Read it as Fixed(bytes).")
     shape = tuple(dim.size for dim in proto.tensor_shape.dim[: MAX_RANK + 1])
-    has_rank = not proto.tensor_shape.unknown_rank and len(shape) <= MAX_RANK
-    if not has_rank or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**48:
+    if len(shape) > MAX_RANK:
+        raise Undecodable(f"holds a tensor of over {MAX_RANK} dimensions, which is the limit.")
+    is_unknown = proto.tensor_shape.unknown_rank or min(shape, default=0) < 0
+    if is_unknown or math.prod(filter(None, shape)) >= 2**48:
         raise Undecodable(f"holds a damaged tensor, with the shape {shape}.")
     return proto, _TYPES[proto.dtype][0], shape
 
