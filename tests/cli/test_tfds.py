@@ -95,3 +95,19 @@ def test_head_counts_within_a_split_as_from_tfds_does(run, folder):
 def test_a_plain_folder_has_no_splits(run, tmp_path):
     write(tmp_path / "d/a", [example(id=ints(1))])
     assert "has no dataset_info.json" in run("head", "d", "--split", "train", status=2)
+
+
+def test_all_passes_over_a_split_without_shards(run, folder):
+    info = json.loads((folder / "dataset_info.json").read_text())
+    total = sum(lengths(folder, "train") + lengths(folder, "test"))
+    info["splits"].insert(0, {"name": "empty"})
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    assert len(tio.TFRecordDataset.from_tfds(folder, "all")) == total
+    assert run("inspect", folder, "--split", "all", "--json")["records"] == total
+
+
+@pytest.mark.parametrize(("options", "count"), [([], 6), (["--split", "test"], 3)])
+def test_index_takes_a_data_sets_folder(run, folder, options, count):
+    paths = run("index", folder.parent, *options, "--json")["indexes"]
+    assert paths == sorted(map(str, (folder / ".torchrec_io").iterdir()))
+    assert len(paths) == count

@@ -83,9 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument("files", nargs="+", metavar="FILES", help="paths, folders, globs or URLs")
         command.add_arguments(sub)
-        if command is not index:
-            splits = "of a TFDS folder, as from_tfds takes it (default: all)"
-            sub.add_argument("--split", help=splits)
+        sub.add_argument("--split", help="of a TFDS folder, as from_tfds takes it (default: all)")
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         sub.add_argument("--storage-options", type=_json_object, metavar="JSON", help="for fsspec")
         sub.add_argument(

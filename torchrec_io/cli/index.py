@@ -3,7 +3,7 @@
 examples:
   torchrec-io index data/
   torchrec-io index 's3://bucket/train-*' --directory indexes
-  torchrec-io index bridge_dataset/1.0.0 --steps
+  torchrec-io index bridge_dataset --steps
   torchrec-io index documents/ --lengths input_ids
   torchrec-io index data/ --format dali --directory dali-indexes
 """
@@ -12,7 +12,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ..records.index.build import build_index
+from ..records.index.build import index_shards
+from ..storage.locate import locate
+from . import data
 from .command import OK
 
 
@@ -30,14 +32,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> tuple[Any, int]:
-    paths = build_index(
-        args.files,
-        directory=args.directory,
-        format=args.format,
-        steps=args.steps,
-        lengths=args.lengths,
-        max_record_bytes=args.max_record_bytes,
-        storage_options=args.storage_options,
+    shards = data.open_data(args).shards
+    folder = None if args.directory is None else locate(args.directory, args.storage_options)
+    paths = index_shards(
+        shards, folder, args.format, args.steps, args.lengths, args.max_record_bytes
     )
     return {"indexes": paths}, OK
 

@@ -125,7 +125,7 @@ class Folder:
         if part != "all" and name not in self._lengths:
             raise ValueError(f"{self.location.name} has no split {name!r}. It has: {self.splits}.")
         found = []
-        for each in self.splits if part == "all" else [name]:
+        for each in filter(self._lengths.get, self.splits) if part == "all" else [name]:
             if not (lengths := self._lengths[each]):
                 raise self.broken(_INFO, ValueError(f"the split {each!r} has no shardLengths"))
             found.append((each, *_bounds(match, lengths)))

@@ -38,24 +38,36 @@ def build_index(
         steps: Also builds the step index that `Steps` needs, which reads and checks all the data.
         lengths: Also counts the features of these names in the files, for `dataset.lengths` and
             `Packed`. That too reads and checks all the data.
-        max_record_bytes: A larger record is an error.
+        max_record_bytes: A larger record is an error. The default is 2 GiB.
         storage_options: Passed to fsspec.
 
     Returns:
         The path of each file's index or, with `steps`, of its step index.
 
-    Example:
+    Examples:
         >>> tio.build_index("train.tfrecord")
         ['.torchrec_io/train.tfrecord.index']
     """
+    shards = resolve(files, storage_options)
+    folder = None if directory is None else locate(directory, storage_options)
+    names = [lengths] if isinstance(lengths, str) else list(lengths)
+    return index_shards(shards, folder, format, steps, names, max_record_bytes)
+
+
+def index_shards(
+    shards: list[Source],
+    folder: Location | None,
+    format: str,
+    steps: bool,
+    names: list[str],
+    max_record_bytes: int,
+) -> list[str]:
+    """Do what `build_index` does, for shards that are open. `names` are its `lengths`."""
     if format not in ("native", "dali"):
         raise ValueError(f'format must be "native" or "dali", not {format!r}.')
-    names = [lengths] if isinstance(lengths, str) else list(lengths)
     if (steps or names) and format == "dali":
         what = "A step index" if steps else "A length index"
         raise ValueError(f"{what} has no DALI format. Build the two one after the other.")
-    shards = resolve(files, storage_options)
-    folder = None if directory is None else locate(directory, storage_options)
 
     def target(shard: Source, kind: type[Index] = Index) -> Location:
         if format == "dali":
