@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -92,3 +93,12 @@ def test_captions_use_the_class_names_of_a_tfds_folder(run, tmp_path):
     payloads = [example(image=BLACK, **{"objects/label": ints(2)})] * len(stored)
     write(shutil.copytree(folder, tmp_path / "d") / stored[0]["file"].split("bbox/")[1], payloads)
     assert set(run("show", "d", "--json")["captions"]) == {names[2]}
+
+
+@pytest.mark.parametrize("no_data", [-9999, 3.4e38, -3.4e38, np.nan, -np.inf, 0])
+def test_a_no_data_value_does_not_hide_the_rest(run, no_data):
+    heights = np.tile(np.linspace(1000, 1001, 96, dtype="f4"), (96, 1))
+    heights[:64] = no_data
+    write(Path("data"), [example(dem=strings(heights.tobytes()), height=ints(96), width=ints(96))])
+    run("show", "data")
+    assert abs(cell()[-1, :, 0] - np.linspace(0, 255, SIDE)).max() < 3

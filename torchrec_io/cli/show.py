@@ -256,13 +256,26 @@ def _cross() -> PIL.Image.Image:
 def _scaled(image: Array) -> PIL.Image.Image:
     """Scale `[H, W, C]` to fit a cell."""
     image = image[..., :3] if image.shape[2] >= 3 else image[..., 0]
-    if image.dtype != np.uint8:  # The range of values is unknown, so stretch it to 0..255.
-        image = np.nan_to_num(image.astype(np.float64), posinf=0, neginf=0) / 2
-        image = np.rint((image - image.min()) / (np.ptp(image) or 1) * 255).astype(np.uint8)
+    if image.dtype != np.uint8:
+        image = _stretched(image.astype(np.float64) / 2)  # Halved, no difference overflows.
     picture = PIL.Image.fromarray(image).convert("RGB")
     scale = _TILE / max(picture.size)
     method = PIL.Image.Resampling.NEAREST if scale > 1 else PIL.Image.Resampling.LANCZOS
     return picture.resize([max(1, round(side * scale)) for side in picture.size], method)
+
+
+def _stretched(image: Array) -> Array:
+    """Stretch values of an unknown range to uint8.
+
+    A least or greatest value that is far from all others marks missing data, and is clipped.
+    """
+    values = np.unique(image[np.isfinite(image)])
+    if len(values) > 2:
+        spread = values[-2] - values[1] or np.diff(values).min()
+        values = values[abs(values - values.clip(values[1], values[-2])) / 10 <= spread]
+    low, high = values[[0, -1]] if len(values) else (0, 0)
+    shares = (np.nan_to_num(image, nan=low).clip(low, high) - low) / (high - low or 1)
+    return np.rint(shares * 255).astype(np.uint8)  # type: ignore[no-any-return]
 
 
 def _masked(picture: PIL.Image.Image, mask: Array | None) -> PIL.Image.Image:
