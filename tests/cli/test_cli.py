@@ -1,5 +1,6 @@
 import io
 import re
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -173,3 +174,19 @@ def test_it_does_not_import_torch():
     imports = python("-X", "importtime", "-m", "torchrec_io", "inspect", SPECS).stderr
     assert re.search(r"\| +numpy$", imports, re.MULTILINE)
     assert not re.search(r"\| +torch$", imports, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("sides", "sizes", "guess"),
+    [
+        ([8, 8], [320, 320], "perhaps float32 (8, 10)"),
+        ([8, 4], [320, 160], "perhaps float32 (None, 10)"),
+        ([8, 8], [320, 160], "binary"),
+        ([8] * 1500, [320] * 1499 + [321], "binary"),
+    ],
+)
+def test_inspect_guesses_a_raw_layout_only_if_it_fits_every_record(run, sides, sizes, guess):
+    pairs = zip(sides, sizes, strict=True)
+    records = [example(v=strings(b"\xff" * n), height=ints(h), width=ints(10)) for h, n in pairs]
+    write(Path("data"), records)
+    assert guess in run("inspect", "data")

@@ -1,6 +1,7 @@
 import base64
 import io
 import sys
+from pathlib import Path
 
 import av
 import numpy
@@ -104,3 +105,20 @@ def test_only_decoding_needs_the_extra(tmp_path, output, monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     assert "'x': tio.Audio()," in output("inspect", path)
     assert "torchrec_io[audio]" in output("verify", path, "--decode", status=2)
+
+
+def test_inspect_counts_late_values_that_are_no_sounds(run):
+    values = [KINDS["WAV sound"]] * 1100 + [b"", b"nonsense"]
+    write(Path("data"), [example(speech=strings(value)) for value in values])
+    assert "; 2 bad" in run("inspect", "data")
+
+
+@pytest.mark.parametrize("last", [0.5, 3])
+def test_the_boxes_that_inspect_suggests_read_every_record(run, last):
+    with tio.TFRecordWriter("data") as writer:
+        for edge in (0.25, float(last)):
+            box = {"ymin": 0.0, "xmin": 0.0, "ymax": edge, "xmax": edge}
+            writer.write({"image": encoded(PIXELS, "PNG")} | {f"bbox/{k}": box[k] for k in box})
+    boxes = eval(run("inspect", "data").splitlines()[-1].lstrip("# "))
+    batch = tio.TFRecordDataset("data", {"image": tio.Image(), "boxes": boxes})[:]
+    assert batch["boxes"][1].tolist() == [[0, 0, *[2 if last < 1 else 3] * 2]]

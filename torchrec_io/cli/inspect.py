@@ -9,12 +9,15 @@ examples:
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..codec import memory
 from ..codec.interface import Kind
 from ..errors import FeatureError
 from ..features import media, stored_boxes
+from ..features.boxes import MAX_NORMALIZED, Boxes
 from ..features.contents import Contents, Range, Shapes, describe_bad
 from ..features.decoder import payloads
 from ..features.explain import Name
@@ -28,9 +31,9 @@ from ..storage import compression
 from ..storage.files import Source
 from ..storage.locate import locate
 from ..storage.threads import each_file
-from . import data, pixels
+from . import data
 from .command import OK, counted, positive, table
-from .record import Record, decode
+from .raw import RawGuesses
 
 # A larger TFDS folder is only sampled, since its metadata says what it holds.
 _LARGE_BYTES, _SAMPLE = 1 << 28, 4
@@ -60,12 +63,10 @@ def run(args: Namespace) -> tuple[Any, int]:
 
 
 def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) -> dict[str, Any]:
-    census, bare, count = Census(), Contents(), 0
-    first: Record | None = None
+    census, bare, raw, count = Census(), Contents(), RawGuesses(), 0
     problem: FeatureError | None = None
     for records in blocks:
-        if first is None or first.is_bare:
-            first = next(decode(records))
+        raw.add(records)
         count += len(records)
         try:
             if problem is None:
@@ -89,7 +90,7 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
     if isinstance(problem, MixedKindsError):
         return report | {"note": str(problem), "spec": "features = None"}
     if (blob := bare.blob()) or _are_sounds(bare):
-        note = f"The records are no Examples, but bare {_describe_bytes('', bare, None)}."
+        note = f"The records are no Examples, but bare {_describe_bytes(bare, None)}."
         spec = f"features = {blob._source('tio.') if blob else 'tio.Audio()'}"
         report["bad_images"] += _bad_images(None, bare)
         return report | {"record_type": "bare", "note": note, "spec": spec}
@@ -105,7 +106,7 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
                 "values": _bounds(summary.counts),
                 "steps": _bounds(summary.steps) if is_list else None,
                 "present": summary.present,
-                "seems": _describe_bytes(name, summary.contents, first)
+                "seems": _describe_bytes(summary.contents, raw.describe(name))
                 if summary.kind is Kind.BYTES
                 else None,
             }
@@ -113,7 +114,7 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
         report["bad_images"] += _bad_images((name, is_list), summary.contents)
     features = census.features()
     sources = {name: spec._source("tio.") for name, spec in features.items()}
-    advice = _suggest_boxes(flatten(features), stored_boxes.object_detection_api)
+    advice = _suggest_boxes(flatten(features), partial(_fitting_boxes, census))
     for name, (_, summary) in zip(features, sorted(census.summaries.items()), strict=True):
         if _are_sounds(summary.contents):
             sources[name] = _spec_around("tio.Audio()", summary, features[name])
@@ -143,6 +144,16 @@ def _spec_around(item: str, summary: Summary, stored: Spec) -> str:
     source = item if _bounds(summary.counts) == [1, 1] else f"tio.VarLen({item})"
     key = "" if stored.key is None else f", key={stored.key!r}"
     return f"tio.FeatureList({source}{key})" if stored._is_list else source
+
+
+def _fitting_boxes(census: Census, key: str, image: str) -> Boxes | None:
+    """Return the Object Detection API's boxes as they are stored, if all four lists are floats."""
+    if (boxes := stored_boxes.object_detection_api(key, image)) is None:
+        return None
+    lists = [summary for (name, _), summary in census.summaries.items() if name in boxes._keys]
+    if [summary.kind for summary in lists] != [Kind.FLOAT] * 4:
+        return None
+    return replace(boxes, normalized=max(summary.largest for summary in lists) <= MAX_NORMALIZED)
 
 
 def _suggest_boxes(fields: list[Field], recognise: stored_boxes.Recognise) -> list[str]:
@@ -183,24 +194,21 @@ def _format_dims(shapes: Shapes) -> str:
     return "x".join("?" if dim is None else str(dim) for dim in shapes.dims or ()) or "scalar"
 
 
-def _describe_bytes(name: str, contents: Contents, first: Record | None) -> str:
+def _describe_bytes(contents: Contents, raw: str | None) -> str:
     sizes = f"{_format_range(_bounds(contents.sizes))} bytes"
     if images := contents.images:
         formats, modes = ("/".join(sorted(set(part))) for part in zip(*images.kinds, strict=True))
         bad = f"; {images.bad:,} bad" if images.bad else ""
         return f"{formats} images, {modes}, {_format_dims(images.shapes)}{bad}"
     if contents.media:
-        return f"{_plural(contents.media)}, {sizes}"
+        bad = f"; {contents.not_media:,} bad" if contents.not_media else ""
+        return f"{_plural(contents.media)}, {sizes}{bad}"
     if contents.tensors:
         dtypes = "/".join(sorted(contents.tensors))
         return f"serialized tensors, {dtypes}, {_format_dims(contents.tensor_shapes)}"
     if contents.is_text:
         return f"text, {sizes}" if contents.sizes.high else "empty"
-    if first and (values := first.get(name).values):
-        dims, names = pixels.guess_shape(name, first.integers)
-        if layout := pixels.raw_layout(len(values[0]), dims):
-            return f"raw arrays, perhaps {layout[0]} {layout[1]}, by {', '.join(names)}; {sizes}"
-    return f"binary, {sizes}"
+    return f"{raw}; {sizes}" if raw else f"binary, {sizes}"
 
 
 def lines(report: Any) -> Iterator[str]:

@@ -13,7 +13,7 @@ from .values import Flat, Values, offsets_of, owner
 
 # Where x0, y0, x1 and y1 are stored.
 _ORDERS = {"yxyx": [1, 0, 3, 2], "xyxy": [0, 1, 2, 3], "xywh": [0, 1, 2, 3]}
-_MAX_NORMALIZED = 2  # Real boxes do reach a little beyond their image.
+MAX_NORMALIZED = 2  # Real boxes do reach a little beyond their image.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +31,7 @@ class Boxes(VarLen):
         normalized: Whether the stored numbers are shares of the image's sides, and not pixels.
         pad: Makes a batch `[B, longest, 4]`, padded with this value.
 
-    Example:
+    Examples:
         >>> stored = {"photo": tio.Image(), "box": tio.VarLen("float32")}
         >>> with tio.TFRecordWriter("boxes", stored) as writer:
         ...     writer.write({"photo": torch.zeros(3, 50, 100), "box": [0, 0.5, 1, 0.75]})
@@ -77,7 +77,7 @@ class Boxes(VarLen):
         return Flat(boxes, offsets_of(counts))
 
     def _check_coordinates(self, stored: Array, counts: Array) -> None:
-        is_sound = abs(stored) <= _MAX_NORMALIZED if self.normalized else np.isfinite(stored)
+        is_sound = abs(stored) <= MAX_NORMALIZED if self.normalized else np.isfinite(stored)
         if is_sound.all():
             return
         box, side = np.argwhere(~is_sound)[0]
@@ -131,7 +131,7 @@ class Geometry(Spec):
         image: The name of an `Image` in `features`.
         normalized: Whether stored points are shares of the image's sides, and not pixels.
 
-    Example:
+    Examples:
         >>> features = {"photo": tio.Image(size=4), "matrix": tio.Geometry("photo")}
         >>> matrix = tio.TFRecordDataset("train.tfrecord", features)[0]["matrix"]
         >>> matrix @ torch.tensor([1, 0.25, 1])

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -151,7 +151,7 @@ class Contents:
     tensor_shapes: Shapes = field(default_factory=Shapes)
     _images: Images = field(default_factory=Images)
     _kinds: Counter[str | None] = field(default_factory=Counter)
-    """What the first values that are not empty hold."""
+    """How many values hold each kind of file, for as long as that was asked."""
 
     @property
     def images(self) -> Images | None:
@@ -161,8 +161,16 @@ class Contents:
     @property
     def media(self) -> list[str]:
         """The kinds of file, such as "WAV sound", if most values are files but not images."""
-        are_files = not self.images and self._kinds[None] < self._kinds.total() / 2
+        are_files = not self.images and self.not_media < self._kinds.total() / 2
         return sorted(filter(None, self._kinds)) if are_files else []
+
+    @property
+    def not_media(self) -> int:
+        return self._kinds[None]
+
+    @property
+    def _may_be_media(self) -> bool:
+        return not self.images and 2 * self.not_media - self._kinds.total() < _MAX_DEFICIT
 
     @property
     def _may_be_images(self) -> bool:
@@ -170,11 +178,12 @@ class Contents:
 
     def add(self, column: Column, records: Records) -> None:
         self.sizes.add(column.values[:, 1] - column.values[:, 0])
-        if not (self.is_text or self.tensors is not None or self._may_be_images):
+        if not (
+            self.is_text or self.tensors is not None or self._may_be_images or self._may_be_media
+        ):
             return
         values = read_strings(column, "bytes")
-        first = islice(filter(None, values), _MAX_DEFICIT - self._kinds.total())
-        self._kinds.update(map(media.kind_of, first))
+        self._kinds.update(map(media.kind_of, takewhile(lambda _: self._may_be_media, values)))
         for i, value in enumerate(values):
             if not self._may_be_images:
                 break

@@ -43,10 +43,10 @@ def infer_features(
     Args:
         files: A path, folder, glob, `name@N` or URL, or a list of these.
         limit: Reads only the first so many records.
-        max_record_bytes: A larger record is an error.
+        max_record_bytes: A larger record is an error. The default is 2 GiB.
         storage_options: Passed to fsspec.
 
-    Example:
+    Examples:
         >>> features = tio.infer_features("train.tfrecord")
         >>> features["label"], features["tokens"], features["photo"]
         (Fixed('int64'), VarLen('int64'), Image())
@@ -95,6 +95,8 @@ class Summary:
     counts: Range = field(default_factory=Range)
     """The number of values in a record or, for a feature list, in a step."""
     steps: Range = field(default_factory=Range)
+    largest: float = 0
+    """The greatest magnitude of a float."""
     contents: Contents = field(default_factory=Contents)
 
     def add(self, column: Column, records: Records) -> None:
@@ -106,6 +108,8 @@ class Summary:
         self.present += int(np.count_nonzero(by_record))
         if self.kind is Kind.BYTES:
             self.contents.add(column, records)
+        elif self.kind is Kind.FLOAT:
+            self.largest = float(np.fmax.reduce(abs(column.values), initial=self.largest))
 
     @property
     def stored_dtype(self) -> str:
