@@ -16,7 +16,7 @@ class TFRecordError(Exception):
         file: The file of the record that the error is about, as `dataset.files` names it.
         record: That record's number in its file. Both are None if it is about no one record.
 
-    Example:
+    Examples:
         >>> try:
         ...     tio.TFRecordDataset("train.tfrecord", max_record_bytes=10)[0]
         ... except tio.TFRecordError as error:
@@ -40,7 +40,7 @@ class TFRecordError(Exception):
 class CorruptRecordError(TFRecordError):
     """A file is damaged, cut short, changed while in use, or no TFRecord file at all.
 
-    Example:
+    Examples:
         >>> _ = pathlib.Path("page.tfrecord").write_text("<!DOCTYPE html><html></html>")
         >>> tio.TFRecordDataset("page.tfrecord")
         Traceback (most recent call last):
@@ -51,7 +51,7 @@ class CorruptRecordError(TFRecordError):
 class FeatureError(TFRecordError):
     """A record is sound, but does not fit its feature specs.
 
-    Example:
+    Examples:
         >>> tio.TFRecordDataset("train.tfrecord", {"lable": tio.Fixed("int64")})[0]
         Traceback (most recent call last):
         torchrec_io.errors.FeatureError: ... no feature "lable". Did you mean "label"? ...

@@ -37,7 +37,7 @@ def active() -> Engine:
 def engine() -> str:
     """Return `"native"` or `"python"`. Setting `TORCHREC_IO_ENGINE` to either insists on it.
 
-    Example:
+    Examples:
         >>> tio.engine() in ("native", "python")
         True
     """

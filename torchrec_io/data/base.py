@@ -50,7 +50,7 @@ class TFRecords:
             select: The features or groups to read, such as "steps/action". No others are decoded.
             **options: For the constructor. Specs in `features=` replace those of the same name.
 
-        Example:
+        Examples:
             >>> episodes = tio.TFRecordDataset.from_tfds("robot", "train", select=["steps/action"])
             >>> sorted(list(episode["steps"]["action"].shape) for episode in episodes)
             [[2, 2], [3, 2], [4, 2]]

@@ -35,14 +35,14 @@ class TFRecordDataset(TFRecords, Indexed):
             another sample in its place, the same one each time.
         index: A folder that `build_index` wrote, or a DALI text index for each file.
         verify: False skips the payloads' checksums. Headers are always checked.
-        max_record_bytes: A larger record is an error.
+        max_record_bytes: A larger record is an error. The default is 2 GiB.
         cache: Keeps the remote bytes that are read on local disk, for all workers and ranks.
         storage_options: Passed to fsspec.
 
     Attributes:
         class_names: From `from_tfds`, the names for each ClassLabel, by its path.
 
-    Example:
+    Examples:
         >>> dataset = tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed(torch.int64)})
         >>> len(dataset), dataset[2]
         (10, {'label': tensor(2)})
@@ -89,7 +89,7 @@ class TFRecordDataset(TFRecords, Indexed):
         It is a tensor `[len(dataset), ...]`, or a list for strings. Every record is read, but no
         other feature is decoded. `name` is the feature's full path.
 
-        Example:
+        Examples:
             >>> tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed("int64")}).column("label")
             tensor([0, 1, 2, 3, 4, 5, 6, 7, 8, 9])
         """
@@ -100,7 +100,7 @@ class TFRecordDataset(TFRecords, Indexed):
 
         The first call takes one pass over the files, whose result is kept as the index is.
 
-        Example:
+        Examples:
             >>> dataset = tio.TFRecordDataset("train.tfrecord", {"tokens": tio.VarLen("int64")})
             >>> dataset.lengths("tokens")
             tensor([0, 1, 2, 3, 4, 5, 6, 7, 8, 9])

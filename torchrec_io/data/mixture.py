@@ -46,7 +46,7 @@ class Mixture(Stream):
         stop: "longest" goes on until all have ended, and so gives every sample once. "shortest"
             ends when one has run out. "never" starts that one again.
 
-    Example:
+    Examples:
         >>> parts = [tio.TFRecordStream("train.tfrecord", bytes, shuffle=True) for _ in range(2)]
         >>> sum(1 for _ in tio.Mixture(parts, [3, 1]))
         20

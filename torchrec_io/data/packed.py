@@ -49,7 +49,7 @@ class Packed(Indexed):
         pad: The value that fills a row, or a dict by feature.
         transform: Maps one row.
 
-    Example:
+    Examples:
         >>> documents = tio.TFRecordDataset("train.tfrecord", {"tokens": tio.VarLen(torch.int64)})
         >>> row = tio.Packed(documents, 8, eos=99)[0]
         >>> row["tokens"].tolist(), row["segment_ids"].tolist()

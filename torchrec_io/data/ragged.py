@@ -24,7 +24,7 @@ class Ragged:
         values: `[total, ...]`.
         offsets: int64 `[B + 1]`, from 0 to `total`.
 
-    Example:
+    Examples:
         >>> rows = tio.Ragged(torch.tensor([1, 2, 3]), torch.tensor([0, 1, 3]))
         >>> rows[1], rows.lengths
         (tensor([2, 3]), tensor([1, 2]))

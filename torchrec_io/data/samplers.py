@@ -25,7 +25,7 @@ class BucketSampler(Sampler[list[int]]):
         batch_size: The most samples in a batch. Give this, `max_tokens` or both.
         seed: With the epoch, decides the batches. It must be the same on all ranks.
 
-    Example:
+    Examples:
         >>> dataset = tio.TFRecordDataset("train.tfrecord", {"tokens": tio.VarLen("int64", pad=0)})
         >>> buckets = tio.BucketSampler(dataset.lengths("tokens"), max_tokens=18)
         >>> sorted(len(batch["tokens"]) for batch in tio.Loader(dataset, batch_sampler=buckets))

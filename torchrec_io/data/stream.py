@@ -44,14 +44,14 @@ class TFRecordStream(TFRecords, Stream):
         on_error: "skip" warns of a damaged record or a value that cannot be decoded, and goes on.
         index: A folder that `build_index` wrote, or a DALI text index for each file.
         verify: False skips the payloads' checksums. Headers are always checked.
-        max_record_bytes: A larger record is an error.
+        max_record_bytes: A larger record is an error. The default is 2 GiB.
         cache: Keeps the remote bytes that are read on local disk, for all workers and ranks.
         storage_options: Passed to fsspec.
 
     Attributes:
         class_names: From `from_tfds`, the names for each ClassLabel, by its path.
 
-    Example:
+    Examples:
         >>> features = {"label": tio.Fixed(torch.int64)}
         >>> stream = tio.TFRecordStream("train.tfrecord", features, batch_size=4)
         >>> [batch["label"].tolist() for batch in DataLoader(stream, batch_size=None)]

@@ -39,7 +39,7 @@ class Audio(Encoded):
         pad: Makes a batch `[B, longest]`, padded with this value.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> import soundfile
         >>> soundfile.write("second.flac", torch.zeros(8000).numpy(), 8000)
         >>> features = {"speech": tio.Audio(sample_rate=16_000)}

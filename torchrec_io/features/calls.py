@@ -40,7 +40,7 @@ def rng() -> Generator:
     Under `Loader`, and for any stream or mixture, its numbers depend only on the seed, the epoch
     and the sample. Otherwise they follow torch's global generator.
 
-    Example:
+    Examples:
         >>> roll = lambda sample: int(tio.rng().integers(10**9))
         >>> dataset = tio.TFRecordDataset("train.tfrecord", transform=roll)
         >>> list(tio.Loader(dataset, threads=4)) == list(tio.Loader(dataset, num_workers=2))

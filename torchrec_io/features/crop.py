@@ -22,7 +22,7 @@ _SUBPIXELS = 32  # Pillow holds a box as float32, which has room for these even 
 class Crop(ABC):
     """The part of an image that an `Image` shows. Make one with `random`, `center` or `fit`.
 
-    Example:
+    Examples:
         >>> features = {"photo": tio.Image(size=4, crop=tio.Crop.random(flip=True))}
         >>> tio.TFRecordDataset("train.tfrecord", features)[0]["photo"].shape
         torch.Size([3, 4, 4])
@@ -41,8 +41,8 @@ class Crop(ABC):
         Within one sample, equal crops make the same draw, so an image and its mask stay aligned.
 
         Args:
-            scale: The range of the box's area, as a share of the image's.
-            ratio: The range of its width over its height.
+            scale: The range of the box's area, as a share of the image's: by default 0.08 to 1.
+            ratio: The range of its width over its height: by default 3/4 to 4/3.
             flip: Mirrors half of the boxes, left to right.
             group: Crops in different groups draw separately.
         """

@@ -29,7 +29,7 @@ class Encoded(Blob):
         stack: False makes a batch a list.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> spec = tio.Encoded(lambda encoded: torch.tensor(list(encoded[1:4])))
         >>> tio.TFRecordDataset("train.tfrecord", {"photo": spec})[0]
         {'photo': tensor([80, 78, 71])}

@@ -21,7 +21,7 @@ class Fixed(Spec):
         default: Serves for a missing, kind-less or empty feature. A scalar is broadcast.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed(torch.int64)})[3]
         {'label': tensor(3)}
     """

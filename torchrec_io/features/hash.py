@@ -18,8 +18,9 @@ from .values import Values
 class Hash(Blob):
     """One string, as the int64 that `tf.strings.to_hash_bucket_fast` gives.
 
-    So an embedding table that was trained in TensorFlow still fits. `VarLen(Hash(buckets))` reads
-    any number of strings, and batches as a `Ragged`. A writer takes the strings.
+    That is Fingerprint64, an algorithm from Google's FarmHash, so an embedding table that was
+    trained in TensorFlow still fits. `VarLen(Hash(buckets))` reads any number of strings, and
+    batches as a `Ragged`. A writer takes the strings.
 
     Args:
         buckets: Ids are from 0 to `buckets - 1`.
@@ -27,7 +28,7 @@ class Hash(Blob):
             An empty string in the file is a value, and is hashed.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> with tio.TFRecordWriter("words.tfrecord") as writer:
         ...     writer.write({"words": ["Hello", "TensorFlow", "2.x"]})
         >>> tio.TFRecordDataset("words.tfrecord", {"words": tio.VarLen(tio.Hash(3))})[0]

@@ -43,7 +43,7 @@ class Image(Blob):
         stack: False makes a batch a list.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> features = {"photo": tio.Image("L", size=(4, 6), crop=tio.Crop.center())}
         >>> tio.TFRecordDataset("train.tfrecord", features)[0]["photo"].shape
         torch.Size([1, 4, 6])

@@ -16,7 +16,7 @@ class Origin(Spec):
 
     `dataset.files[file]` is the file's name, and `record` counts from 0 in that file.
 
-    Example:
+    Examples:
         >>> dataset = tio.TFRecordDataset("data/train-*", {"origin": tio.Origin()})
         >>> file, record = dataset[7]["origin"].tolist()
         >>> dataset.files[file], record

@@ -114,7 +114,7 @@ class VarLen(_Sequence):
         pad: Makes a batch `[B, longest, *shape]`, padded with this value.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> dataset = tio.TFRecordDataset("train.tfrecord", {"tokens": tio.VarLen("int64", pad=-1)})
         >>> dataset[[1, 3]]["tokens"]
         tensor([[ 0, -1, -1],
@@ -174,7 +174,7 @@ class FeatureList(_Sequence):
         pad: Makes a batch `[B, longest, ...]`, padded with this value.
         key: The name in the file, if it is not the name in `features`.
 
-    Example:
+    Examples:
         >>> features = {"moves": tio.FeatureList(tio.Fixed(torch.float32, shape=(2,)))}
         >>> with tio.TFRecordWriter("episodes.tfrecord", features) as writer:
         ...     writer.write({"moves": torch.zeros(5, 2)})

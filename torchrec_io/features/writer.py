@@ -43,7 +43,7 @@ class TFRecordWriter:
     Attributes:
         paths: The files written, once the writer is closed.
 
-    Example:
+    Examples:
         >>> with tio.TFRecordWriter("squares", {"n": tio.Fixed("int64")}, shard_size=2) as writer:
         ...     for n in range(3):
         ...         writer.write({"n": n * n})

@@ -38,7 +38,7 @@ class Collate:
         features: The specs to batch plain dicts by, such as a `ConcatDataset` gives, or values that
             a transform or `prepare` has made. Stored features know their own.
 
-    Example:
+    Examples:
         >>> dataset = tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed(torch.int64)})
         >>> collate = tio.Collate(transform=lambda batch: batch["label"] * 10)
         >>> next(iter(DataLoader(dataset, batch_size=3, collate_fn=collate)))

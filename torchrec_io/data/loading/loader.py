@@ -61,7 +61,7 @@ class Loader:
         balance: When the last step has fewer samples than there are ranks, "pad" repeats some,
             "drop" leaves it out, and "none" gives it to some ranks only.
 
-    Example:
+    Examples:
         >>> dataset = tio.TFRecordDataset("train.tfrecord", {"label": tio.Fixed(torch.int64)})
         >>> loader = tio.Loader(dataset, batch_size=4, shuffle=True)
         >>> [len(batch["label"]) for batch in loader], loader.epoch

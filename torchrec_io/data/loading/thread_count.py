@@ -1,7 +1,7 @@
 """How many threads a Loader has by default.
 
 If Python takes 1/n of a job's time, n threads keep the GIL busy and more would only wait for it.
-docs/performance.md works n out for each workload.
+The profiles in benchmarks/README.md give n for each workload.
 """
 
 import math

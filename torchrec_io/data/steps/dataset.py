@@ -59,7 +59,7 @@ class Steps(Indexed):
             at random, anew each epoch.
         transform: Maps one sample.
 
-    Example:
+    Examples:
         >>> episodes = tio.TFRecordDataset.from_tfds("robot", "train", select=["steps/action"])
         >>> steps = tio.Steps(episodes, {"steps/action": range(3)})
         >>> len(steps), steps[-2]["steps"]["action"].shape
@@ -155,7 +155,7 @@ class Steps(Indexed):
 
         It is a tensor `[len(steps), ...]`, or a list for strings. No image is read.
 
-        Example:
+        Examples:
             >>> steps = tio.Steps(tio.TFRecordDataset.from_tfds("robot", "train"))
             >>> steps.column("steps/action").mean(0).shape
             torch.Size([2])
