@@ -1,10 +1,9 @@
 """The tables of the video and speech benchmark, each as a header and rows."""
 
-import math
 from statistics import median
 from typing import Any
 
-from .clips import ANTIALIASED, CROPS, OURS, SOUNDFILE, TF_DATA, VIDEO, WHOLE
+from .clips import CROPS, VIDEO, WHOLE
 from .measure import load
 
 
@@ -15,23 +14,11 @@ def tables() -> dict[str, tuple[list[str], list[list[Any]]]]:
         for workload, contenders in results["rates"].items()
     }
 
-    def row(measure: str, target: str, figure: float, is_met: bool) -> list[str]:
-        return [measure, target, f"{figure:.2f}" if is_met else f"**{figure:.2f}**"]
-
-    def over(measure: str, target: float, workload: str, *peers: str) -> list[str]:
-        ratio = rates[workload][OURS] / max(rates[workload][peer] for peer in peers)
-        ratio = math.floor(100 * ratio) / 100  # Never rounded up to a pass.
-        return row(measure, f"{target:g} or more", ratio, ratio >= target)
-
-    read = results["bytes_read"]
-    targets = [
-        over("Video clips, over the fastest peer", 2.5, VIDEO, TF_DATA, ANTIALIASED),
-        row("Bytes read, over the frames held", "1.5 at most", read, read <= 1.5),
-        over("Bucketed speech, over soundfile alone", 0.8, WHOLE, SOUNDFILE),
-        over("Random crops of 2 s, over soundfile alone", 0.8, CROPS, SOUNDFILE),
-    ]
     return {
-        "clip_targets": (["Measure", "Target", "Measured"], targets),
+        "clip_other": (
+            ["", "Measured"],
+            [["Bytes that we read, over the frames held", f"{results['bytes_read']:.2f}"]],
+        ),
         "clip_rates": (["", "Clips a second"], [[k, f"{v:,.0f}"] for k, v in rates[VIDEO].items()]),
         "speech_rates": (
             ["Seconds of sound a second", "Bucketed", "Crops of 2 s"],

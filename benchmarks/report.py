@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import median
 from typing import Any
 
-from . import images_report, robots_report, sequences_report, vision_report
+from . import clips_report, images_report, robots_report, sequences_report, vision_report
 from .contenders import CONTENDERS
 from .measure import RESULTS, load
 from .workloads import PLAIN
@@ -14,7 +14,7 @@ from .workloads import PLAIN
 DOCS = RESULTS.parent.parent / "docs"
 SPEED = load("speed")["workloads"]
 PROFILES, DISKS = load("profiles")["contenders"], load("disks")
-REPORTS = images_report, robots_report, sequences_report, vision_report
+REPORTS = clips_report, images_report, robots_report, sequences_report, vision_report
 WORKERS = "DataLoader, shuffled, 2 workers"
 
 
@@ -179,6 +179,7 @@ def whole_jobs() -> dict[str, tuple[float, str]]:
     images |= load("vision")["workloads"]
     return {name: over_peers(found, "Loader, shuffled") for name, found in images.items()} | {
         "robot steps": over_peers(load("robots")["rates"], "Loader"),
+        "video clips": over_peers(load("clips")["rates"]["video clips"], "Loader"),
         "packed rows": over_peers(load("sequences")["packers"], "Packed"),
     }
 

@@ -96,9 +96,7 @@ def test_two_ranks_validate_and_write_each_record_once(tmp_path):
     code = [code for code, elsewhere in blocks(DOCS / "distributed.md") if not elsewhere]
     start = "import torch.distributed as dist; dist.init_process_group('gloo')"
     job = tmp_path / "job.py"
-    job.write_text(
-        "\n".join([start, *code, "dist.destroy_process_group()"])
-    )
+    job.write_text("\n".join([start, *code, "dist.destroy_process_group()"]))
     torchrun(2, job, cwd=tmp_path)
     features = {"origin": tio.Fixed("int64", 2), "label": tio.Fixed("int64")}
     written = tio.TFRecordDataset("predictions/part@2", features)
