@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -74,6 +75,72 @@ def test_a_gap_or_a_leftover_set_is_a_warning(tmp_path):
     touch(tmp_path, "u-00000-of-00002", "u-00001-of-00002")
     with pytest.warns(UserWarning, match="sets of 1 and of 2"):
         found(tmp_path / "u-*")
+
+
+NUMBERINGS = [
+    "cars_{:05}-of-00011.tfrecord",
+    "cars.tfrecord-{:03}-of-011",
+    "v2.{}_of_11.rec",
+    "cars{:02}of11",
+    "{:05}-of-00011",
+    "part-r-{:05}",
+    "v2_{}.tfrecord.gz",
+]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("numbering", NUMBERINGS)
+def test_a_missing_shard_is_named_under_any_numbering(tmp_path, numbering, first):
+    names = [numbering.format(first + n) for n in range(11)]
+    touch(tmp_path, *names)
+    assert found(tmp_path) == sorted(names)
+    (tmp_path / names[4]).unlink()
+    for files in (tmp_path, tmp_path / "*"):
+        with pytest.warns(UserWarning, match=re.escape(f"/{names[4]}")) as caught:
+            assert len(found(files)) == 10
+        assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("t_0-of-3 t_1-of-3", r"2 of 3 shards.*t_2-of-3\.$"),
+        ("t_0-of-2 t_2-of-2", r"2 of 3 shards.*t_1-of-2\.$"),
+        ("t-0-of-3-9f.rec t-2-of-3-c1.rec", r"2 of 3 shards.*t-1-of-3\*"),
+        ("t-0-of-2.x t-0-of-2.y t-1-of-2.x", r"1 of 2 shards.*t-1-of-2\.y"),
+        ("t_0-of-1 t_0-of-2 t_1-of-2", "sets of 1 and of 2"),
+        ("t.rec t_0-of-1.rec", r"t\.rec lies beside"),
+    ],
+)
+def test_a_count_in_the_names_shows_what_is_wrong_with_a_set(tmp_path, names, message):
+    touch(tmp_path, *names.split())
+    with pytest.warns(UserWarning, match=message) as caught:
+        found(tmp_path)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "names",
+    [
+        "t-00000-of-00002-9f.rec t-00001-of-00002-c1.rec",
+        "t_0-of-1 t_1-of-1",
+        "size_128 size_256 size_512",
+        "from_0 from_1000 from_2000",
+        "log-2024-03-01 log-2024-03-02 log-2024-03-04",
+        "part-00000-7e1f-c000.rec part-00002-7e1f-c000.rec",  # Spark skips empty partitions.
+    ],
+)
+def test_numbers_that_show_no_missing_shard_give_no_warning(tmp_path, names):
+    touch(tmp_path, *names.split())
+    assert found(tmp_path) == names.split()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pattern_may_leave_out_a_fold(tmp_path):
+    touch(tmp_path, "fold0", "fold1", "fold2")
+    assert found(tmp_path / "fold[!1]") == ["fold0", "fold2"]
 
 
 @pytest.mark.parametrize("files", ["nothing", "nothing*", "no/where/*", ".", "", []])

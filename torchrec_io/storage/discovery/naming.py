@@ -16,7 +16,10 @@ from pathlib import Path
 from ..files import LocalPath, Location, Source
 
 NUMBERING = re.compile(r"-(\d{5,})-of-(\d{5,})")
-_SHARD_NAME = re.compile(rf"(.*){NUMBERING.pattern}([^/\\]*)")
+# Other writers spell that `train_0-of-3` or `train.1of3`, or give no count, as in `part-00000`.
+_OF_COUNT = re.compile(r"(.*)(?<!\d)(\d+)([-_. ]?of[-_. ]?(\d+))([^/\\]*)", re.IGNORECASE)
+_LAST_NUMBER = re.compile(r"(.*)(?<!\d)(\d+)([^\d/\\]*)")
+_DATE = re.compile(r"(?<!\d)(19|20)\d\d(\D?\d\d)?\D$")  # What comes before a month or a day.
 COUNTED = re.compile(r"(.*)@(\d+)(\..*)?")
 """The groups are the prefix, the count, and any suffix."""
 
@@ -61,7 +64,7 @@ def has_shards(folder: Location) -> bool:
     """Whether a folder is a partition, or has a file that is named like a shard."""
     with suppress(OSError):
         return is_partition(folder.basename) or any(
-            (".tfrec" in name or NUMBERING.search(name)) and not _SIDECAR.fullmatch(name)
+            (".tfrec" in name or _OF_COUNT.match(name)) and not _SIDECAR.fullmatch(name)
             for name in (child.basename for child in folder.children() or ())
         )
     return False
@@ -156,29 +159,67 @@ def warn_of_copies(sources: list[Source]) -> None:
 
 def warn_of_gaps(sources: list[Source]) -> None:
     """Warn of numbered sets of shards that are incomplete, or mixed with another run's."""
-    sets: dict[tuple[str, str], dict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    counted, uncounted = defaultdict(list), defaultdict(list)
     for source in sources:
-        if match := _SHARD_NAME.fullmatch(source.name):
-            sets[match[1], match[4]][int(match[3])].add(int(match[2]))
+        if match := _OF_COUNT.fullmatch(source.name):
+            counted[match[1], match[3]].append(match)
+        elif (match := _LAST_NUMBER.fullmatch(source.name)) and not _DATE.search(match[1]):
+            uncounted[match[1], match[3]].append((match[2], source.location))
+    counts = defaultdict(list)
+    for (prefix, _), matches in counted.items():
+        # Endings tell sets apart only if a number repeats, since each shard may end with its hash.
+        is_one_set = len({match[2] for match in matches}) == len(matches)
+        sets = defaultdict(list)
+        for match in matches:
+            sets[matches[0][5] if is_one_set else match[5]].append(match)
+        for suffix, shards in sets.items():
+            counts[prefix, suffix].append(str(int(shards[0][4])))
+            _warn_if_incomplete(shards)
     names = {source.name for source in sources}
-    for (prefix, suffix), by_count in sets.items():
-        if prefix + suffix in names:
+    for (prefix, suffix), found in counts.items():
+        if (single := re.sub("[-_.]$", "", prefix) + suffix) in names:
             warn(
-                f"{prefix}{suffix} lies beside the shards {prefix}-*. If either is left over from "
-                "an earlier run, its records are read too."
+                f"{single} lies beside the shards {prefix}*. If either is left over from an "
+                "earlier run, its records are read too."
             )
-        if len(by_count) > 1:
+        if len(found) > 1:
             warn(
-                f"{prefix}-* holds sets of {' and of '.join(map(str, by_count))} shards. If one "
-                "is left over from an earlier run, its records are read too."
+                f"{prefix}* holds sets of {' and of '.join(found)} shards. If one is left over "
+                "from an earlier run, its records are read too."
             )
-        for count, present in by_count.items():
-            if len(present) < count:  # Some writers count from 1.
-                first = min(set(range(len(present) + 1)) - present)
-                warn(
-                    f"Only {len(present)} of {count} shards were found; the first one missing is "
-                    f"{shard_name(prefix, first, count)}{suffix}."
-                )
+    for (prefix, suffix), numbered in uncounted.items():
+        _warn_if_number_skipped(prefix, dict(numbered), suffix)
+
+
+def _warn_if_incomplete(shards: list[re.Match[str]]) -> None:
+    """Warn if a set, of matches of `_OF_COUNT`, has fewer shards than their names say."""
+    prefix, digits, of_count, count, suffix = min(shards, key=lambda m: int(m[2])).groups()
+    present, start, stop = {int(match[2]) for match in shards}, 0, int(count)
+    if stop in present:  # Some writers count from 1, and some give the last number as the count.
+        start, stop = min(int(digits), 1), stop + 1
+    if len(present) < stop - start:
+        first = next(number for number in range(start, stop) if number not in present)
+        suffix = suffix if all(match[5] == suffix for match in shards) else "*"
+        warn(
+            f"Only {len(present)} of {stop - start} shards were found; the first one missing is "
+            f"{prefix}{first:0{len(digits)}}{of_count}{suffix}."
+        )
+
+
+def _warn_if_number_skipped(prefix: str, shards: dict[str, Location], suffix: str) -> None:
+    """Warn of a gap among shards whose names give no count. They are keyed by their digits."""
+    present, lowest = set(map(int, shards)), min(shards, key=int)
+    # Numbers that start high, or lie far apart, are more likely ids or sizes.
+    if int(lowest) > 1 or not len(present) <= max(present) - int(lowest) < 2 * len(present) - 1:
+        return
+    first = min(set(range(int(lowest), max(present))) - present)
+    missing = f"{prefix}{first:0{len(lowest)}}{suffix}"
+    # A pattern may leave a file out on purpose, as for cross-validation.
+    if all(child.name != missing for child in shards[lowest].parent.children() or ()):
+        warn(
+            f"{missing} seems to be missing, since the shards beside it are numbered up to "
+            f"{max(present)}. If there is no such shard, give the files as a list."
+        )
 
 
 def warn(message: str) -> None:
