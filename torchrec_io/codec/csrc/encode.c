@@ -2,7 +2,6 @@
  *
  * This takes only values that are sure to come back the same, and leaves all others to a Python
  * function. So it never has to refuse anything. It holds the GIL throughout. */
-#define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <math.h>
@@ -93,6 +92,14 @@ static bool take_array(Buffer *b, Rule *r, PyObject *array, int64_t *count) {
 }
 
 static bool take_all(Buffer *b, Rule *r, PyObject *value, PyObject *array_types) {
+#ifdef Py_GIL_DISABLED /* Another thread could free an item that is borrowed from the user's list. */
+    if (PyList_CheckExact(value)) {
+        PyObject *copy = PyList_AsTuple(value);
+        bool took = copy && take_all(b, r, copy, array_types);
+        Py_XDECREF(copy);
+        return took;
+    }
+#endif
     int64_t count = 1;
     bool ok = true, is_list = PyList_CheckExact(value);
     if (is_list || PyTuple_CheckExact(value)) {

@@ -1,6 +1,5 @@
 /* The binding: checks that Python's buffers fit each other, then works without the GIL.
  * _native.pyi describes the arguments. */
-#define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -478,6 +477,8 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
 
+/* It does not declare Py_MOD_GIL_NOT_USED, so free-threaded Python turns the GIL on at import:
+ * the threads of torchrec_io.data are tested only with it. */
 PyMODINIT_FUNC PyInit__native(void) {
     crc32c_init();
     return PyModule_Create(&module);
