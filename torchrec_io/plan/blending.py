@@ -54,7 +54,7 @@ class Blend:
         margin = 2 * len(self._limits) + 2  # Each member's count is within one of its share.
         early, late = np.interp([start - margin, stop + margin], self._totals, self._ends)
         firsts = self._counts(early, 0)
-        members, counts = _ranges(firsts, self._counts(late, 2))
+        members, counts = ramp(self._counts(late, 2) - firsts, firsts)
         chosen = self._times(members, counts).argsort(kind="stable")
         return firsts, members[chosen], counts[chosen]
 
@@ -70,7 +70,7 @@ class Blend:
     def _until_one_ends(self) -> int:
         end = self._times(np.arange(len(self._limits)), self._limits - 1).min()
         firsts = self._counts(end, -1)
-        near = self._times(*_ranges(firsts, self._counts(end, 2)))
+        near = self._times(*ramp(self._counts(end, 2) - firsts, firsts))
         return int(firsts.sum() + np.count_nonzero(near <= end))
 
 
@@ -96,12 +96,6 @@ class Schedule:
                 parts.append([members, counts + given[members]])
         members, counts = np.concatenate(parts, axis=1)
         return members, counts
-
-
-def _ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
-    """For each number in these ranges, end to end, return which range it is from and itself."""
-    owners, within = ramp(stops - starts)
-    return owners, starts[owners] + within
 
 
 def in_laps(counts: Array, size: int, seed: int) -> Array:

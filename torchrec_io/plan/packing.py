@@ -37,8 +37,7 @@ class Joined:
         bounds, lows = self._bounds, rows * self._size
         highs = np.minimum(lows + self._size, bounds[-1])
         firsts = bounds.searchsorted(lows, "right") - 1
-        owners, within = ramp(bounds.searchsorted(highs) - firsts)
-        records = firsts[owners] + within
+        owners, records = ramp(bounds.searchsorted(highs) - firsts, firsts)
         begins, ends = bounds[records], bounds[records + 1]
         starts = np.maximum(begins, lows[owners])
         counts = np.minimum(ends, highs[owners]) - starts
@@ -114,11 +113,11 @@ class BestFit:
 
         own = rows[~is_whole]
         groups = self._group_ends.searchsorted(own, "right")
-        of_slot, within = ramp(self._slot_bounds[groups + 1] - self._slot_bounds[groups])
-        bases, each = self._slots[self._slot_bounds[groups][of_slot] + within].T
-        firsts = bases + (own + self._shifts[groups])[of_slot] * each
-        of_piece, within = ramp(each)
-        counts, records = np.divmod(self._by_size[firsts[of_piece] + within], 1 << self._bits)
+        first_slots = self._slot_bounds[groups]
+        of_slot, slots = ramp(self._slot_bounds[groups + 1] - first_slots, first_slots)
+        bases, each = self._slots[slots].T
+        of_piece, places = ramp(each, bases + (own + self._shifts[groups])[of_slot] * each)
+        counts, records = np.divmod(self._by_size[places], 1 << self._bits)
         owners = np.flatnonzero(~is_whole)[of_slot[of_piece]]
         rests = [owners, records, self._lengths[records] - counts, counts]
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..codec.interface import Array
 from ..records.cursor import Piece
 from ..storage.discovery.patterns import Selection, Span
-from . import order, sharding
+from . import order
 from .shuffle_buffer import BLOCK_BYTES, BLOCK_RECORDS, Route
 from .state import Pass
 
@@ -205,6 +205,6 @@ def _pieces(
     if options.shuffle:
         spans = [spans[i] for i in order.shuffled(len(spans), seed)]
     if counts is None:
-        return sharding.by_files(spans, this.worker, this.workers), []
-    pieces = sharding.by_records(spans, share, this.worker, this.workers, rotation=seed)
-    return pieces, sharding.left_over(spans, share, this.worker, rotation=seed)
+        return by_files(spans, this.worker, this.workers), []
+    pieces = by_records(spans, share, this.worker, this.workers, rotation=seed)
+    return pieces, left_over(spans, share, this.worker, rotation=seed)

@@ -8,10 +8,13 @@ from ..codec.framing import Spans
 from ..codec.interface import Allocate, Array, Column
 
 
-def ramp(counts: Array) -> tuple[Array, Array]:
-    """Number the items of groups: for [2, 1], their groups [0, 0, 1] and places [0, 1, 0]."""
+def ramp(counts: Array, firsts: Array | int = 0) -> tuple[Array, Array]:
+    """Number the items of groups: for [2, 1], their groups [0, 0, 1] and places [0, 1, 0].
+
+    Each group's places begin at its entry in `firsts`.
+    """
     groups = np.arange(len(counts)).repeat(counts)
-    return groups, np.arange(len(groups)) - (np.cumsum(counts) - counts)[groups]
+    return groups, np.arange(len(groups)) - (np.cumsum(counts) - counts - firsts)[groups]
 
 
 def gathered(data: Array, starts: Array, ends: Array, allocate: Allocate = memory.empty) -> Array:

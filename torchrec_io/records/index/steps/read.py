@@ -207,8 +207,7 @@ class _Lookup:
         self._per_piece = np.maximum(request.entries["per_piece"], 1).astype(np.int64)
         lowest = firsts // self._per_piece
         self._spans = np.where(counts > 0, (firsts + counts - 1) // self._per_piece - lowest + 1, 0)
-        self._runs, within = ramp(self._spans)
-        self._numbers = lowest[self._runs] + within
+        self._runs, self._numbers = ramp(self._spans, lowest)
         files = files[request.rows]
         tables = files << _POSITION_BITS | (heap_at[files] + request.entries["table"])
         places = tables[self._runs] + PIECE.itemsize * self._numbers
