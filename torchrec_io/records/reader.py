@@ -1,5 +1,6 @@
 """Reading any records of a set of shards by number, which their indexes turn into offsets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Reader:
         sizes = [index.header.content_size for index in indexes]
         inflated = {n: sizes[n] for n, shard in enumerate(shards) if compression.detect(shard.head)}
         self.sources = ShardFiles(shards, inflated, copying)
-        self._offsets, self._usage = Offsets(indexes), usage_of(indexes)
+        self._offsets = Offsets(indexes)
         self._may_exceed_limit = max(sizes, default=0) - FRAMING > self._limit
         return [index.header.records for index in indexes]
 
@@ -60,7 +61,7 @@ class Reader:
 
     def locate(self, indices: Array) -> Records:
         """Find the records at these int64 indices, which are in range. They are read when used."""
-        self._usage.mark()
+        self._offsets.usage.mark()
         table, entries = np.empty((len(ROWS), len(indices)), np.int64), self._offsets.resident
         codec.active().locate(np.ascontiguousarray(indices), self._span_table, entries, table[:4])
         if len(indices) and not len(entries):
@@ -94,19 +95,29 @@ class Reader:
         healing(lambda: self.sources.read_into(records), self._reopen)
 
 
-def index_gone(table: FileTable, file: int) -> CacheGone:
-    path = table.path(file)
-    return CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")
+class IndexFiles:
+    """Some shards' local index files, from which an engine reads many ranges in one call."""
+
+    def __init__(self, indexes: Sequence[Index]) -> None:
+        files = [index.file for index in indexes if isinstance(index.file, LocalFile)]
+        # Another rank may write the same index again, so its time is not compared.
+        self.table = FileTable((file.location.path, file.size, -1) for file in files)
+        self.content_sizes = np.array([index.header.content_size for index in indexes], np.int64)
+        self.usage = usage_of(indexes)
+
+    def read(self, files: Array, offsets: Array, sizes: Array, out: Array) -> None:
+        """Fill `out` with these ranges, or raise `CacheGone`."""
+        ranges = Ranges(self.table, files, offsets, sizes)
+        status, at = codec.active().read(ranges, Check.NOTHING, out)
+        if status:
+            raise self.gone(files[at])
+
+    def gone(self, file: int) -> CacheGone:
+        path = self.table.path(file)
+        return CacheGone(f"The index {path} is damaged or unreadable. Delete it, and start again.")
 
 
-def read_indexes(ranges: Ranges, out: Array) -> None:
-    """Fill `out` with these ranges of local index files, or raise `CacheGone`."""
-    status, at = codec.active().read(ranges, Check.NOTHING, out)
-    if status:
-        raise index_gone(ranges.table, ranges.files[at])
-
-
-class Offsets:
+class Offsets(IndexFiles):
     """Reads entries from local index files as they are needed.
 
     The page cache then shares them between workers and ranks, however large they are. That costs
@@ -120,16 +131,13 @@ class Offsets:
     """
 
     def __init__(self, indexes: list[Index]) -> None:
-        files = [index.file for index in indexes if isinstance(index.file, LocalFile)]
-        # Another rank may write the same index again, so its time is not compared.
-        self._table = FileTable((file.location.path, file.size, -1) for file in files)
-        self._content_sizes = np.array([index.header.content_size for index in indexes], np.int64)
+        super().__init__(indexes)
         lengths = np.array([index.header.records + 1 for index in indexes], np.int64)
         self.firsts, self.resident = np.cumsum(lengths) - lengths, _NO_ENTRIES
         if 8 * lengths.sum() <= _MAX_RESIDENT_BYTES:
-            entries = self._read(np.arange(len(files)), np.zeros_like(lengths), lengths)
+            entries = self._read(np.arange(len(indexes)), np.zeros_like(lengths), lengths)
             # A damaged index is left to `look_up`, which checks each entry that it uses.
-            if all(map(_is_sound, np.split(entries, self.firsts[1:]), self._content_sizes)):
+            if all(map(_is_sound, np.split(entries, self.firsts[1:]), self.content_sizes)):
                 self.resident = entries
 
     def __getstate__(self) -> dict[str, Any]:
@@ -146,15 +154,14 @@ class Offsets:
             entries = self._read(files[order], numbers[order], np.full(len(files), 2))
             positions = 2 * order.argsort()
         offsets, ends = entries[positions], entries[positions + 1]
-        bad = (offsets < 0) | (ends < offsets) | (ends > self._content_sizes[files])
+        bad = (offsets < 0) | (ends < offsets) | (ends > self.content_sizes[files])
         if np.count_nonzero(bad):
-            raise index_gone(self._table, files[bad.argmax()])
+            raise self.gone(files[bad.argmax()])
         return offsets, ends - offsets
 
     def _read(self, files: Array, firsts: Array, counts: Array) -> Array:
         entries = np.empty(counts.sum(), "<i8")
-        ranges = np.array([files, BODY + 8 * firsts, 8 * counts], np.int64)
-        read_indexes(Ranges(self._table, *ranges), entries.view(np.uint8))
+        self.read(files, BODY + 8 * firsts, 8 * counts, entries.view(np.uint8))
         return entries
 
 

@@ -9,15 +9,14 @@ import numpy as np
 
 from .... import codec
 from ....codec import memory
-from ....codec.framing import FOOTER, HEADER, Check, FileTable, Ranges, Spans
+from ....codec.framing import FOOTER, HEADER, Check, Spans
 from ....codec.interface import NO_DATA, Allocate, Array, Column, Key, Kind, ParseError, Query
 from ....errors import CorruptRecordError, printable
 from ....storage.cache.retry import CacheGone, healing
-from ....storage.files import LocalFile
-from ...reader import Reader, index_gone, read_indexes
+from ...reader import IndexFiles, Reader
 from ...records import Records
 from ...spans import as_column, gathered, ramp
-from ..format import Index, usage_of
+from ..find import Indexer
 from .format import ENTRY, PIECE, StepIndex, key_id
 
 _POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
@@ -38,14 +37,14 @@ class Request(NamedTuple):
     """With None, bytes values are not copied end to end, but stay in the read buffer."""
 
 
-class _Indexes(NamedTuple):
-    """The index files, and for each the offsets of its sections and the size of its shard."""
+class _Indexes(IndexFiles):
+    """The step indexes, and for each the offsets of its sections."""
 
-    opened: list[Index]
-    table: FileTable
-    episodes_at: Array
-    heap_at: Array
-    content_sizes: Array
+    def __init__(self, indexer: Indexer) -> None:
+        self.opened = [index for index in indexer.ensure_local() if isinstance(index, StepIndex)]
+        super().__init__(self.opened)
+        self.episodes_at = np.array([index.episodes_at for index in self.opened], np.int64)
+        self.heap_at = np.array([index.heap_at for index in self.opened], np.int64)
 
 
 class _Damaged(Exception):
@@ -62,20 +61,10 @@ class StepReader:
         self._reader, self._indexer = reader, reader.indexer.for_kind(StepIndex, allow_damage)
         self._intact: set[int] = set()
         self._is_rearranged = False
-        self._indexes = self._open()
-
-    def _open(self) -> _Indexes:
-        stamps, places, opened = [], [], self._indexer.ensure_local()
-        for index in opened:
-            assert isinstance(index, StepIndex) and isinstance(index.file, LocalFile)
-            # Another rank may write the same index again, so its time is not compared.
-            stamps.append((index.file.location.path, index.file.size, -1))
-            places.append((index.episodes_at, index.heap_at, index.header.content_size))
-        self._usage = usage_of(opened)
-        return _Indexes(opened, FileTable(stamps), *np.array(places, np.int64).reshape(-1, 3).T)
+        self._indexes = _Indexes(self._indexer)
 
     def _reopen(self, is_last: bool) -> None:
-        indexes = self._open()
+        indexes = _Indexes(self._indexer)
         # A heap's layout depends on the size of the reads that built it, and so on the store.
         for old, new in zip(self._indexes.opened, indexes.opened, strict=True):
             self._is_rearranged |= old.header.body_crc != new.header.body_crc
@@ -110,7 +99,7 @@ class StepReader:
 
     def read(self, records: Records, requests: Sequence[Request]) -> list[Column]:
         """Return a column for each request, with a row for each run, or each step of a list."""
-        self._usage.mark()
+        self._indexes.usage.mark()
         return healing(lambda: self._read(self._indexes, records, requests), self._reopen)
 
     def _read(
@@ -139,7 +128,7 @@ class StepReader:
         order = places.argsort()  # So that each file is opened once, and neighbours are one read.
         files, listed = files[order], np.empty(len(places), PIECE)
         sizes = np.full(len(places), PIECE.itemsize)
-        read_indexes(Ranges(indexes.table, files, positions[order], sizes), listed.view(np.uint8))
+        indexes.read(files, positions[order], sizes, listed.view(np.uint8))
 
         in_shard, sizes = listed["in_shard"] != 0, listed["size"].astype(np.int64)
         offsets = np.where(in_shard, listed["offset"], listed["offset"] + indexes.heap_at[files])
@@ -158,13 +147,13 @@ class StepReader:
         ends = np.empty_like(sizes)
         ends[layout] = np.cumsum(sizes[layout])
         data, middle = memory.empty_bytes(int(sizes.sum())), int(sizes[heap_pieces].sum())
-        ranges = np.array([files, offsets, sizes])
-        read_indexes(Ranges(indexes.table, *ranges.take(heap_pieces, axis=1)), data[:middle])
+        indexes.read(files[heap_pieces], offsets[heap_pieces], sizes[heap_pieces], data[:middle])
         if shards is not None:
             # Reading nothing of a shard still shows whether it has changed.
             unread = np.setdiff1d(shards, files[shard_pieces])
             empty = [unread, np.zeros_like(unread), np.zeros_like(unread)]
-            rest = np.concatenate([ranges.take(shard_pieces, axis=1), empty], axis=1)
+            ranges = np.array([files, offsets, sizes]).take(shard_pieces, axis=1)
+            rest = np.concatenate([ranges, empty], axis=1)
             self._reader.read_ranges(rest[0], rest[1], rest[2], data[middle:])
 
         bad = np.flatnonzero(codec.active().checksums(data, ends - sizes, ends) != listed["crc"])
@@ -186,7 +175,7 @@ class StepReader:
 
     def _blame(self, indexes: _Indexes, file: int) -> CacheGone:
         self._indexer.suspects.add(indexes.opened[file].file.name)
-        return index_gone(indexes.table, file)
+        return indexes.gone(file)
 
     def _damage(self, records: Records, lookup: "_Lookup", piece: int) -> CorruptRecordError:
         key, (row, first) = lookup.request.key, lookup.origin(piece)
