@@ -19,6 +19,14 @@ def test_each_span_gets_its_own_checksum(engine):
     assert codec.active().checksums(*spans(parts)).tolist() == [0, 0xE3069283, crc32c(parts[2])]
 
 
+@pytest.mark.parametrize("repeats", [0, 1, 20_000])
+def test_varints_are_decoded(engine, repeats):
+    packed = b"\x00\x7f\xac\x02" + b"\xff" * 9 + b"\x01"
+    out = np.empty(4 * repeats, np.int64)
+    codec.active().decode_varints(np.frombuffer(packed * repeats, np.uint8), out)
+    assert out.tolist() == [0, 127, 300, -1] * repeats
+
+
 def test_messages_are_split_into_their_fields(engine):
     parts = [field(1, b"ab") + field(3, bytes(200)), b"", field(2, b"") * 9]
     assert codec.active().split_fields(*spans(parts)).tolist() == [

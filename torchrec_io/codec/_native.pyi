@@ -15,8 +15,8 @@ def scan(data: Array, ends: Array, /) -> int:
 def scan_cached(path: bytes, offset: int, file_size: int, max_bytes: int, ends: Array, /) -> int:
     """Like `scan`, for records from `offset` on that the page cache holds."""
 
-def check(data: Array, starts: Array, ends: Array, check: int, /) -> int:
-    """Return the first record that fails the check, or -1."""
+def check(data: Array, starts: Array, ends: Array, level: int) -> int | None:
+    """As `Engine.check`."""
 
 def read(
     paths: bytes,
@@ -47,6 +47,9 @@ def checksums(data: Array, starts: Array, ends: Array, out: Array, /) -> None:
 
 def split_fields(data: Array, starts: Array, ends: Array, out: Array, /) -> int:
     """Store as many fields as fit the `[n, 4]` of `out`. Return how many there are, or -1."""
+
+def decode_varints(data: Array, out: Array) -> None:
+    """As `Engine.decode_varints`."""
 
 def hash_buckets(data: Array, spans: Array, buckets: int, out: Array) -> None:
     """Store the Fingerprint64 of each `data[start:end]`, modulo `buckets`. `spans` is `[n, 2]`."""

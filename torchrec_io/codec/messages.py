@@ -70,6 +70,7 @@ def _build() -> dict[str, Any]:
 
 
 _CLASSES = _build()
+BytesList = _CLASSES["BytesList"]
 Example = _CLASSES["Example"]
 Int64List = _CLASSES["Int64List"]
 SequenceExample = _CLASSES["SequenceExample"]

@@ -25,7 +25,9 @@ class NativeEngine(Engine):
     name = "native"
 
     # These need no wrapper, and some are called for each record.
+    check = staticmethod(_native.check)
     collect = staticmethod(_native.collect)
+    decode_varints = staticmethod(_native.decode_varints)
     hash_buckets = staticmethod(_native.hash_buckets)
     locate = staticmethod(_native.locate)
     map_file = staticmethod(_native.map_file)
@@ -45,10 +47,6 @@ class NativeEngine(Engine):
         ends = np.empty(limit, np.int64)
         path, size = table.paths[: table.paths.index(0)], int(table.stamps[0, 1])
         return ends[: _native.scan_cached(path, offset, size, max_bytes, ends)]
-
-    def check(self, data: Array, starts: Array, ends: Array, level: Check) -> int | None:
-        bad = _native.check(data, starts, ends, level)
-        return None if bad < 0 else bad
 
     def read(self, ranges: Ranges, level: Check, out: Array) -> tuple[int, int]:
         return _native.read(ranges.table.paths, ranges.table.stamps, *ranges[1:], out, level)

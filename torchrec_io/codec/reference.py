@@ -140,6 +140,12 @@ class Engine:
                 fields.append((message, tag >> 3, start, at))
         return np.array(fields, np.int64).reshape(-1, 4)
 
+    def decode_varints(self, data: Array, out: Array) -> None:
+        """Fill the int64 `out` with the varints that make up `data`."""
+        # On the wire, packed numbers are one bytes value.
+        packed = messages.BytesList(value=[data.tobytes()]).SerializeToString()
+        out[:] = list(messages.Int64List.FromString(packed).value)
+
     def hash_buckets(self, data: Array, spans: Array, buckets: int, out: Array) -> None:
         """Fill `out` with the FarmHash Fingerprint64 of each span, modulo `buckets`."""
         out[:] = [fingerprint64(string) % buckets for string in self.strings(data, spans, False)]

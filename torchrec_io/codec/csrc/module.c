@@ -3,7 +3,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "codec.h"
+#include "wire.h"
 
 #define COUNT(buffer, type) ((int64_t)((size_t)(buffer).len / sizeof(type)))
 #define HOLDS(buffer, type, count) \
@@ -111,7 +111,7 @@ static PyObject *py_check(PyObject *self, PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     bad = check_records(r, check, NULL);
     Py_END_ALLOW_THREADS
-    return finish(PyLong_FromLongLong(bad), b, 3);
+    return finish(bad < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(bad), b, 3);
 }
 
 static PyObject *py_read(PyObject *self, PyObject *args) {
@@ -221,6 +221,18 @@ static PyObject *py_split_fields(PyObject *self, PyObject *args) {
     int64_t room = COUNT(b[3], WireField);
     if (!as_records(b, &r) || !HOLDS(b[3], WireField, room)) return finish(misfit(), b, 4);
     return finish(PyLong_FromLongLong(split_fields(r, b[3].buf, room)), b, 4);
+}
+
+static PyObject *py_decode_varints(PyObject *self, PyObject *args) {
+    Py_buffer b[2];
+    if (!PyArg_ParseTuple(args, "y*w*", b, b + 1)) return NULL;
+    const uint8_t *data = b[0].buf;
+    int64_t count = COUNT(b[1], int64_t);
+    if (!HOLDS(b[1], int64_t, count)) return finish(misfit(), b, 2);
+    PyThreadState *thread = b[1].len > LONG_COPY ? PyEval_SaveThread() : NULL;
+    bool ok = decode_varints((Span){data, data + b[0].len}, b[1].buf, count) == count;
+    if (thread) PyEval_RestoreThread(thread);
+    return finish(ok ? Py_NewRef(Py_None) : misfit(), b, 2);
 }
 
 /* Where a string starts and ends. */
@@ -471,7 +483,7 @@ static PyMethodDef methods[] = {
     METHOD(checksums), METHOD(split_fields),     METHOD(strings), METHOD(split),
     METHOD(collect),   METHOD(encode),           METHOD(framed),  METHOD(scan_cached),
     METHOD(map_file),  METHOD(permute),          METHOD(locate),  METHOD(pack_rows),
-    METHOD(number_rows),
+    METHOD(number_rows), METHOD(decode_varints),
     {NULL},
 };
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from .... import codec
 from ....codec import memory
-from ....codec.framing import FOOTER, HEADER, Check, Spans
-from ....codec.interface import NO_DATA, Allocate, Array, Column, Key, Kind, ParseError, Query
+from ....codec.framing import Spans
+from ....codec.interface import NO_DATA, Allocate, Array, Column, Key, Kind, ParseError
 from ....errors import CorruptRecordError, printable
 from ....storage.cache.retry import CacheGone, healing
 from ...reader import IndexFiles, Reader
@@ -20,7 +20,6 @@ from ..find import Indexer
 from .format import ENTRY, PIECE, StepIndex, key_id
 
 _POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
-_NAMELESS_INTEGERS = Query([Key("", Kind.INT64)])
 
 
 class Request(NamedTuple):
@@ -234,22 +233,8 @@ def _numbers(pieces: Spans, kind: Kind, allocate: Allocate) -> tuple[Array, Arra
     data = gathered(*pieces)
     last_bytes = np.flatnonzero(data < 128)
     values = allocate((len(last_bytes),), np.dtype(np.int64))
-    values[:] = data if len(values) == len(data) else _parse_varints(data)
+    codec.active().decode_varints(data, values)
     return values, last_bytes.searchsorted(bounds)
-
-
-def _parse_varints(packed: Array) -> Array:
-    """Have the engine decode packed integers, as the only feature of a record."""
-    head = b""
-    for number in (1, Kind.INT64, 2, 1, 1):  # The fields from Int64List out to Example.
-        size = len(head) + len(packed)
-        length = [size >> shift & 127 | 128 for shift in (0, 7, 14, 21)] + [size >> 28]
-        head = bytes([number << 3 | 2, *length]) + head
-    data = np.frombuffer(b"".join([bytes(HEADER), head, packed.data, bytes(FOOTER)]), np.uint8)
-    record = Spans(data, np.array([0]), np.array([len(data)]))
-    parsed = codec.active().try_parse(record, Check.NOTHING, _NAMELESS_INTEGERS, memory.empty)
-    parsed = parsed or codec.active().parse(record, _NAMELESS_INTEGERS, memory.empty)
-    return parsed.columns[0].values  # type: ignore[no-any-return]
 
 
 def _from_lists(lists: Spans, kind: Kind, allocate: Allocate | None) -> Column:
