@@ -128,6 +128,7 @@ def test_a_count_in_the_names_shows_what_is_wrong_with_a_set(tmp_path, names, me
         "t_0-of-1 t_1-of-1",
         "size_128 size_256 size_512",
         "from_0 from_1000 from_2000",
+        "from_0 from_2 from_4",
         "log-2024-03-01 log-2024-03-02 log-2024-03-04",
         "part-00000-7e1f-c000.rec part-00002-7e1f-c000.rec",  # Spark skips empty partitions.
     ],
@@ -139,8 +140,8 @@ def test_numbers_that_show_no_missing_shard_give_no_warning(tmp_path, names):
 
 @pytest.mark.filterwarnings("error")
 def test_a_pattern_may_leave_out_a_fold(tmp_path):
-    touch(tmp_path, "fold0", "fold1", "fold2")
-    assert found(tmp_path / "fold[!1]") == ["fold0", "fold2"]
+    touch(tmp_path, "fold0", "fold1", "fold2", "fold3")
+    assert found(tmp_path / "fold[!1]") == ["fold0", "fold2", "fold3"]
 
 
 @pytest.mark.parametrize("files", ["nothing", "nothing*", "no/where/*", ".", "", []])

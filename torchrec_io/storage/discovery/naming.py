@@ -9,16 +9,23 @@ import os
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from ..files import LocalPath, Location, Source
 
 NUMBERING = re.compile(r"-(\d{5,})-of-(\d{5,})")
 # Other writers spell that `train_0-of-3` or `train.1of3`, or give no count, as in `part-00000`.
-_OF_COUNT = re.compile(r"(.*)(?<!\d)(\d+)([-_. ]?of[-_. ]?(\d+))([^/\\]*)", re.IGNORECASE)
-_LAST_NUMBER = re.compile(r"(.*)(?<!\d)(\d+)([^\d/\\]*)")
+_OF_COUNT = re.compile(
+    r"(?P<prefix>.*)(?<!\d)(?P<number>\d+)(?P<of_count>[-_. ]?of[-_. ]?(?P<count>\d+))"
+    r"(?P<suffix>[^/\\]*)",
+    re.IGNORECASE,
+)
+_LAST_NUMBER = re.compile(r"(?P<prefix>.*)(?<!\d)(?P<number>\d+)(?P<suffix>[^\d/\\]*)")
 _DATE = re.compile(r"(?<!\d)(19|20)\d\d(\D?\d\d)?\D$")  # What comes before a month or a day.
 COUNTED = re.compile(r"(.*)@(\d+)(\..*)?")
 """The groups are the prefix, the count, and any suffix."""
@@ -159,23 +166,10 @@ def warn_of_copies(sources: list[Source]) -> None:
 
 def warn_of_gaps(sources: list[Source]) -> None:
     """Warn of numbered sets of shards that are incomplete, or mixed with another run's."""
-    counted, uncounted = defaultdict(list), defaultdict(list)
-    for source in sources:
-        if match := _OF_COUNT.fullmatch(source.name):
-            counted[match[1], match[3]].append(match)
-        elif (match := _LAST_NUMBER.fullmatch(source.name)) and not _DATE.search(match[1]):
-            uncounted[match[1], match[3]].append((match[2], source.location))
-    counts = defaultdict(list)
-    for (prefix, _), matches in counted.items():
-        # Endings tell sets apart only if a number repeats, since each shard may end with its hash.
-        is_one_set = len({match[2] for match in matches}) == len(matches)
-        sets = defaultdict(list)
-        for match in matches:
-            sets[matches[0][5] if is_one_set else match[5]].append(match)
-        for suffix, shards in sets.items():
-            counts[prefix, suffix].append(str(int(shards[0][4])))
-            _warn_if_incomplete(shards)
-    names = {source.name for source in sources}
+    names, counts = {source.name for source in sources}, defaultdict(list)
+    for shards in _sets_with_count(sources):
+        counts[shards[0]["prefix"], shards[0]["suffix"]].append(str(int(shards[0]["count"])))
+        _warn_if_incomplete(shards)
     for (prefix, suffix), found in counts.items():
         if (single := re.sub("[-_.]$", "", prefix) + suffix) in names:
             warn(
@@ -187,39 +181,57 @@ def warn_of_gaps(sources: list[Source]) -> None:
                 f"{prefix}* holds sets of {' and of '.join(found)} shards. If one is left over "
                 "from an earlier run, its records are read too."
             )
-    for (prefix, suffix), numbered in uncounted.items():
-        _warn_if_number_skipped(prefix, dict(numbered), suffix)
+    _warn_of_skipped_numbers([source for source in sources if not _OF_COUNT.fullmatch(source.name)])
+
+
+def _sets_with_count(sources: list[Source]) -> Iterator[list[re.Match[str]]]:
+    """Yield the matches of `_OF_COUNT` for each set of shards."""
+    groups, suffix = defaultdict(list), itemgetter("suffix")
+    for source in sources:
+        if match := _OF_COUNT.fullmatch(source.name):
+            groups[match["prefix"], match["of_count"]].append(match)
+    for matches in groups.values():
+        # Suffixes tell sets apart only if a number repeats, since each shard may end with its hash.
+        if len({match["number"] for match in matches}) == len(matches):
+            yield matches
+        else:
+            yield from (list(own) for _, own in groupby(sorted(matches, key=suffix), suffix))
 
 
 def _warn_if_incomplete(shards: list[re.Match[str]]) -> None:
-    """Warn if a set, of matches of `_OF_COUNT`, has fewer shards than their names say."""
-    prefix, digits, of_count, count, suffix = min(shards, key=lambda m: int(m[2])).groups()
-    present, start, stop = {int(match[2]) for match in shards}, 0, int(count)
+    prefix, lowest, of_count, count, suffix = min(shards, key=lambda m: int(m["number"])).groups()
+    present, start, stop = {int(match["number"]) for match in shards}, 0, int(count)
     if stop in present:  # Some writers count from 1, and some give the last number as the count.
-        start, stop = min(int(digits), 1), stop + 1
+        start, stop = min(int(lowest), 1), stop + 1
     if len(present) < stop - start:
         first = next(number for number in range(start, stop) if number not in present)
-        suffix = suffix if all(match[5] == suffix for match in shards) else "*"
+        suffix = suffix if all(match["suffix"] == suffix for match in shards) else "*"
         warn(
             f"Only {len(present)} of {stop - start} shards were found; the first one missing is "
-            f"{prefix}{first:0{len(digits)}}{of_count}{suffix}."
+            f"{prefix}{first:0{len(lowest)}}{of_count}{suffix}."
         )
 
 
-def _warn_if_number_skipped(prefix: str, shards: dict[str, Location], suffix: str) -> None:
-    """Warn of a gap among shards whose names give no count. They are keyed by their digits."""
-    present, lowest = set(map(int, shards)), min(shards, key=int)
-    # Numbers that start high, or lie far apart, are more likely ids or sizes.
-    if int(lowest) > 1 or not len(present) <= max(present) - int(lowest) < 2 * len(present) - 1:
-        return
-    first = min(set(range(int(lowest), max(present))) - present)
-    missing = f"{prefix}{first:0{len(lowest)}}{suffix}"
-    # A pattern may leave a file out on purpose, as for cross-validation.
-    if all(child.name != missing for child in shards[lowest].parent.children() or ()):
-        warn(
-            f"{missing} seems to be missing, since the shards beside it are numbered up to "
-            f"{max(present)}. If there is no such shard, give the files as a list."
-        )
+def _warn_of_skipped_numbers(sources: list[Source]) -> None:
+    """Warn of gaps among shards whose names give no count."""
+    sets: dict[tuple[str, str], dict[str, Location]] = defaultdict(dict)
+    for source in sources:
+        if (match := _LAST_NUMBER.fullmatch(source.name)) and not _DATE.search(match["prefix"]):
+            sets[match["prefix"], match["suffix"]][match["number"]] = source.location
+    for (prefix, suffix), shards in sets.items():
+        present, lowest = set(map(int, shards)), min(shards, key=int)
+        start, last = int(lowest), max(present)
+        skipped = last + 1 - start - len(present)
+        # Numbers that start high, or leave out every other one, are more likely ids or offsets.
+        if start > 1 or not 0 < skipped < len(present) - 1:
+            continue
+        missing = f"{prefix}{min(set(range(start, last)) - present):0{len(lowest)}}{suffix}"
+        # A pattern may leave a file out on purpose, as for cross-validation.
+        if all(child.name != missing for child in shards[lowest].parent.children() or ()):
+            warn(
+                f"{missing} seems to be missing, since the shards beside it are numbered up to "
+                f"{last}. If there is no such shard, give the files as a list."
+            )
 
 
 def warn(message: str) -> None:
