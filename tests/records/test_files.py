@@ -32,7 +32,6 @@ def read(request, tmp_path):
 def inflater(request, monkeypatch):
     if request.param == "zlib":
         monkeypatch.setattr(compression, "_fast_zlib", zlib)
-        monkeypatch.setattr(compression, "_ZlibError", zlib.error)
 
 
 @pytest.mark.parametrize("kind", COMPRESS)

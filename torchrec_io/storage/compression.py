@@ -12,8 +12,6 @@ try:
 except ImportError:
     _fast_zlib = zlib  # type: ignore[misc]
 
-_ZlibError: type[Exception] = _fast_zlib.error  # type: ignore[assignment]
-
 WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 _INPUT, _OUTPUT = 1 << 17, 1 << 19
 
@@ -56,7 +54,7 @@ def inflate(source: Source, compression: str) -> Iterator[bytes]:
             delivered += len(piece)
             yield piece
         return
-    except _ZlibError:
+    except _fast_zlib.error:  # type: ignore[misc]
         pass
     # The call that failed lost its output. Start again, feeding a byte at a time near the damage,
     # and use zlib, which is the authority on what is valid.

@@ -12,12 +12,11 @@ _TF_DATA_SAVE = (
 )
 _TF_DATA_SAVE_NAMES = {"snapshot.metadata", "dataset_spec.pb"}
 
-_SIGNATURES = [
+_SIGNATURES: list[tuple[int, bytes | tuple[bytes, ...], str]] = [
     (0, PLACEHOLDER, "a writer's placeholder. Wait for that writer, or write the shards again"),
     (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the data with `git lfs pull`"),
     (0, b"/annex/objects/", "a git-annex pointer. Fetch the data with `git annex get`"),
-    (0, b"PK\x03\x04", "a ZIP archive. Unpack it first"),
-    (0, b"PK\x05\x06", "a ZIP archive. Unpack it first"),
+    (0, (b"PK\x03\x04", b"PK\x05\x06"), "a ZIP archive. Unpack it first"),
     (257, b"ustar", "a tar archive. Unpack it first"),
     (0, b"7z\xbc\xaf\x27\x1c", "a 7-Zip archive. Unpack it first"),
     (0, b"Rar!\x1a\x07", "a RAR archive. Unpack it first"),
@@ -31,14 +30,11 @@ _SIGNATURES = [
     (0, b"\x89HDF\r\n", "an HDF5 file. Read it with h5py"),
     (0, b"\x93NUMPY", "a NumPy array. Read it with numpy.load"),
     (0, b"\x89PNG\r\n", "a PNG image"),
-    (0, b"\xff\xd8\xff\xe0", "a JPEG image"),
-    (0, b"\xff\xd8\xff\xe1", "a JPEG image"),
-    (0, b"\xff\xd8\xff\xdb", "a JPEG image"),
+    (0, (b"\xff\xd8\xff\xe0", b"\xff\xd8\xff\xe1", b"\xff\xd8\xff\xdb"), "a JPEG image"),
     (0, b"\x28\xb5\x2f\xfd", _DECOMPRESS.format("Zstandard")),
     (0, b"\xfd7zXZ\0", _DECOMPRESS.format("xz")),
     (4, b"1AY&SY", _DECOMPRESS.format("bzip2")),
-    (0, b"\x04\x22\x4d\x18", _DECOMPRESS.format("LZ4")),
-    (0, b"\x02\x21\x4c\x18", _DECOMPRESS.format("LZ4")),
+    (0, (b"\x04\x22\x4d\x18", b"\x02\x21\x4c\x18"), _DECOMPRESS.format("LZ4")),
     (0, b"\x89LZO\0", _DECOMPRESS.format("lzop")),
     (4, b"sNaPpY", _DECOMPRESS.format("Snappy")),
 ]

@@ -51,6 +51,7 @@ class RemotePath(Location):
 
     def __init__(self, store: Store, url: str, query: str = "", info: Info | None = None) -> None:
         self.store, self._url, self._query = store, url, query
+        self.url = url + query
         self._info = info  # From a listing, which saves a request.
         self.name = printable(without_user(url))
         self.basename = url.rpartition("/")[2]
@@ -68,10 +69,6 @@ class RemotePath(Location):
         # Outside HTTP, a question mark is a wildcard unless a name and a value follow it.
         query = re.search(r"\?.*" if isinstance(store, Http) else r"\?[\w-]+=.*", url)
         return cls(store, url[: query.start()], query[0]) if query else cls(store, url)
-
-    @property
-    def url(self) -> str:
-        return self._url + self._query
 
     @property
     def parent(self) -> "RemotePath":

@@ -81,8 +81,8 @@ class Executor:
 
     width = 0
 
-    def __init__(self) -> None:
-        self.stopped = StopFlag()
+    def __init__(self, stopped: StopFlag | None = None) -> None:
+        self.stopped = stopped or StopFlag()
 
     def submit(self, task: Callable[[], None]) -> None:
         """Have a thread run a task."""
@@ -96,9 +96,6 @@ class RequestExecutor(Executor):
     """A new thread for each task. Remote requests mostly wait, so they stay out of the pool."""
 
     width = 16
-
-    def __init__(self, stopped: StopFlag) -> None:
-        self.stopped = stopped
 
     def submit(self, task: Callable[[], None]) -> None:
         def run() -> None:

@@ -126,7 +126,7 @@ def read(
     fs: Any,
     get: Callable[[dict[str, str]], Response],
     wanted: Range,
-    version: Callable[[Any], Version] = lambda response: Version(""),
+    version: Callable[[Any], Version],
 ) -> None:
     """Read a range from the response to `get(headers)`, on the client's event loop."""
 
