@@ -299,6 +299,16 @@ def spans(folder):
     assert native.checksums(*bounds).tolist() == reference.checksums(*bounds).tolist()
     found = native.split_fields(*bounds)
     assert comparable(found) == comparable(reference.split_fields(*bounds))
+    # Any bytes as varints, with room for about as many as end in them.
+    room = max(0, np.count_nonzero(data < 128) + rng.choice([0, 0, -1, 1, -70]))
+    values, expected = np.empty(room, np.int64), np.empty(room, np.int64)
+    try:
+        native.decode_varints(data, values)
+    except ValueError:
+        pass
+    else:
+        reference.decode_varints(data, expected)
+        assert values.tolist() == expected.tolist()
     if parts:  # A span that is not within the data must be refused, and not read.
         rng.choice(bounds[1:])[rng.randrange(len(parts))] = rng.choice([-1, len(data) + 1, 2**62])
         for function in (native.checksums, native.split_fields):
