@@ -61,7 +61,7 @@ def data(tmp_path, monkeypatch):
     box = {"ymin": 0.25, "xmin": 0.0, "ymax": 0.75, "xmax": 0.5}
     scene = {f"image/object/bbox/{side}": value for side, value in box.items()}
     scene |= {"image/encoded": encoded(noise(6, 8, 3)), "image/object/class/label": 1}
-    with tio.TFRecordWriter("detection.tfrecord") as writer:
+    with tio.TFRecordWriter("scenes-train.tfrecord") as writer:
         writer.write(scene)
 
 

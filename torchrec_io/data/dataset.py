@@ -29,7 +29,7 @@ class TFRecordDataset(TFRecords, Indexed):
     Args:
         files: A path, folder, glob, `name@N` or URL, or a list of these.
         features: A dict of specs; None for every feature as stored; `bytes` for the payloads.
-            One `Raw`, `SerializedTensor` or `Image` reads records that are that bare value.
+            One spec of a bytes value, such as `Image`, reads records that are that bare value.
         transform: Maps one sample.
         on_error: "replace" warns of a damaged record or a value that cannot be decoded, and puts
             another sample in its place, the same one each time.

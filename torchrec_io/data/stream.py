@@ -26,7 +26,7 @@ class TFRecordStream(TFRecords, Stream):
     Args:
         files: A path, folder, glob, `name@N` or URL, or a list of these.
         features: A dict of specs; None for every feature as stored; `bytes` for the payloads.
-            One `Raw`, `SerializedTensor` or `Image` reads records that are that bare value.
+            One spec of a bytes value, such as `Image`, reads records that are that bare value.
         transform: Maps one sample.
         filter: Keeps the samples for which it is true, before `transform`. The stream then has no
             length, and on several ranks needs `balance="none"` or an endless `Mixture`.

@@ -32,7 +32,7 @@ class Image(Blob):
             channels as are stored. "P" gives the class ids of a palette or gray image. "I;16"
             (gray), "LA;16", "RGB;16" and "RGBA;16" keep the depth of a 16-bit PNG, as uint16.
         size: Resizes to `(height, width)`, or with one number to a square.
-        crop: A `Crop`: the part that is resized to `size`. Little else of a JPEG is decoded.
+        crop: A `Crop`: the part to show. It needs `size`. Little else of a JPEG is decoded.
         resample: "bilinear" (antialiased; the default), "bicubic", "lanczos", or "nearest" (the
             only one for "P"), each as Pillow defines it.
         channels_last: Gives the same shape, with the strides of `torch.channels_last`.

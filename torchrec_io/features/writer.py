@@ -35,7 +35,7 @@ class TFRecordWriter:
         features: The specs to encode by. Dimensions that a `Raw` names are written too. Without
             specs, integers and bools become an `int64_list`, floats a `float_list` of float32 and
             strings a `bytes_list`, all flattened. An `Origin` or a `Geometry` is not written, and
-            `Boxes` is refused. With one `Raw`, `SerializedTensor` or `Image` in place of the dict,
+            `Boxes` is refused. With one spec, such as `Raw` or `Image`, in place of the dict,
             each record is that bare value.
         compression: None, "GZIP" or "ZLIB".
         shard_size: Records a shard. Shards are named `path-00000-of-0000N`.
