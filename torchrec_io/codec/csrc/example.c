@@ -51,10 +51,9 @@ INLINE int64_t put_varints(Sink *sink, Span run) {
         if (count > 0) put(sink, values, 8 * count);
         return count;
     }
-    /* A value takes at least a byte, so with this much room there is no need to count first. */
-    int64_t room = (sink->capacity - sink->used) / 8, count = span_size(run);
-    if (count > room) count = count_varints(run);
-    if (count > 0 && count <= room) count = decode_varints(run, sink->base + sink->used, room);
+    int64_t room = (sink->capacity - sink->used) / 8;
+    int64_t count = room > 0 ? decode_varints(run, sink->base + sink->used, room) : -1;
+    if (count < 0) count = count_varints(run); /* They are malformed, or else there was no room. */
     if (count > 0) sink->used += 8 * count;
     return count;
 }
