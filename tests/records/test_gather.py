@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -132,8 +133,10 @@ def test_a_mapped_shard_that_changes_is_our_error(paths, change, workers, verify
     assert is_right(dataset[small], small) and mapped(paths) == 3
     CHANGES[change](paths[1])
     error = FileNotFoundError if change == "deleted" else tio.CorruptRecordError
-    with pytest.raises(error, match=r"part-1 has changed|No such file.*part-1"):
+    with pytest.raises(error, match=r"part-1 has changed|No such file.*part-1") as caught:
         list(DataLoader(dataset, batch_sampler=[small], num_workers=workers))
+    # Left to the garbage collector, the DataLoader's iterator waits five seconds for its worker.
+    traceback.clear_frames(caught.tb)
 
 
 def test_damage_in_a_mapped_shard_names_its_record(paths):
