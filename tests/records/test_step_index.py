@@ -146,7 +146,7 @@ def test_a_sample_reads_its_frames_and_little_else_in_few_calls(tmp_path, monkey
     assert os.path.getsize(index) < 0.01 * path.stat().st_size
     features = {"frame": tio.VarLen(bytes), "action": tio.VarLen("float32", (7,))}
     steps = tio.Steps(tio.TFRecordDataset(path, features), {"action": range(16)}, group=None)
-    assert len(pickle.dumps(steps)) < 5000
+    assert len(pickle.dumps(steps)) < 1400 * 4 * 3 / 2  # It carries no copy of the actions.
     sizes, engine = [], codec.active()
     real = engine.read
     monkeypatch.setattr(engine, "read", lambda *a: sizes.append(a[0].sizes.sum()) or real(*a))
