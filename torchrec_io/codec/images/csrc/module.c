@@ -1,6 +1,5 @@
 /* The binding: checks that each job fits Python's buffers, then works without the GIL.
  * _native.pyi describes the arguments. */
-#define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
