@@ -36,7 +36,10 @@ def count_tokens(name: str, files: list[str]) -> list[int]:
 
 def start(name: str | None, files: list[str]) -> None:
     global _batches
-    _batches = itertools.chain.from_iterable(itertools.repeat(PACKERS[name](files)) if name else [])
+    epoch: Any = PACKERS[name](files) if name else None
+    if name and name.startswith("tf.data"):  # It can stall for seconds as an iterator ends.
+        epoch = epoch.repeat()
+    _batches = itertools.chain.from_iterable(itertools.repeat(epoch) if name else [])
 
 
 def rate(seconds: float) -> float:
