@@ -106,6 +106,15 @@ def test_all_passes_over_a_split_without_shards(run, folder):
     assert run("inspect", folder, "--split", "all", "--json")["records"] == total
 
 
+@pytest.mark.parametrize("size", ["numBytes", "numShards"])
+def test_all_refuses_a_split_that_has_data_but_lists_no_shards(folder, size):
+    info = json.loads((folder / "dataset_info.json").read_text())
+    info["splits"].append({"name": "unlisted", size: "3"})
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    with pytest.raises(tio.TFRecordError, match="'unlisted' has no shardLengths"):
+        tio.TFRecordDataset.from_tfds(folder, "all")
+
+
 @pytest.mark.parametrize(("options", "count"), [([], 6), (["--split", "test"], 3)])
 def test_index_takes_a_data_sets_folder(run, folder, options, count):
     paths = run("index", folder.parent, *options, "--json")["indexes"]

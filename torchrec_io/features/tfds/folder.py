@@ -125,11 +125,17 @@ class Folder:
         if part != "all" and name not in self._lengths:
             raise ValueError(f"{self.location.name} has no split {name!r}. It has: {self.splits}.")
         found = []
-        for each in filter(self._lengths.get, self.splits) if part == "all" else [name]:
+        for each in filter(self._has_data, self.splits) if part == "all" else [name]:
             if not (lengths := self._lengths[each]):
                 raise self.broken(_INFO, ValueError(f"the split {each!r} has no shardLengths"))
             found.append((each, *_bounds(match, lengths)))
         return found
+
+    def _has_data(self, split: str) -> bool:
+        """Whether a split has shards, or says that it holds data though it lists none."""
+        sizes = ("numBytes", "num_bytes", "numShards", "num_shards")
+        has_size = any(self._splits[split].get(key) not in (None, 0, "0") for key in sizes)
+        return has_size or bool(self._lengths[split])
 
     def _shard_name(self, split: str, number: int) -> str:
         count = len(self._lengths[split])
