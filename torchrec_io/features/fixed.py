@@ -62,7 +62,7 @@ class Fixed(Spec):
         size, rows = math.prod(self.shape), len(column.counts)
         present = None if column.width == size or not rows else self._present(column.counts, size)
         if not self._stacks:
-            strings = lists.read_strings(column, self.dtype)
+            strings = lists.read_strings(column, self.dtype, self._errors)
             if present is not None:
                 found, default = iter(nested(strings, [size])), self._default()
                 strings = [s for has in present for s in (next(found) if has else default)]
@@ -92,7 +92,7 @@ class Fixed(Spec):
         )
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
-        stored, shape = lists.write(value, self.dtype)
+        stored, shape = lists.write(value, self.dtype, self._errors)
         # Flat values are unambiguous. Any other shape may be a transposed one.
         if len(stored) != math.prod(self.shape) or (len(shape) > 1 and shape != self.shape):
             raise ValueError(f"its shape is {shape}, not {self.shape}")

@@ -32,14 +32,16 @@ def read_numbers(column: Column, dtype: str) -> Array:
     return values
 
 
-def read_strings(column: Column, dtype: str) -> list[Any]:
+def read_strings(column: Column, dtype: str, errors: str = "strict") -> list[Any]:
     engine = codec.active()
     try:
         return engine.strings(column.data, column.values, dtype == "str")
     except UnicodeDecodeError as error:
-        position = engine.strings(column.data, column.values, False).index(error.object)
+        strings = engine.strings(column.data, column.values, False)
+        if errors != "strict":
+            return [string.decode(errors=errors) for string in strings]
         problem = f"holds {error.object[:24]!r}, which is not UTF-8. Read it as bytes."
-        raise Misfit(owner(column.counts, position), problem) from None
+        raise Misfit(owner(column.counts, strings.index(error.object)), problem) from None
 
 
 def is_text(value: Any) -> bool:
@@ -51,30 +53,30 @@ def is_text(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | memoryview | str)
 
 
-def flat_strings(value: Any) -> tuple[list[bytes], tuple[int, ...]]:
+def flat_strings(value: Any, errors: str = "strict") -> tuple[list[bytes], tuple[int, ...]]:
     """Flatten rectangular nested lists of strings. Return them as bytes, and the shape."""
     if isinstance(value, str):
-        return [value.encode()], ()
+        return [value.encode(errors=errors)], ()
     if isinstance(value, bytes | bytearray | memoryview):
         return [bytes(value)], ()
     if isinstance(value, np.ndarray):
-        return flat_strings(value.tolist())
+        return flat_strings(value.tolist(), errors)
     if not isinstance(value, list | tuple):
         raise ValueError(f"expected bytes or str, but found {type(value).__name__}")
-    parts = [flat_strings(item) for item in value]
+    parts = [flat_strings(item, errors) for item in value]
     if len(shapes := {shape for _, shape in parts}) > 1:
         raise ValueError("its lists differ in length")
     return [s for strings, _ in parts for s in strings], (len(parts), *next(iter(shapes), ()))
 
 
-def write(value: Any, dtype: str) -> tuple[Stored, tuple[int, ...]]:
+def write(value: Any, dtype: str, errors: str = "strict") -> tuple[Stored, tuple[int, ...]]:
     """Flatten a value to what a Feature stores. Also return its original shape."""
     kind = kind_of(dtype)
     if kind is Kind.BYTES:
-        strings, shape = flat_strings(value)
+        strings, shape = flat_strings(value, errors)
         if dtype == "str":
             for string in strings:
-                string.decode()  # Raises unless it is UTF-8.
+                string.decode(errors=errors)  # Raises unless it can be read back.
         return strings, shape
     array = dtypes.for_writing(value, dtypes.DTYPES[dtype])
     stored = dtypes.exactly(array, np.dtype(np.float32 if kind is Kind.FLOAT else np.int64))

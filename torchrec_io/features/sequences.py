@@ -150,14 +150,15 @@ class VarLen(_Sequence):
         if (size := math.prod(self.shape)) > 1:
             counts = count_items(self, counts, size)
         if self.dtype not in dtypes.DTYPES:
-            return split(nested(lists.read_strings(column, self.dtype), self.shape), counts)
+            strings = lists.read_strings(column, self.dtype, self._errors)
+            return split(nested(strings, self.shape), counts)
         values = lists.read_numbers(column, self.dtype)
         return Flat(values.reshape(-1, *self.shape), offsets_of(counts))
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
         if isinstance(self.dtype, Blob):
             return [blob for item in super()._encode(value, siblings) for blob in item]
-        stored, shape = lists.write(value, self.dtype)
+        stored, shape = lists.write(value, self.dtype, self._errors)
         if len(stored) % math.prod(self.shape) or (len(shape) > 1 and shape[1:] != self.shape):
             raise ValueError(f"its shape is {shape}, not any number of {self.shape}")
         return stored

@@ -66,6 +66,8 @@ class Spec(ABC):
     """Whether samples of one shape batch as they would without a spec: not as a `Ragged`."""
     _is_list = False
     """Whether the spec reads a SequenceExample's feature list."""
+    _errors = "strict"
+    """How a `str` takes bytes that are not UTF-8, as for `bytes.decode`."""
     _buckets = 0
     """The number of buckets into which the parser may hash the values, or 0."""
     _form: ClassVar[tuple[np.dtype[Any], tuple[int, ...]] | None] = None

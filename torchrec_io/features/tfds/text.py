@@ -4,44 +4,22 @@ A value is always a `str`. A byte that is not UTF-8 becomes a lone surrogate, as
 names, so `text.encode(errors="surrogateescape")` gives back exactly what is stored.
 """
 
-from typing import Any
-
-import numpy as np
-
-from ...codec.interface import Column, Misfit
 from ..fixed import Fixed
 from ..sequences import VarLen
-from ..spec import Context, Spec, Stored, derived
-from ..values import Values
+from ..spec import Spec, derived
 
 
 class Text(Fixed):
     """A `Fixed(str)` that accepts any bytes."""
 
-    def _decode(self, column: Column, context: Context) -> Values:
-        try:
-            return super()._decode(column, context)
-        except Misfit:
-            as_bytes = Fixed(bytes, self.shape, default=self.default)
-            return _decoded(as_bytes._decode(column, context))  # type: ignore[no-any-return]
-
-    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
-        return Fixed(bytes, self.shape)._encode(_encoded(value), siblings)
+    _errors = "surrogateescape"
 
 
 class Texts(VarLen):
     """A `VarLen(str)` that accepts any bytes."""
 
+    _errors = "surrogateescape"
     _step = derived(lambda self: as_text(self._item))
-
-    def _decode(self, column: Column, context: Context) -> Values:
-        try:
-            return super()._decode(column, context)
-        except Misfit:
-            return _decoded(VarLen(bytes, self.shape)._decode(column, context))  # type: ignore[no-any-return]
-
-    def _encode(self, value: Any, siblings: dict[str, list[int]]) -> Stored:
-        return VarLen(bytes, self.shape)._encode(_encoded(value), siblings)
 
 
 def as_text(spec: Spec) -> Spec:
@@ -51,17 +29,3 @@ def as_text(spec: Spec) -> Spec:
     if isinstance(spec, VarLen) and spec.dtype == "str":
         return Texts(str, spec.shape, key=spec.key)
     return spec
-
-
-def _decoded(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    return list(map(_decoded, value))
-
-
-def _encoded(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.encode(errors="surrogateescape")
-    if isinstance(value, np.ndarray):
-        return _encoded(value.tolist())
-    return list(map(_encoded, value)) if isinstance(value, list | tuple) else value
