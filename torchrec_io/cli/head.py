@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import place
+from ..features.contents import is_readable
 from ..features.media import kind_of
 from . import data
 from .command import OK, counted, position, positive
@@ -48,25 +49,20 @@ def _feature(feature: Feature) -> dict[str, Any]:
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, bytes):
-        text = value.decode(errors="surrogateescape")
-        if "".join(text.split()).isprintable():
-            return text
-        return {"base64": base64.b64encode(value).decode()}
-    return value if math.isfinite(value) else str(value)  # JSON has no NaN.
+    if not isinstance(value, bytes):
+        return value if math.isfinite(value) else str(value)  # JSON has no NaN.
+    return value.decode() if is_readable(value) else {"base64": base64.b64encode(value).decode()}
 
 
 def _short(value: Any) -> str:
-    if isinstance(value, dict):
-        content = base64.b64decode(value["base64"])
-        if kind := kind_of(content):
-            return f"<{kind}, {counted(len(content), 'byte')}>"
-        return f"<{counted(len(content), 'byte')}: {content[:16]!r}{'...' * (len(content) > 16)}>"
+    if not isinstance(value, dict | str):
+        return f"{value:.7g}" if isinstance(value, float) else str(value)
+    content = value.encode() if isinstance(value, str) else base64.b64decode(value["base64"])
+    if kind := kind_of(content):
+        return f"<{kind}, {counted(len(content), 'byte')}>"
     if isinstance(value, str):
-        if kind := kind_of(content := value.encode()):
-            return f"<{kind}, {counted(len(content), 'byte')}>"
         return repr(value[:_CHARACTERS]) + "..." * (len(value) > _CHARACTERS)
-    return f"{value:.7g}" if isinstance(value, float) else str(value)
+    return f"<{counted(len(content), 'byte')}: {content[:16]!r}{'...' * (len(content) > 16)}>"
 
 
 def _summary(feature: dict[str, Any]) -> str:

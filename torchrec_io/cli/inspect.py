@@ -18,7 +18,7 @@ from ..codec.interface import Kind
 from ..errors import FeatureError
 from ..features import media, stored_boxes
 from ..features.boxes import MAX_NORMALIZED, Boxes
-from ..features.contents import Contents, Range, Shapes, describe_bad
+from ..features.contents import Contents, Range, Shapes
 from ..features.decoder import payloads
 from ..features.explain import Name
 from ..features.fields import Field, flatten
@@ -170,16 +170,10 @@ def _suggest_boxes(fields: list[Field], recognise: stored_boxes.Recognise) -> li
 
 
 def _bad_images(name: Name, contents: Contents) -> list[dict[str, Any]]:
-    if not (images := contents.images) or not images.bad:
+    if not (lines := contents.describe_bad(name)):
         return []
-    return [
-        {
-            "feature": name and name[0],
-            "count": images.bad,
-            "first": [bad._asdict() for bad in images.first_bad],
-            "lines": list(describe_bad(name, images)),
-        }
-    ]
+    count, first = contents.bad_images, [bad._asdict() for bad in contents.first_bad]
+    return [{"feature": name and name[0], "count": count, "first": first, "lines": lines}]
 
 
 def _bounds(numbers: Range) -> list[int]:
@@ -196,12 +190,12 @@ def _format_dims(shapes: Shapes) -> str:
 
 def _describe_bytes(contents: Contents, raw: str | None) -> str:
     sizes = f"{_format_range(_bounds(contents.sizes))} bytes"
-    if images := contents.images:
-        formats, modes = ("/".join(sorted(set(part))) for part in zip(*images.kinds, strict=True))
-        bad = f"; {images.bad:,} bad" if images.bad else ""
-        return f"{formats} images, {modes}, {_format_dims(images.shapes)}{bad}"
+    if contents.are_images:
+        formats, modes = ("/".join(sorted(set(own))) for own in zip(*contents.images, strict=True))
+        bad = f"; {contents.bad_images:,} bad" if contents.bad_images else ""
+        return f"{formats} images, {modes}, {_format_dims(contents.image_shapes)}{bad}"
     if contents.media:
-        bad = f"; {contents.not_media:,} bad" if contents.not_media else ""
+        bad = f"; {contents.files[None]:,} bad" if contents.files[None] else ""
         return f"{_plural(contents.media)}, {sizes}{bad}"
     if contents.tensors:
         dtypes = "/".join(sorted(contents.tensors))

@@ -1,7 +1,6 @@
 """Detects whether a feature's bytes values are images, other media, serialized tensors or text."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from .lists import read_strings
 from .values import owner
 
 _MAX_LISTED = 10  # How many of a feature's bad images are listed.
-_MAX_DEFICIT = 100  # The search for images ends once other values outnumber them by this.
+_MAX_DEFICIT = 100  # The search for files ends once other values outnumber them by this.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
@@ -51,6 +50,10 @@ def tensor_header(value: bytes) -> tuple[str, tuple[int, ...]] | None:
     if not explain.resembles_tensor(value):
         return None  # Short strings parse as all sorts of things.
     return None if fault(tensor.SerializedTensor(), value) else tensor.parse(value)[1:]
+
+
+def is_readable(value: bytes) -> bool:
+    return "".join(value.decode(errors="surrogateescape").split()).isprintable()
 
 
 def fault(spec: Blob, value: bytes) -> str | None:
@@ -99,127 +102,90 @@ class Shapes:
 
 
 @dataclass
-class Images:
-    """The images among a feature's values. If most are images, the others are bad ones."""
-
-    kinds: set[tuple[str, str]] = field(default_factory=set)
-    """Formats and modes."""
-    shapes: Shapes = field(default_factory=Shapes)
-    lead: int = 0
-    """The number of images, less that of other values."""
-    bad: int = 0
-    first_bad: list[BadImage] = field(default_factory=list)
-
-    def add(self, value: bytes) -> bool:
-        """Count a value, and return whether it seems to be an undamaged image."""
-        if (header := image_header(value)) is None:
-            self.lead -= 1
-            return False
-        self.lead += 1
-        self.kinds.add((header.format, header.mode))
-        self.shapes.add(header.size)
-        # Decoding all would be slow, so only those without their format's ending are decoded.
-        return value.endswith(_ENDINGS.get(header.format, b"")) or not fault(image.Image(), value)
-
-    def note_bad(self, value: bytes, records: Records, row: int) -> None:
-        self.bad += 1
-        if len(self.first_bad) < _MAX_LISTED:
-            file = records.names[records.files[row]]
-            number, offset = int(records.numbers[row]), int(records.offsets[row])
-            problem = fault(image.Image(), value) or "holds an image whose header is damaged."
-            self.first_bad.append(BadImage(file, number, offset, problem))
-
-    def spec(self) -> image.Image:
-        modes = {mode for _, mode in self.kinds}
-        if modes == {"I;16"}:
-            mode = "I;16"
-        elif modes & {"RGBA", "LA"}:
-            mode = "RGBA"
-        else:
-            mode = "L" if modes <= {"1", "L"} else "RGB"
-        return image.Image(mode, stack=self.shapes.are_alike)
-
-
-@dataclass
 class Contents:
-    """A running summary of one feature's bytes values."""
+    """A running summary of one feature's bytes values. If most are files, the others are bad."""
 
     sizes: Range = field(default_factory=Range)
     is_text: bool = True
     tensors: set[str] | None = field(default_factory=set)
     """Their dtypes, or None if not all were tensors."""
     tensor_shapes: Shapes = field(default_factory=Shapes)
-    _images: Images = field(default_factory=Images)
-    _kinds: Counter[str | None] = field(default_factory=Counter)
-    """How many values hold each kind of file, for as long as that was asked."""
+    image_shapes: Shapes = field(default_factory=Shapes)
+    files: Counter[str | None] = field(default_factory=Counter)
+    """How many values hold each kind of file, or None."""
+    images: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many of those are images of each format and mode."""
+    bad_images: int = 0
+    first_bad: list[BadImage] = field(default_factory=list)
 
     @property
-    def images(self) -> Images | None:
-        """The summary of the images, or None unless most values were images."""
-        return self._images if self._images.lead > 0 else None
+    def are_images(self) -> bool:
+        return 2 * self.images.total() > self.files.total()
 
     @property
     def media(self) -> list[str]:
         """The kinds of file, such as "WAV sound", if most values are files but not images."""
-        are_files = not self.images and self.not_media < self._kinds.total() / 2
-        return sorted(filter(None, self._kinds)) if are_files else []
+        return sorted(filter(None, self.files)) if self._deficit < 0 and not self.are_images else []
 
     @property
-    def not_media(self) -> int:
-        return self._kinds[None]
-
-    @property
-    def _may_be_media(self) -> bool:
-        return not self.images and 2 * self.not_media - self._kinds.total() < _MAX_DEFICIT
-
-    @property
-    def _may_be_images(self) -> bool:
-        return self._images.lead > -_MAX_DEFICIT
+    def _deficit(self) -> int:
+        return 2 * self.files[None] - self.files.total()
 
     def add(self, column: Column, records: Records) -> None:
         self.sizes.add(column.values[:, 1] - column.values[:, 0])
-        if not (
-            self.is_text or self.tensors is not None or self._may_be_images or self._may_be_media
-        ):
+        if not self.is_text and self.tensors is None and self._deficit >= _MAX_DEFICIT:
             return
         values = read_strings(column, "bytes")
-        self._kinds.update(map(media.kind_of, takewhile(lambda _: self._may_be_media, values)))
-        for i, value in enumerate(values):
-            if not self._may_be_images:
-                break
-            if not self._images.add(value):
+        for i, value in enumerate(takewhile(lambda _: self._deficit < _MAX_DEFICIT, values)):
+            if not self._add_file(value):
                 row = owner(column.counts, i)
                 row = row if column.steps is None else owner(column.steps, row)
-                self._images.note_bad(value, records, row)
+                self._add_bad(value, records, row)
         for value in dict.fromkeys(values):
-            if self.is_text:
-                self.is_text = "".join(value.decode(errors="surrogateescape").split()).isprintable()
-            if self.tensors is not None:
-                if header := tensor_header(value):
-                    self.tensors.add(header[0])
-                    self.tensor_shapes.add(header[1])
-                else:
-                    self.tensors = None
+            self.is_text = self.is_text and is_readable(value)
+            if self.tensors is not None and (header := tensor_header(value)):
+                self.tensors.add(header[0])
+                self.tensor_shapes.add(header[1])
+            else:
+                self.tensors = None
+
+    def _add_file(self, value: bytes) -> bool:
+        """Count a value's kind of file, and return whether it seems to be an undamaged image."""
+        header = image_header(value)
+        self.files[f"{header.format} image" if header else media.kind_of(value)] += 1
+        if header is None:
+            return False
+        self.images[header.format, header.mode] += 1
+        self.image_shapes.add(header.size)
+        # Decoding all would be slow, so only those without their format's ending are decoded.
+        return value.endswith(_ENDINGS.get(header.format, b"")) or not fault(image.Image(), value)
+
+    def _add_bad(self, value: bytes, records: Records, row: int) -> None:
+        self.bad_images += 1
+        if len(self.first_bad) < _MAX_LISTED:
+            problem = fault(image.Image(), value) or "holds an image whose header is damaged."
+            self.first_bad.append(BadImage(*records.origin(row), problem))
 
     def blob(self) -> Blob | None:
         """Return the spec of one value, if the values are images or tensors."""
-        if self.images:
-            return self.images.spec()
+        if self.are_images:
+            modes = {mode for _, mode in self.images}
+            mode = "RGBA" if modes & {"RGBA", "LA"} else "L" if modes <= {"1", "L"} else "RGB"
+            mode = "I;16" if modes == {"I;16"} else mode
+            return image.Image(mode, stack=self.image_shapes.are_alike)
         if self.tensors:
             dtype = next(iter(self.tensors)) if len(self.tensors) == 1 else None
             stack = self.tensor_shapes.are_alike and dtype is not None
             return tensor.SerializedTensor(dtype, self.tensor_shapes.common, stack=stack)
         return None
 
-
-def describe_bad(name: explain.Name, images: Images) -> Iterator[str]:
-    """Yield a line for each of the first bad images, and one that says what to do."""
-    for file, record, offset, problem in images.first_bad:
-        yield f"{place(file, record, offset)}: {explain.about(name, problem)}"
-    some = (
-        f"These are the first {_MAX_LISTED} of {images.bad:,}. " if images.bad > _MAX_LISTED else ""
-    )
-    yield (
-        f'{some}on_error="skip" on a stream, or "replace" on a dataset, reads past bad images. '
-        "`torchrec-io verify --decode` finds them all."
-    )
+    def describe_bad(self, name: explain.Name) -> list[str]:
+        """Return a line for each of the first bad images, and what to do; or else nothing."""
+        if not (self.are_images and (count := self.bad_images)):
+            return []
+        some = f"These are the first {_MAX_LISTED} of {count:,}. " if count > _MAX_LISTED else ""
+        return [
+            *(f"{place(*bad[:3])}: {explain.about(name, bad.problem)}" for bad in self.first_bad),
+            f'{some}on_error="skip" on a stream, or "replace" on a dataset, reads past bad images. '
+            "`torchrec-io verify --decode` finds them all.",
+        ]

@@ -15,7 +15,7 @@ from ..records.scanner import MAX_RECORD_BYTES, Scanner
 from ..storage.discovery.patterns import Files, resolve
 from ..storage.files import Source, StorageOptions
 from ..storage.progress import Progress
-from .contents import Contents, Range, describe_bad
+from .contents import Contents, Range
 from .decoder import SpecDecoder
 from .fixed import Fixed
 from .lists import STORED_DTYPES
@@ -55,8 +55,8 @@ def infer_features(
     for records in read_all(resolve(files, storage_options), limit, max_record_bytes):
         census.add(records)
     for name, summary in census.summaries.items():
-        if (images := summary.contents.images) and images.bad:
-            warnings.warn("\n".join(describe_bad(name, images)), stacklevel=2)
+        if lines := summary.contents.describe_bad(name):
+            warnings.warn("\n".join(lines), stacklevel=2)
     return census.features()
 
 

@@ -159,8 +159,12 @@ class Records:
         start, size = self.table[START, i], self.table[SIZE, i]
         return self.data[start + HEADER : start + size - FOOTER].tobytes()
 
+    def origin(self, i: int) -> tuple[str, int, int]:
+        """Return a record's file, its number in that, and its offset."""
+        return self.names[self.files[i]], int(self.numbers[i]), int(self.offsets[i])
+
     def place(self, i: int) -> str:
-        return place(self.names[self.files[i]], int(self.numbers[i]), int(self.offsets[i]))
+        return place(*self.origin(i))
 
     def verify(self, level: Check = Check.PAYLOADS) -> None:
         """Raise for the first record that fails a checksum."""
