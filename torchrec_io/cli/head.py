@@ -17,7 +17,7 @@ from ..features.contents import is_readable
 from ..features.media import kind_of
 from . import data
 from .command import OK, counted, position, positive
-from .record import Feature, Record, decode
+from .record import Feature, Record
 
 _VALUES, _STEPS, _CHARACTERS = 8, 3, 60
 
@@ -28,12 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> tuple[Any, int]:
-    blocks = data.read(data.open_data(args), args, args.count, args.at)
-    return [_entry(shard.name, each) for shard, block in blocks for each in decode(block)], OK
+    return list(map(_entry, data.open_data(args).records(args))), OK
 
 
-def _entry(file: str, record: Record) -> dict[str, Any]:
-    entry: dict[str, Any] = {"file": file, "record": record.number, "offset": record.offset}
+def _entry(record: Record) -> dict[str, Any]:
+    entry: dict[str, Any] = {"file": record.file, "record": record.number, "offset": record.offset}
     if record.is_bare:
         return entry | {"payload": _as_json(record.payload)}
     features = {name: _feature(feature) for name, feature in record.features.items()}

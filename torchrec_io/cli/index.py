@@ -12,8 +12,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ..records.index.build import index_shards
-from ..storage.locate import locate
+from ..records.index.build import build_index
 from . import data
 from .command import OK
 
@@ -32,12 +31,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> tuple[Any, int]:
-    shards = data.open_data(args).shards
-    folder = None if args.directory is None else locate(args.directory, args.storage_options)
-    paths = index_shards(
-        shards, folder, args.format, args.steps, args.lengths, args.max_record_bytes
-    )
-    return {"indexes": paths}, OK
+    names = "directory", "format", "steps", "lengths", "max_record_bytes", "storage_options"
+    files: Any = data.open_data(args).selection
+    return {"indexes": build_index(files, **{name: getattr(args, name) for name in names})}, OK
 
 
 def lines(report: Any) -> Iterator[str]:

@@ -22,10 +22,11 @@ from ..features.contents import Contents, Range, Shapes
 from ..features.decoder import payloads
 from ..features.explain import Name
 from ..features.fields import Field, flatten
-from ..features.infer import Census, MixedKindsError, Summary, read_all
+from ..features.infer import Census, MixedKindsError, Summary
 from ..features.sequences import FeatureList, VarLen
 from ..features.spec import Spec
 from ..features.tfds.schema import Stated
+from ..records.reader import read_all
 from ..records.records import Records
 from ..storage import compression
 from ..storage.files import Source
@@ -55,10 +56,7 @@ def run(args: Namespace) -> tuple[Any, int]:
     folder = _describe_folder(opened, args)
     if folder and folder["features"] and sum(s.size for s in opened.shards) > _LARGE_BYTES:
         limit = limit or _SAMPLE
-    blocks = read_all(opened.shards, limit, args.max_record_bytes)
-    if opened.spans:
-        blocks = (block for _, block in data.read(opened, args, limit or 2**63))
-    report = _survey(opened.shards, blocks, limit)
+    report = _survey(opened.shards, read_all(opened.selection, limit, args.max_record_bytes), limit)
     return report | ({"tfds": folder} if folder else {}), OK
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..codec import messages
 from ..codec.interface import Kind
-from ..errors import printable
+from ..errors import place, printable
 from ..features import contents, explain
 from ..records.records import Records
 
@@ -32,13 +32,17 @@ class Feature(NamedTuple):
 class Record:
     """A decoded record. A bare one is neither an Example nor a SequenceExample."""
 
-    place: str
+    file: str
     number: int
     offset: int
     payload: bytes
     is_bare: bool
     features: dict[str, Feature]
     lists: dict[str, list[Feature]]
+
+    @property
+    def place(self) -> str:
+        return place(self.file, self.number, self.offset)
 
     def get(self, name: str) -> Feature:
         """Return a feature, or an empty one if the record lacks it."""
@@ -63,8 +67,7 @@ def decode(records: Records, errors: str = "backslashreplace") -> Iterator[Recor
                     lists[key.decode(errors=errors)] = steps
                 else:
                     features[key.decode(errors=errors)] = steps[0]
-        number, offset = int(records.numbers[i]), int(records.offsets[i])
-        yield Record(records.place(i), number, offset, payload, is_bare, features, lists)
+        yield Record(*records.origin(i), payload, is_bare, features, lists)
 
 
 def label_text(name: str, value: Any, class_names: dict[str, list[str]]) -> str:

@@ -25,7 +25,7 @@ from ..errors import FeatureError
 from ..storage.locate import locate
 from . import data, pixels
 from .command import OK, counted, position, positive
-from .record import BARE, Feature, Record, decode, label_text
+from .record import BARE, Feature, Record, label_text
 
 _SAMPLE_RECORDS = 16  # The number of records that decide which feature is the image.
 
@@ -56,9 +56,7 @@ def run(args: Namespace) -> tuple[Any, int]:
     if not args.output.lower().endswith(".png"):
         raise ValueError(f"The output must be a .png file, not {args.output}.")
     opened = data.open_data(args)
-    blocks = data.read(opened, args, args.count, args.at)
-    records = [_with_first_steps(each) for _, block in blocks for each in decode(block)]
-    if not records:
+    if not (records := list(map(_with_first_steps, opened.records(args)))):
         raise FeatureError("The files have no records to show.")
     try:
         name = args.feature or _choose_image(records, args)

@@ -1,7 +1,6 @@
 """Infers specs from the records themselves."""
 
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -10,11 +9,11 @@ import numpy as np
 from ..codec import memory
 from ..codec.interface import Column, Kind, ParseError
 from ..errors import FeatureError, printable
+from ..records.reader import read_all
 from ..records.records import Records
-from ..records.scanner import MAX_RECORD_BYTES, Scanner
-from ..storage.discovery.patterns import Files, resolve
-from ..storage.files import Source, StorageOptions
-from ..storage.progress import Progress
+from ..records.scanner import MAX_RECORD_BYTES
+from ..storage.discovery.patterns import Files, Selection
+from ..storage.files import StorageOptions
 from .contents import Contents, Range
 from .decoder import SpecDecoder
 from .fixed import Fixed
@@ -51,32 +50,15 @@ def infer_features(
         >>> features["label"], features["tokens"], features["photo"]
         (Fixed('int64'), VarLen('int64'), Image())
     """
+    if limit is not None and limit < 1:
+        raise ValueError(f"limit must be at least 1, not {limit}.")
     census = Census()
-    for records in read_all(resolve(files, storage_options), limit, max_record_bytes):
+    for records in read_all(Selection.of(files, storage_options), limit, max_record_bytes):
         census.add(records)
     for name, summary in census.summaries.items():
         if lines := summary.contents.describe_bad(name):
             warnings.warn("\n".join(lines), stacklevel=2)
     return census.features()
-
-
-def read_all(shards: list[Source], limit: int | None, max_record_bytes: int) -> Iterator[Records]:
-    """Yield the first `limit` records in blocks, checked, under a progress bar."""
-    if limit is not None and limit < 1:
-        raise ValueError(f"limit must be at least 1, not {limit}.")
-    left = limit or 2**63
-    with Progress("Reading", sum(shard.size for shard in shards)) as bar:
-        for shard in shards:
-            scanner, unreported = Scanner(shard, max_record_bytes), shard.size
-            while left and (records := scanner.take(min(left, 1024), 1 << 24)):
-                records.verify()
-                left -= len(records)
-                bar.update(size := min(records.nbytes, unreported))
-                unreported -= size
-                yield records
-            if not left:
-                return
-            bar.update(unreported)
 
 
 class MixedKindsError(FeatureError):

@@ -1,6 +1,7 @@
-"""Reading any records of a set of shards by number, which their indexes turn into offsets."""
+"""Reading a set of shards' records by number, which their indexes turn into offsets."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ from ..errors import CorruptRecordError
 from ..storage import compression
 from ..storage.cache.retry import CacheGone, healing
 from ..storage.discovery.patterns import Selection
-from ..storage.files import LocalFile
+from ..storage.files import LocalFile, Source
+from ..storage.progress import Progress
 from .index.find import Indexer
 from .index.format import BODY, Index, usage_of
 from .records import FILE, NUMBER, OFFSET, ROWS, SIZE, START, Records, too_large
+from .scanner import Scanner
 from .source import Copying, ShardFiles
 
 _MAX_RESIDENT_BYTES = 1 << 25
@@ -168,3 +171,41 @@ class Offsets(IndexFiles):
 def _is_sound(entries: Array, content_size: int) -> bool:
     is_sorted = (entries[:-1] <= entries[1:]).all()
     return bool(is_sorted and entries[0] >= 0 and entries[-1] <= content_size)
+
+
+def read_all(
+    selection: Selection, limit: int | None, max_record_bytes: int, first: int = 0
+) -> Iterator[Records]:
+    """Yield `limit` records from number `first` on, in checked blocks. It builds no index."""
+    left, to_skip, done = limit or sys.maxsize, first, 0
+    with Progress("Reading", sum(shard.size for shard in selection.shards)) as bar:
+        for number, start, stop in selection.spans:
+            if stop is not None and to_skip >= stop - start:
+                to_skip -= stop - start
+                continue
+            shard = selection.shards[number]
+            scanner = _scanner_at(shard, start + to_skip, max_record_bytes)
+            to_skip -= max(0, scanner.number - start)
+            while most := min(left, (stop or sys.maxsize) - scanner.number, 1024):
+                if not (records := scanner.take(most, 1 << 24)):
+                    break
+                records.verify()
+                left, first = left - len(records), 0
+                bar.update(done + min(scanner.offset, shard.size) - bar.n)
+                yield records
+            if not left:
+                return
+            done += shard.size
+    if first:
+        raise ValueError(f"There is no record {first:,}: the files have {first - to_skip:,}.")
+
+
+def _scanner_at(shard: Source, record: int, limit: int) -> Scanner:
+    """Return a scanner at a record, or at the shard's end. Seeks by an index if one exists."""
+    if record and (indexes := Indexer([shard], limit).find()):
+        record = min(record, indexes[0].header.records)
+        return Scanner(shard, limit, number=record, offset=int(indexes[0].offsets(record, 1)[0]))
+    scanner = Scanner(shard, limit)
+    while scanner.number < record and len(scanner.skip(record - scanner.number)):
+        pass
+    return scanner

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+from ...records.reader import read_all
 from ...records.scanner import MAX_RECORD_BYTES
 from ...storage.discovery.patterns import Selection
 from ...storage.files import StrPath
@@ -12,7 +13,6 @@ from ...storage.locate import locate
 from ..audio import Audio
 from ..explain import near_match
 from ..fields import Field, flatten, nest
-from ..infer import read_all
 from ..spec import Spec
 from ..stored import survey
 from ..stored_boxes import warn_if_left_behind
@@ -96,7 +96,7 @@ def _check_name(
     keys = {each.key for each in found.fields}
     if field.key not in keys:
         limit = options.get("max_record_bytes", MAX_RECORD_BYTES)
-        for records in read_all(selection.shards, _FIRST_RECORDS, limit):
+        for records in read_all(Selection.whole(selection.shards), _FIRST_RECORDS, limit):
             keys.update(name for name, _ in survey(records, after_examples=True))
     if field.key in keys:
         return

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import printable
+from ...records.reader import read_all
 from ...records.scanner import MAX_RECORD_BYTES
 from ...storage.discovery.patterns import Selection
 from .. import dtypes
@@ -17,7 +18,7 @@ from ..boxes import Boxes
 from ..fields import Field, Path
 from ..fixed import Fixed
 from ..image import Image
-from ..infer import Census, read_all
+from ..infer import Census
 from ..raw import Raw
 from ..sequences import VarLen
 from ..spec import Spec
@@ -126,13 +127,13 @@ def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Descr
 class _Reader:
     def __init__(self, selection: Selection, max_inflated_bytes: int) -> None:
         self.found = Description()
-        self._selection, self._limit = selection, max_inflated_bytes
+        self._selection, self._limit = Selection.whole(selection.shards), max_inflated_bytes
         self._census: Census | None = None
 
     def census(self) -> Census:
         if self._census is None:
             self._census = Census()
-            for records in read_all(self._selection.shards, _INFER_FROM, MAX_RECORD_BYTES):
+            for records in read_all(self._selection, _INFER_FROM, MAX_RECORD_BYTES):
                 self._census.add(records)
         return self._census
 

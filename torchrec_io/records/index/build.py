@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from ...storage import cache, compression
-from ...storage.discovery.patterns import Files, resolve
+from ...storage.discovery.patterns import Files, Selection
 from ...storage.files import Location, Source, StorageOptions, StrPath
 from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
@@ -48,21 +48,9 @@ def build_index(
         >>> tio.build_index("train.tfrecord")
         ['.torchrec_io/train.tfrecord.index']
     """
-    shards = resolve(files, storage_options)
+    shards = Selection.of(files, storage_options).shards
     folder = None if directory is None else locate(directory, storage_options)
     names = [lengths] if isinstance(lengths, str) else list(lengths)
-    return index_shards(shards, folder, format, steps, names, max_record_bytes)
-
-
-def index_shards(
-    shards: list[Source],
-    folder: Location | None,
-    format: str,
-    steps: bool,
-    names: list[str],
-    max_record_bytes: int,
-) -> list[str]:
-    """Do what `build_index` does, for shards that are open. `names` are its `lengths`."""
     if format not in ("native", "dali"):
         raise ValueError(f'format must be "native" or "dali", not {format!r}.')
     if (steps or names) and format == "dali":

@@ -41,9 +41,10 @@ class Selection(NamedTuple):
 
     @classmethod
     def of(cls, files: "Files | Selection", storage_options: StorageOptions) -> "Selection":
-        if isinstance(files, Selection):
-            return files
-        shards = resolve(files, storage_options)
+        return files if isinstance(files, Selection) else cls.whole(resolve(files, storage_options))
+
+    @classmethod
+    def whole(cls, shards: list[Source]) -> "Selection":
         return cls(shards, [Span(number) for number in range(len(shards))])
 
     def closed_spans(self, counts: list[int]) -> list[tuple[int, int, int]]:
