@@ -37,10 +37,10 @@ def too_many(last: TFRecordError) -> TFRecordError:
 
 
 def split_at_bad(
-    read: Callable[[Array], _T], rows: Array
+    read: Callable[[Array], _T], rows: Array, skips: bool = True
 ) -> Iterator[tuple[Array, _T | TFRecordError]]:
-    """Yield runs of sound rows with their samples, and each bad row with its error, in order."""
-    outcome = _attempt(read, rows)
+    """Yield runs of sound rows with their samples and, if it `skips`, each bad row's error."""
+    outcome = _attempt(read, rows) if skips else read(rows)
     if isinstance(outcome, TFRecordError) and len(rows) > 1:
         for half in np.array_split(rows, 2):
             yield from split_at_bad(read, half)

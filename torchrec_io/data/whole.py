@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from ..features.raw import Raw
 from ..features.seeds import zero_seeds
 from ..features.sequences import FeatureList, VarLen
 from ..features.spec import Spec
-from ..features.values import form_of, rows_of
+from ..features.values import joined, rows_of
 from ..records.index.lengths import BYTES, STEPS, VALUES, LengthIndex, warn_if_absent
 from ..records.reader import Reader
 from ..records.records import Records
@@ -52,14 +51,10 @@ def column(dataset: Any, name: str) -> Any:
         (values,) = alone._read_sound(indices, zero_seeds(len(indices)), np.empty).columns.values
         return values
 
-    parts = _in_parts(dataset._reader, read)
-    if isinstance(spec, Fixed) and not spec._stacks:  # Strings.
-        return list(chain.from_iterable(parts))
-    if not all(
-        isinstance(p, np.ndarray) and form_of(p[:0]) == form_of(parts[0][:0]) for p in parts
-    ):
+    values = joined(_in_parts(dataset._reader, read))
+    if isinstance(values, list) and not isinstance(spec, Fixed):  # That lists only strings.
         raise ValueError(varies)
-    return to_torch(np.concatenate(parts))
+    return to_torch(values)
 
 
 def lengths(reader: Reader, features: Any, name: str, allow_damage: bool) -> Array:
@@ -153,8 +148,7 @@ def _decoded_lengths(decoder: SpecDecoder, skips: bool, records: Records) -> Arr
         return decoder.decode(records[rows], memory.empty, zero_seeds(len(rows)))
 
     found, everything = np.zeros((3, len(records)), np.int64), np.arange(len(records))
-    outcomes = split_at_bad(decode, everything) if skips else [(everything, decode(everything))]
-    for rows, outcome in outcomes:
+    for rows, outcome in split_at_bad(decode, everything, skips):
         if not isinstance(outcome, TFRecordError):
             samples = rows_of(outcome.values[0])
             if any(getattr(sample, "ndim", 1) == 0 for sample in samples):

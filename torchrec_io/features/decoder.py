@@ -1,14 +1,13 @@
 """From records to each feature's values."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..codec.framing import FOOTER, HEADER, Spans
-from ..codec.interface import Allocate, Column, Key, Kind, Misfit, Parsed, ParseError, Query
+from ..codec.interface import Allocate, Column, Key, Misfit, Parsed, ParseError, Query
 from ..records.records import Records
 from ..records.spans import as_column
 from . import explain, stored_boxes
@@ -17,7 +16,7 @@ from .explain import SpellingCheck
 from .fields import Field, Schema, flatten, is_optional
 from .fixed import Fixed
 from .origin import Origin, places
-from .scene import Scene, owners_of
+from .scene import Scene
 from .seeds import Seeds
 from .spec import Context, Features, first_filled
 from .values import Values
@@ -36,11 +35,10 @@ class SpecDecoder:
         """
         self.fields = [field for field in flatten(features) if only in ("", field.name)]
         self.features, self.schema = features, Schema(self.fields)
-        self._stored = [field for field in self.fields if field.spec._is_stored]
         self._scene = Scene(self.fields)
         stored_boxes.warn_if_left_behind(self.fields, stored_boxes.object_detection_api)
         keys: dict[tuple[str, bool], Key] = {}
-        for key in self._keys():
+        for key in (key for field in self.fields for key in field.keys + field.sibling_keys):
             if (other := keys.setdefault((key.name, key.is_list), key)) != key:
                 keys[key.name, key.is_list] = other._replace(prefix=b"", buckets=0, form=None)
             if other.kind != key.kind:
@@ -50,26 +48,15 @@ class SpecDecoder:
         self._query = Query(keys.values(), sequence=as_stored)
         self._positions = {name: position for position, name in enumerate(keys)}
         # Each field's column, and whether another field has it too.
-        positions = [self._position(field) for field in self.fields]
-        self._image_columns: dict[int, Any] = {at: positions[at] for at in self._scene.images}
+        at = self._positions
+        positions = [at[f.key, f.spec._is_list] if f.keys else None for f in self.fields]
+        self._images = {f.path: at[f.key, f.spec._is_list] for f in self.fields if f.spec._is_image}
         self._is_one_to_one = positions == list(range(len(keys)))
         uses = Counter(positions)
         self._sources = [(position, uses[position] > 1) for position in positions]
         pairs = zip(positions, self.fields, strict=True)
         optional = {at: field for at, field in pairs if at is not None and is_optional(field)}
         self._spelling = SpellingCheck(optional, keys) if optional and not as_stored else None
-
-    def _position(self, field: Field) -> int | None:
-        if not field.spec._is_stored:
-            return None
-        return self._positions[field.key, field.spec._is_list]
-
-    def _keys(self) -> Iterable[Key]:
-        for field in self._stored:
-            spec = field.spec
-            for key in field.all_keys:
-                yield Key(key, spec._kind, spec._is_list, spec._prefix, spec._buckets, spec._form)
-            yield from (Key(key, Kind.INT64) for keys in field.siblings.values() for key in keys)
 
     def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
         """Read, check and decode records. One that does not fit is a `FeatureError`."""
@@ -86,7 +73,7 @@ class SpecDecoder:
         return self.from_parsed(records, parsed.columns, allocate, seeds)
 
     def parse(self, records: Records, allocate: Allocate) -> Parsed:
-        if self.fields and not self._stored:  # An Origin alone does not need an Example.
+        if self.fields and not self._query.keys:  # An Origin alone does not need an Example.
             records.load()
             return Parsed([], has_others=False)
         return records.parse(self._query, allocate)
@@ -100,26 +87,21 @@ class SpecDecoder:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
             return first_filled(found)
 
-        views = {}
-        if self._scene.images:
-            stored = {at: columns[key] for at, key in self._image_columns.items()}
-            owned = {at: (column, owners_of(column)) for at, column in stored.items()}
-            views = self._scene.decode(owned, seeds, allocate)
+        images = {path: (columns[position], None) for path, position in self._images.items()}
+        views = self._scene.decode(images, seeds, allocate) if images else {}
         context = Context(allocate, seeds, sibling)
         decoded: list[Values] = []
-        for at, field in enumerate(self.fields):
-            position, shared = self._sources[at]
+        for field, (position, shared) in zip(self.fields, self._sources, strict=True):
             column = places(records, allocate) if position is None else columns[position]
             if type(column) is np.ndarray:
                 decoded.append(column.copy() if shared else column)
                 continue
-            if shared and at not in views:  # Editing one result in place must not change another.
-                column = replace(column, values=column.values.copy(), data=column.data.copy())
             own = context
-            if at in views:
-                spec = field.spec
-                others = [columns[self._positions[key, spec._is_list]] for key in spec._keys[1:]]
-                own = context._replace(view=views[at], others=others)
+            if views and (view := views.get(field.path)):
+                others = [columns[self._positions[key.name, key.is_list]] for key in field.keys[1:]]
+                own = context._replace(view=view, others=others)
+            elif shared:  # Editing one result in place must not change another.
+                column = replace(column, values=column.values.copy(), data=column.data.copy())
             try:
                 decoded.append(field.spec._decode(column, own))
             except Misfit as misfit:

@@ -117,12 +117,16 @@ def naming(records: Records, field: Field) -> Iterator[None]:
         raise misfit_error(records, field, misfit) from misfit.__cause__
 
 
+def suggestion(name: object, names: Collection[str], cutoff: float = 0.6) -> str:
+    """Return a sentence that offers one of `names` in place of `name`, if any is like it."""
+    close = [other for other in names if other.endswith(f"/{name}")]
+    close = close or difflib.get_close_matches(str(name), names, 1, cutoff)
+    return f' Did you mean "{close[0]}"?' if close else ""
+
+
 def unknown_name_error(subject: str, name: object, names: Collection[str]) -> ValueError:
     """Return the error for a name that is not among `names`, with a suggestion."""
-    close = [other for other in names if other.endswith(f"/{name}")]
-    close = close or difflib.get_close_matches(str(name), names, 1)
-    guess = f' Did you mean "{close[0]}"?' if close else ""
-    listed = ", ".join(names) or "none"
+    guess, listed = suggestion(name, names), ", ".join(names) or "none"
     return ValueError(printable(f'{subject} "{name}".{guess} There are: {listed}.'))
 
 
@@ -142,9 +146,7 @@ def _missing(payload: bytes, key: str, subject: str) -> str:
     if (key.encode(), True) in found:
         return f"no {subject}, but a feature list of that name. Read it with FeatureList."
     names = _names(payload)
-    close = difflib.get_close_matches(key, names, 1)
-    guess = f' Did you mean "{close[0]}"?' if close else ""
-    return f"no {subject}.{guess} The record has: {_listed(names)}. {optional}"
+    return f"no {subject}.{suggestion(key, names)} The record has: {_listed(names)}. {optional}"
 
 
 def _names(payload: bytes) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from ..codec.interface import Key, Kind
 from .blob import Blob
 from .origin import Origin
 from .sequences import FeatureList, VarLen
@@ -27,9 +28,15 @@ class Field(NamedTuple):
         return name_of(self.path)
 
     @property
-    def all_keys(self) -> tuple[str, ...]:
-        """All the keys that hold its values. `key` is the first."""
-        return self.spec._keys or (self.key,)
+    def keys(self) -> list[Key]:
+        """All that holds its values, with `key` first. An `Origin` has none."""
+        spec = self.spec
+        options = spec._kind, spec._is_list, spec._prefix, spec._buckets, spec._form
+        return [Key(name, *options) for name in spec._keys or (self.key,) if spec._is_stored]
+
+    @property
+    def sibling_keys(self) -> list[Key]:
+        return [Key(name, Kind.INT64) for names in self.siblings.values() for name in names]
 
 
 def name_of(path: Path) -> str:

@@ -26,7 +26,7 @@ def warn_if_left_behind(fields: Collection[Field], recognise: Recognise) -> None
     cropped = [field.name for field in fields if field.spec._is_image and field.spec._image.crop]
     if not cropped or any(isinstance(field.spec, Geometry) for field in fields):
         return
-    moved = {key for field in fields if field.spec._follows for key in field.all_keys}
+    moved = {key.name for field in fields if field.spec._follows for key in field.keys}
     for field in fields:
         if field.key not in moved and (boxes := recognise(field.key, cropped[0])):
             message = (

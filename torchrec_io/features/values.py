@@ -40,6 +40,14 @@ def rows_of(values: Values) -> list[Any]:
     return values if isinstance(values, list) else [row_of(values, i) for i in range(len(values))]
 
 
+def joined(parts: list[Values]) -> Values:
+    """Return the rows of several parts: as one array, if all are arrays of one kind of row."""
+    forms = {form_of(part[:0]) if isinstance(part, np.ndarray) else None for part in parts}
+    if len(forms) == 1 and None not in forms:
+        return np.concatenate(parts)  # type: ignore[arg-type]
+    return [row for part in parts for row in rows_of(part)]
+
+
 def offsets_of(counts: Array | Sequence[int]) -> Array:
     offsets = np.zeros(len(counts) + 1, np.int64)
     offsets[1:] = counts

@@ -114,11 +114,9 @@ class FilterPlan(Plan):
             job = self.job_of(records[rows])
             return _Part(cast(Block, job.run(memory.empty)), job.seeds, positions)
 
-        if not self.options.skips:
-            return [self._kept(decode(everything), everything)]
         return [
             outcome if isinstance(outcome, TFRecordError) else self._kept(outcome, rows)
-            for rows, outcome in bad_samples.split_at_bad(decode, everything)
+            for rows, outcome in bad_samples.split_at_bad(decode, everything, self.options.skips)
         ]
 
     def _kept(self, part: _Part, numbers: Array) -> list[_Kept]:

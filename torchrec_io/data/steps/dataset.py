@@ -16,15 +16,16 @@ from ...features.columns import Columns
 from ...features.explain import unknown_name_error
 from ...features.fields import Field, Schema, flatten
 from ...features.seeds import Seeds, zero_seeds
-from ...features.steps import STACKED, Episodes, Feature, Runs, Wanted
-from ...features.values import Values, row_of, rows_of
+from ...features.steps import STACKED, Episodes, Feature, Wanted
+from ...features.values import Values, joined, row_of
 from ...plan import steps as plan
+from ...records.index.steps.read import Chosen
 from ...records.records import Records
 from ..batch.samples import Samples, Transform, decoded
 from ..dataset import TFRecordDataset, records_of
 from ..indexed import Indexed, identity
 from ..transfer.tensors import to_torch
-from .prepared import Prepared, SampleFeature, WholeEpisodes
+from .prepared import Prepared, WholeEpisodes
 from .selection import StepSelection, kept_steps
 from .windows import EmptyGroup, Offsets, StepWindows, arrange, window_spec
 
@@ -89,7 +90,8 @@ class Steps(Indexed):
         self._windows = StepWindows(windows, edge)
         dataset, numbers = records_of(episodes, "Steps")
         features = _features_of(dataset, group, self._windows.names)
-        self._leaves = {name: SampleFeature.of(feature) for name, feature in features.items()}
+        self._leaves = features
+        """The features of a sample, which are stored or made by `prepare`."""
         if prepare is None:  # Said before the index is built, which may take long.
             self._check_names(group, features)
         self._replaces = dataset._replaces
@@ -111,7 +113,7 @@ class Steps(Indexed):
         self._specs = [field.spec for field in self._schema.fields]
 
     def _check_names(self, group: Group, stored: Collection[str]) -> None:
-        if any(leaf.path[0] == "window" for leaf in self._leaves.values()):
+        if any(leaf.field.path[0] == "window" for leaf in self._leaves.values()):
             raise ValueError(
                 'A feature is named "window", which is where a sample has its step and its masks. '
                 'Rename it, as in {"windows": Fixed(..., key="window")}.'
@@ -132,14 +134,14 @@ class Steps(Indexed):
 
     def _describe(self) -> list[Field]:
         """Return the fields of a sample, in the order in which `_decode` gives their values."""
-        fields = []
-        for name, (path, _, spec) in self._leaves.items():
-            spec = window_spec(spec) if name in self._windows.names else spec
-            feature = self._episodes.features.get(name)
-            fields.append(Field(path, feature.field.key if feature else name, spec))
-        paths = [("episode",), ("step",), ("length",), *(("valid", n) for n in self._windows.names)]
+        windowed = self._windows.names
+        fields = [
+            leaf.field._replace(spec=window_spec(leaf.spec) if name in windowed else leaf.spec)
+            for name, leaf in self._leaves.items()
+        ]
+        paths = [("episode",), ("step",), ("length",), *(("valid", name) for name in windowed)]
         fields += [Field(("window", *path), "window", STACKED) for path in paths]
-        if not self._windows.names:
+        if not windowed:
             fields.append(Field(("window", "valid"), "window", EmptyGroup("bool")))
         return fields
 
@@ -179,11 +181,8 @@ class Steps(Indexed):
         spec = self._leaves[name].spec
         if not parts:
             return to_torch(spec._no_items() if spec._stacks else [])
-        arrays = [part for part in parts if isinstance(part, np.ndarray)]
-        if len(arrays) == len(parts) and len({(a.shape[1:], a.dtype) for a in arrays}) == 1:
-            return to_torch(spec._batch(np.concatenate(arrays), np.empty))
         try:
-            return to_torch(spec._batch([row for part in parts for row in rows_of(part)], np.empty))
+            return to_torch(spec._batch(joined(parts), np.empty))
         except Misfit as misfit:
             episode, _ = self._selection.locate(np.array([misfit.row]), zero_seeds(1))
             records, misfit.row = self._episodes.records(episode), 0
@@ -193,10 +192,10 @@ class Steps(Indexed):
         episodes, steps = self._selection.locate(indices, zero_seeds(len(indices)))
         steps = self._selection.stored(episodes, steps)
         episodes, rows = np.unique(episodes, return_inverse=True)
-        runs = Runs.single(rows, steps) if self._leaves[name].is_per_step else None
+        chosen = Chosen(rows, steps) if self._leaves[name].is_per_step else None
         records, seeds = self._episodes.records(episodes), zero_seeds(len(episodes))
-        values = self._read(episodes, records, {name: runs}, seeds, np.empty)[0][name]
-        if runs is not None:
+        values = self._read(episodes, records, {name: chosen}, seeds, np.empty)[0][name]
+        if chosen is not None:
             return values
         return values[rows] if isinstance(values, np.ndarray) else [row_of(values, r) for r in rows]
 
@@ -208,14 +207,14 @@ class Steps(Indexed):
         episodes, steps = self._selection.locate(indices, seeds)
         records, lengths = self._episodes.records(episodes), self._selection.lengths[episodes]
         offsets = self._windows.offsets(steps, lengths, seeds)
-        own_step = Runs.single(np.arange(len(steps)), self._selection.stored(episodes, steps))
+        own_step = Chosen(np.arange(len(steps)), self._selection.stored(episodes, steps))
         wanted = {name: own_step if f.is_per_step else None for name, f in self._leaves.items()}
         masks = {}
         for name in self._windows.names:
             nearest, masks[name] = plan.window(steps, lengths, offsets[name])
             rows = own_step.rows.repeat(nearest.shape[1])
             stored = self._selection.stored(episodes[rows], nearest.ravel())
-            wanted[name] = Runs.single(rows, stored)
+            wanted[name] = Chosen(rows, stored)
         found, is_stored = self._read(episodes, records, wanted, seeds, allocate)
         for (name, leaf), field in zip(self._leaves.items(), self._schema.fields, strict=False):
             if (inside := masks.get(name)) is not None:
@@ -232,7 +231,7 @@ class Steps(Indexed):
     ) -> tuple[dict[str, Values], dict[str, Array]]:
         if self._prepared is None:
             return self._episodes.decode(records, wanted, seeds, allocate)
-        stored = {name: runs for name, runs in wanted.items() if self._prepared.needs_stored(name)}
+        stored = {name: wanted[name] for name in filter(self._prepared.needs_stored, wanted)}
         found, is_stored = self._episodes.decode(records, stored, seeds, allocate)
         self._prepared.apply(episodes, wanted, found)
         return found, is_stored
@@ -282,9 +281,7 @@ def _features_of(
     return features
 
 
-def _with_media(
-    prepared: Mapping[str, SampleFeature], features: Mapping[str, Feature]
-) -> dict[str, SampleFeature]:
+def _with_media(prepared: dict[str, Feature], features: dict[str, Feature]) -> dict[str, Feature]:
     """Add the images, sounds and so on, which `prepare` never sees. Keeps the stored order."""
     leaves = {}
     for name, feature in features.items():
@@ -294,7 +291,7 @@ def _with_media(
                     f'prepare returns a value where the images or other encoded values "{name}" '
                     "go. Rename it."
                 )
-            leaves[name] = SampleFeature.of(feature)
+            leaves[name] = feature
         elif name in prepared:
             leaves[name] = prepared[name]
-    return leaves | dict(prepared)
+    return leaves | prepared

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -28,13 +28,14 @@ import torch
 from ...codec import memory
 from ...codec.interface import NO_DATA, Allocate, Array, Misfit
 from ...errors import TFRecordError, printable
-from ...features.fields import Path, name_of, nest, unnest
+from ...features.fields import Field, Path, name_of, nest, unnest
 from ...features.raw import Raw
 from ...features.seeds import zero_seeds
-from ...features.spec import Spec
-from ...features.steps import Episodes, Feature, Runs, Wanted
+from ...features.spec import derived
+from ...features.steps import Episodes, Feature, Wanted
 from ...features.values import Values, form_of, offsets_of, row_of, rows_of, stack
-from ...records.spans import gathered
+from ...records.index.steps.read import Chosen
+from ...records.spans import gathered, ramp
 from ..bad_samples import split_at_bad
 from ..transfer.tensors import to_array, to_torch
 
@@ -60,7 +61,7 @@ class WholeEpisodes:
         while done < len(numbers):
             stop = max(done + 1, int(ends.searchsorted(ends[done] + self._steps_at_once)) - 1)
             some, done = numbers[done:stop], stop
-            for _, found in split_at_bad(self._read, some) if skips else [(some, self._read(some))]:
+            for _, found in split_at_bad(self._read, some, skips):
                 if isinstance(found, TFRecordError):
                     warnings.warn(f"{found} The episode is left out.", stacklevel=1)
                 else:
@@ -68,8 +69,8 @@ class WholeEpisodes:
 
     def _read(self, numbers: Array) -> dict[int, Episode]:
         lengths = self.episodes.lengths[numbers]
-        runs = Runs(np.arange(len(numbers)), np.zeros_like(lengths), lengths)
-        wanted = {name: runs if f.is_per_step else None for name, f in self.features.items()}
+        every = Chosen(*ramp(lengths))
+        wanted = {name: every if f.is_per_step else None for name, f in self.features.items()}
         records, bounds = self.episodes.records(numbers), offsets_of(lengths).tolist()
         found, _ = self.episodes.decode(records, wanted, zero_seeds(len(numbers)), memory.empty)
         whole: list[Episode] = [{} for _ in numbers]
@@ -195,6 +196,7 @@ class Undescribed(Raw):
     """A placeholder spec for what `prepare` made. It stacks arrays, or lists other values."""
 
     _is_placeholder = True
+    _step = derived(lambda self: self)
 
     def _batch(self, values: Values, allocate: Allocate) -> Values:
         try:
@@ -202,19 +204,6 @@ class Undescribed(Raw):
         except Misfit as misfit:
             advice = "To pad what prepare makes, give Collate(features=) a VarLen(dtype, pad=0)."
             raise Misfit(misfit.row, f"{misfit.problem} {advice}") from None
-
-
-class SampleFeature(NamedTuple):
-    """A feature of the samples, which is stored or made by `prepare`."""
-
-    path: Path
-    is_per_step: bool
-    spec: Spec
-    """The spec that batches the feature: of one step, if it is per step."""
-
-    @staticmethod
-    def of(stored: Feature) -> "SampleFeature":
-        return SampleFeature(stored.field.path, stored.is_per_step, stored.spec)
 
 
 class Prepared:
@@ -236,19 +225,20 @@ class Prepared:
         self._check(number, prepared)
         self._arrays: dict[str, Array] = {}
         """One step of each per-step array that `prepare` changes or adds."""
-        for name, (path, is_per_step, _) in self.leaves.items():
-            value = prepared[path]
-            is_array = is_per_step and isinstance(value, np.ndarray)
+        for name, leaf in self.leaves.items():
+            value = prepared[leaf.field.path]
+            is_array = leaf.is_per_step and isinstance(value, np.ndarray)
             if is_array and self._is_changed(name, value, stored):
                 self._arrays[name] = np.empty_like(value[0, ...], order="C")
 
-    def _leaf(self, path: Path, value: Any, in_group: Callable[[str], bool]) -> SampleFeature:
-        is_array, feature = isinstance(value, np.ndarray), self._whole.features.get(name_of(path))
-        has_length = _has_length(value)
-        is_per_step = feature.is_per_step if feature else has_length and in_group(name_of(path))
-        if feature and has_length and is_array == feature.field.spec._stacks:
-            return SampleFeature(path, is_per_step, feature.spec)
-        return SampleFeature(path, is_per_step, Undescribed("int64", (), stack=is_array))
+    def _leaf(self, path: Path, value: Any, in_group: Callable[[str], bool]) -> Feature:
+        name, is_array = name_of(path), isinstance(value, np.ndarray)
+        stored, has_length = self._whole.features.get(name), _has_length(value)
+        if stored and has_length and is_array == stored.field.spec._stacks:
+            return Feature(stored.field._replace(path=path), stored.is_per_step)
+        spec = Undescribed("int64", (), stack=is_array)
+        is_per_step = stored.is_per_step if stored else has_length and in_group(name)
+        return Feature(Field(path, stored.field.key if stored else name, spec), is_per_step)
 
     def _is_changed(self, name: str, value: Any, stored: Episode) -> bool:
         feature = self._whole.features.get(name)
@@ -263,16 +253,16 @@ class Prepared:
         return {path: _plain(value) for path, value in unnest(result)}
 
     def _check(self, number: int, prepared: Episode) -> None:
-        paths, length = {leaf.path for leaf in self.leaves.values()}, int(self._lengths[number])
+        paths, length = {leaf.field.path for leaf in self.leaves.values()}, self._lengths[number]
         if odd := paths.symmetric_difference(prepared):
             raise ValueError(
                 f'{self._whole.place(number)}: prepare gives "{printable(name_of(min(odd)))}" for '
                 "some episodes and not for others, or twice. Always return the same features."
             )
-        for name, (path, is_per_step, _) in self.leaves.items():
-            value = prepared[path]
+        for name, leaf in self.leaves.items():
+            value = prepared[leaf.field.path]
             count = len(value) if _has_length(value) else "no"
-            if is_per_step and count != length:
+            if leaf.is_per_step and count != length:
                 raise ValueError(
                     f"{self._whole.place(number)}: prepare gives {count} steps of "
                     f'"{printable(name)}", but the episode has {length}. It must keep the count: '
@@ -292,7 +282,7 @@ class Prepared:
     def _pack(self, stored: Episode, prepared: Episode, length: int) -> bytes:
         arrays, extras = [], {}
         for name, leaf in self.leaves.items():
-            value, step = prepared[leaf.path], self._arrays.get(name)
+            value, step = prepared[leaf.field.path], self._arrays.get(name)
             if step is None:
                 if self._is_changed(name, value, stored):
                     extras[name] = value
@@ -314,10 +304,10 @@ class Prepared:
         data, at = self._memo.get(episodes, self._contents)
         sizes, at = gathered(data, at, at + _SIZE.itemsize).view(_SIZE), at + _SIZE.itemsize
         for name, step in self._arrays.items():
-            if runs := wanted.get(name):
-                starts = at[runs.rows] + runs.firsts * step.nbytes
-                found = gathered(data, starts, starts + runs.counts * step.nbytes)
-                values[name] = found.view(step.dtype).reshape(runs.counts.sum(), *step.shape)
+            if chosen := wanted.get(name):
+                starts = at[chosen.rows] + chosen.steps * step.nbytes
+                found = gathered(data, starts, starts + step.nbytes)
+                values[name] = found.view(step.dtype).reshape(len(starts), *step.shape)
             at = at + self._lengths[episodes] * step.nbytes
         if sizes.any():
             spans = list(zip(at.tolist(), (at + sizes).tolist(), strict=True))
@@ -332,10 +322,10 @@ class Prepared:
 
 
 def _patched(
-    values: Values | None, name: str, runs: Runs | None, extras: list[dict[str, Any]]
+    values: Values | None, name: str, chosen: Chosen | None, extras: list[dict[str, Any]]
 ) -> list[Any]:
     """Return a feature's values, replacing those for which the row's extras have another."""
-    rows, steps = (np.arange(len(extras)), None) if runs is None else runs.steps()
+    rows, steps = chosen or (np.arange(len(extras)), None)
     patched = [None] * len(rows) if values is None else list(rows_of(values))
     for i, row in enumerate(rows.tolist()):
         if name in extras[row]:

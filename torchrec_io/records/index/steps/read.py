@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise
+from dataclasses import replace
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -22,17 +23,21 @@ from .format import ENTRY, PIECE, StepIndex, key_id
 _POSITION_BITS = 40  # A file's number and a position in its index make one sortable int64.
 
 
+class Chosen(NamedTuple):
+    """Some steps of some episodes: step `steps[i]` of the record in row `rows[i]`."""
+
+    rows: Array
+    steps: Array
+
+
 class Request(NamedTuple):
-    """Asks for runs of one key: `counts[i]` values, or steps of a list, from `firsts[i]` on."""
+    """Asks for one key: a row for each chosen step or, with None, for each whole record."""
 
     key: Key
-    rows: Array
-    """The record that each run belongs to."""
-    entries: Array
-    """That record's entry for the key."""
-    firsts: Array
-    counts: Array
-    allocate: Allocate | None
+    chosen: Chosen | None = None
+    width: int = 1
+    """How many values make a step."""
+    allocate: Allocate | None = memory.empty
     """With None, bytes values are not copied end to end, but stay in the read buffer."""
 
 
@@ -59,15 +64,10 @@ class StepReader:
     def __init__(self, reader: Reader, allow_damage: bool) -> None:
         self._reader, self._indexer = reader, reader.indexer.for_kind(StepIndex, allow_damage)
         self._intact: set[int] = set()
-        self._is_rearranged = False
         self._indexes = _Indexes(self._indexer)
 
     def _reopen(self, is_last: bool) -> None:
-        indexes = _Indexes(self._indexer)
-        # A heap's layout depends on the size of the reads that built it, and so on the store.
-        for old, new in zip(self._indexes.opened, indexes.opened, strict=True):
-            self._is_rearranged |= old.header.body_crc != new.header.body_crc
-        self._indexes = indexes
+        self._indexes = _Indexes(self._indexer)
 
     def entries(self, records: Records, keys: Sequence[Key]) -> tuple[Array, Array]:
         """Return `[records, keys]` entries, empty for a missing key, and which records are damaged.
@@ -97,17 +97,16 @@ class StepReader:
         return entries, pieces["in_shard"][inverse] != 0
 
     def read(self, records: Records, requests: Sequence[Request]) -> list[Column]:
-        """Return a column for each request, with a row for each run, or each step of a list."""
+        """Return a column for each request."""
         self._indexes.usage.mark()
         return healing(lambda: self._read(self._indexes, records, requests), self._reopen)
 
     def _read(
         self, indexes: _Indexes, records: Records, requests: Sequence[Request]
     ) -> list[Column]:
-        if self._is_rearranged:  # The requests' entries may be from the index that was replaced.
-            entries, _ = self._entries(indexes, records, [request.key for request in requests])
-            requests = [r._replace(entries=entries[r.rows, i]) for i, r in enumerate(requests)]
-        lookups = [_Lookup(request, records.files, indexes.heap_at) for request in requests]
+        entries, _ = self._entries(indexes, records, [request.key for request in requests])
+        heaps = records.files << _POSITION_BITS | indexes.heap_at[records.files]
+        lookups = list(map(_Lookup, requests, entries.T, repeat(heaps)))
         places = np.concatenate([np.empty(0, np.int64), *(lookup.places for lookup in lookups)])
         bounds = np.cumsum([0, *(len(lookup.places) for lookup in lookups)]).tolist()
         # Requests for one key get the same spans, by which their images share a decode.
@@ -190,39 +189,47 @@ class StepReader:
 
 
 class _Lookup:
-    """Works out which pieces a request needs, and makes its column from them."""
+    """Works out which pieces a request needs, and makes its column from them.
 
-    def __init__(self, request: Request, files: Array, heap_at: Array) -> None:
-        self.request = request
-        firsts, counts = request.firsts, request.counts
-        self._per_piece = np.maximum(request.entries["per_piece"], 1).astype(np.int64)
+    It reads runs: `counts[i]` values, or steps of a list, from `firsts[i]` on, in row `rows[i]`.
+    """
+
+    def __init__(self, request: Request, entries: Array, heaps: Array) -> None:
+        self.request, counts = request, entries["count"].astype(np.int64)
+        rows, firsts = request.chosen or (np.arange(len(counts)), np.zeros_like(counts))
+        if request.chosen:
+            firsts, counts = firsts * request.width, (counts[rows] > 0) * request.width
+        self._rows, self._firsts, self._counts = rows, firsts, counts
+        self._per_piece = np.maximum(entries["per_piece"], 1).astype(np.int64)[rows]
         lowest = firsts // self._per_piece
         self._spans = np.where(counts > 0, (firsts + counts - 1) // self._per_piece - lowest + 1, 0)
         self._runs, self._numbers = ramp(self._spans, lowest)
-        files = files[request.rows]
-        tables = files << _POSITION_BITS | (heap_at[files] + request.entries["table"])
-        places = tables[self._runs] + PIECE.itemsize * self._numbers
+        places = (heaps + entries["table"])[rows[self._runs]] + PIECE.itemsize * self._numbers
         self.places, self._uses = np.unique(places, return_inverse=True)
 
     def origin(self, piece: int) -> tuple[int, int]:
         """Return the record that a piece belongs to, and the number of its first value."""
         use = int((self._uses == piece).argmax())
         run = self._runs[use]
-        return int(self.request.rows[run]), int(self._numbers[use] * self._per_piece[run])
+        return int(self._rows[run]), int(self._numbers[use] * self._per_piece[run])
 
     def column(self, pieces: Spans) -> Column:
-        key, _, _, firsts, counts, allocate = self.request
+        (key, chosen, _, allocate), counts = self.request, self._counts
         if key.is_list:
             column = _from_lists(pieces.where(self._uses), key.kind, allocate)
-            column.steps = counts
-            return column
+            if chosen is None:
+                return replace(column, steps=counts)
+            sizes = np.zeros_like(counts)  # A step of a missing list is an empty row.
+            sizes[counts > 0] = column.counts
+            return Column.of(column.values, column.data, sizes)
         if key.kind is Kind.BYTES:
             return as_column(pieces.where(self._uses), counts, allocate)
+
         # A run's pieces are neighbours, so its values are too, from somewhere in its first piece.
         values, bounds = _numbers(pieces, key.kind, memory.empty)
         starts, filled = np.zeros_like(counts), counts > 0
         first_pieces = self._uses[(np.cumsum(self._spans) - self._spans)[filled]]
-        starts[filled] = bounds[first_pieces] + (firsts % self._per_piece)[filled]
+        starts[filled] = bounds[first_pieces] + (self._firsts % self._per_piece)[filled]
         starts, ends = values.itemsize * starts, values.itemsize * (starts + counts)
         runs = gathered(values.view(np.uint8), starts, ends, allocate or memory.empty)
         return Column.of(runs.view(values.dtype), NO_DATA, counts)
