@@ -1,9 +1,10 @@
-"""The package's exceptions.
+"""The package's exceptions and warnings.
 
-Each takes one message, which is how a DataLoader rebuilds a worker's exception.
+Each exception takes one message, which is how a DataLoader rebuilds a worker's exception.
 """
 
 import re
+import warnings
 
 # Matches what `place` returns, or a writer's message, which has no byte offset.
 _PLACE = re.compile(r"(.+?), record (\d+)(?: \(byte [\d,]+\): |: cannot write )")
@@ -78,3 +79,8 @@ def place(file: str, record: int, offset: int) -> str:
 def printable(text: str) -> str:
     """Escape control characters, so that text from a file cannot drive a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def warn(message: str) -> None:
+    """Warn from the caller's line. The user's own line is seldom on the stack of a job."""
+    warnings.warn(message, stacklevel=2)

@@ -1,11 +1,10 @@
 """Opening a command's FILES, which may be TFDS folders, and reading their records."""
 
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..errors import TFRecordError
+from ..errors import TFRecordError, warn
 from ..features.tfds import read_class_names, schema
 from ..features.tfds.folder import Folder, is_version
 from ..features.tfds.specs import MAX_INFLATED_BYTES
@@ -46,12 +45,12 @@ class Data:
                 found = schema.read(self.folders[0], self.selection, MAX_INFLATED_BYTES)
                 return found, read_class_names(self.folders[0], found, found.label_files)
             except TFRecordError as error:  # The records can still be read without a schema.
-                warnings.warn(str(error), stacklevel=1)
+                warn(str(error))
         return schema.Description(), {}
 
 
-def open_data(args: Namespace, warn: bool = True) -> Data:
-    """Open FILES. With `warn=False`, the caller reports `missing` and `broken` itself."""
+def open_data(args: Namespace, is_quiet: bool = False) -> Data:
+    """Open FILES. If it `is_quiet`, the caller reports `missing` and `broken` itself."""
     if args.split is not None:
         if len(args.files) > 1:
             raise ValueError("--split takes one TFDS folder.")
@@ -65,8 +64,8 @@ def open_data(args: Namespace, warn: bool = True) -> Data:
     if whole.missing:
         missing = counted(len(whole.missing), "missing shard")
         problems.append(f"dataset_info.json lists {missing}, such as {whole.missing[0]}.")
-    for problem in problems if warn else ():
-        warnings.warn(problem, stacklevel=1)
+    for problem in () if is_quiet else problems:
+        warn(problem)
     return whole
 
 

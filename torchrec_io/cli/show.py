@@ -10,7 +10,6 @@ examples:
 import io
 import math
 import re
-import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -21,7 +20,7 @@ import PIL.Image
 from PIL import ImageDraw
 
 from ..codec.interface import Array, Kind
-from ..errors import FeatureError
+from ..errors import FeatureError, warn
 from ..storage.locate import locate
 from . import data, pixels
 from .command import OK, counted, position, positive
@@ -137,7 +136,7 @@ class _Renderer:
             try:
                 ids = pixels.mask(record, self.mask, image.shape)
             except ValueError as error:
-                warnings.warn(f"{record.place}: {error}", stacklevel=1)
+                warn(f"{record.place}: {error}")
             else:
                 picture = _masked(picture, ids)
                 self.masks += ids is not None

@@ -6,7 +6,6 @@ examples:
   torchrec-io verify data/ --decode      # also finds images and sounds that cannot be decoded
 """
 
-import warnings
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any
 
-from ..errors import CorruptRecordError, TFRecordError
+from ..errors import CorruptRecordError, TFRecordError, warn
 from ..features import contents, explain, media
 from ..features.audio import Audio
 from ..features.blob import Blob
@@ -99,7 +98,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> tuple[Any, int]:
-    opened, limit = data.open_data(args, warn=False), args.max_record_bytes
+    opened, limit = data.open_data(args, is_quiet=True), args.max_record_bytes
     shards = opened.shards
     checker = DecodeChecker(shards, limit) if args.decode and shards else None
 
@@ -114,7 +113,7 @@ def run(args: Namespace) -> tuple[Any, int]:
         files.append(_unread(name, str(error)))
     for shard in shards:
         if opened.counts and len(args.files) == 1 and shard.name not in opened.counts:
-            warnings.warn(f"{shard.name} is in no split of dataset_info.json.", stacklevel=1)
+            warn(f"{shard.name} is in no split of dataset_info.json.")
     is_sound = not any(file["damage"] for file in files)
     return {"ok": is_sound, "files": files}, OK if is_sound else BAD_DATA
 

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -13,6 +12,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from ..codec.interface import Allocate, Array
+from ..errors import warn
 from ..features.seeds import Seeds, hashed, lazy_seeds, uniform
 from ..plan import order
 from ..plan.sharding import Share
@@ -139,7 +139,7 @@ def _leave_out(mixing: Mixing, number: int, is_last: bool) -> None:
     )
     if is_last:
         raise ValueError(f"{problem}. No other member has any either.")
-    warnings.warn(f"{problem}. The others take its share.", stacklevel=1)
+    warn(f"{problem}. The others take its share.")
 
 
 def _is_map_style(data: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import SequenceMatcher
@@ -11,7 +10,7 @@ from typing import Any, TypeAlias
 from ..codec import messages
 from ..codec.images.formats import format_of
 from ..codec.interface import Column, Kind, Misfit, ParseError
-from ..errors import FeatureError, UndecodableError, printable
+from ..errors import FeatureError, UndecodableError, printable, warn
 from ..records.records import Records
 from . import media
 from .fields import Field
@@ -220,7 +219,7 @@ class SpellingCheck:
             advice = _advice(field, new, places, records)
             # Of threads that race, only one gets the field.
             if advice and self._unseen.pop(position, None):
-                warnings.warn(advice, stacklevel=1)
+                warn(advice)
         self._names |= new
 
 

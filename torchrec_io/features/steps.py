@@ -1,6 +1,5 @@
 """Decodes chosen steps of chosen episodes, by the episodes' own specs."""
 
-import warnings
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from ..codec import memory
 from ..codec.interface import Allocate, Array, Column, Key, Kind, Misfit, ParseError
-from ..errors import FeatureError, printable
+from ..errors import FeatureError, printable, warn
 from ..records.index.steps.read import Chosen, Request, StepReader
 from ..records.reader import Reader
 from ..records.records import Records
@@ -88,9 +87,7 @@ class Episodes:
         except ParseError as error:
             raise explain.parse_error(records, error) from None
         for row in np.flatnonzero(is_damaged).tolist():
-            warnings.warn(
-                f"{records.place(row)}: the episode is damaged, so it gives no steps.", stacklevel=1
-            )
+            warn(f"{records.place(row)}: the episode is damaged, so it gives no steps.")
         per_step, stored = self._per_step, dict(zip(self._keys, entries["count"].T, strict=True))
         counts = np.empty((len(per_step), len(records)), np.int64)
         for feature, own in zip(per_step, counts, strict=True):
@@ -112,7 +109,7 @@ class Episodes:
         entries, is_damaged = self._steps.entries(first, [each.keys[0] for each in self._per_step])
         if not is_damaged[0] and not entries["key"].any():
             lacking = _lacking(first, self._per_step[0])
-            warnings.warn(f"No episode has any steps. {lacking}", stacklevel=1)
+            warn(f"No episode has any steps. {lacking}")
 
     def decode(
         self, records: Records, wanted: Wanted, seeds: Seeds, allocate: Allocate

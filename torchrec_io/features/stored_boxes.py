@@ -1,10 +1,9 @@
 """Recognises stored boxes, to suggest `Boxes` for them."""
 
 import re
-import warnings
 from collections.abc import Callable, Collection
 
-from ..errors import printable
+from ..errors import printable, warn
 from .boxes import Boxes, Geometry
 from .fields import Field
 
@@ -34,5 +33,5 @@ def warn_if_left_behind(fields: Collection[Field], recognise: Recognise) -> None
                 f'follow the crop of "{cropped[0]}". Read them with {boxes!r}, or move them '
                 "yourself with Geometry."
             )
-            warnings.warn(printable(message), stacklevel=1)
+            warn(printable(message))
             return

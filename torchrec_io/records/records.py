@@ -1,6 +1,5 @@
 """A batch of framed records, in memory or still in their files."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -11,7 +10,7 @@ from .. import codec
 from ..codec import memory
 from ..codec.framing import FOOTER, FRAMING, HEADER, Check, Ranges, Spans, payload_length
 from ..codec.interface import Allocate, Array, Parsed, Query
-from ..errors import CorruptRecordError, TFRecordError, place
+from ..errors import CorruptRecordError, TFRecordError, place, warn
 
 WAY_OUT = (
     'Restore the file, or read past the damage with TFRecordStream(on_error="skip"). '
@@ -197,7 +196,7 @@ class Records:
 
 def warn_of(action: str, error: TFRecordError) -> None:
     """Warn that `on_error` has skipped or replaced a record."""
-    warnings.warn(f"{action}: {without_advice(error)}", stacklevel=1)
+    warn(f"{action}: {without_advice(error)}")
 
 
 def without_advice(error: Exception | str) -> str:

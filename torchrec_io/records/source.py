@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,6 +13,7 @@ from .. import codec
 from ..codec import memory
 from ..codec.framing import READ_DAMAGED, Check, FileTable, Ranges
 from ..codec.interface import Array
+from ..errors import warn
 from ..storage import cache
 from ..storage.cache import inflated, quota
 from ..storage.cache.retry import CacheGone
@@ -220,10 +220,9 @@ def _copies(
         made = with_progress("Inflating", uncopied, create)
         copies.update(zip(missing, made, strict=True))
     if None in copies.values():
-        warnings.warn(
+        warn(
             f"The cache has no room for all the inflated shards, {sum(sizes.values()):,} bytes. "
             "Those left out are inflated again for each batch, which is very slow. Raise "
-            "TORCHREC_IO_CACHE_BYTES, free some disk, or use TFRecordStream, which needs no copy.",
-            stacklevel=1,
+            "TORCHREC_IO_CACHE_BYTES, free some disk, or use TFRecordStream, which needs no copy."
         )
     return copies

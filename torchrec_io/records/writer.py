@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from .. import codec
+from ..errors import warn
 from ..storage.cache import locks, partial_path
 from ..storage.compression import WINDOW_BITS
 from ..storage.discovery.naming import NUMBERING, shard_name
@@ -184,10 +185,9 @@ class ShardWriter:
 
 def _warn_unclosed(path: Path, partials: list[Path], pid: int) -> None:
     if partials and _process.pid == pid:
-        warnings.warn(
+        warn(
             f"The writer for {path} was never closed, so the file was not created. Its unfinished "
-            f"data is in {', '.join(map(str, partials))}. Use `with`, or call close().",
-            stacklevel=1,
+            f"data is in {', '.join(map(str, partials))}. Use `with`, or call close()."
         )
 
 

@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,7 +12,7 @@ from typing import TypeVar
 from urllib.parse import quote, unquote
 
 from ..codec.interface import Array
-from ..errors import printable
+from ..errors import printable, warn
 from . import cache
 from .cache import quota
 from .cache.mirror import BLOCK, Mirror, MirrorGroup, Sink, array_sink
@@ -251,10 +250,9 @@ class RemoteFile(Source):
             version = f"{self.version:x}" if self._tags else f"once-{self._session}"
             self.mirror = Mirror(folder, version, self.size, MirrorGroup([folder]))
         self._ignores_range = True
-        warnings.warn(
+        warn(
             f"The server of {self.name} ignores Range requests, so the whole file is downloaded "
-            f"into {self.mirror.path.parent}.",
-            stacklevel=1,
+            f"into {self.mirror.path.parent}."
         )
 
 
@@ -266,15 +264,14 @@ def add_mirrors(shards: Sequence[Source]) -> None:
     try:
         folders = [cache.writable_entry(identity) for identity in identities]
     except OSError as error:
-        warnings.warn(f"Nothing is cached: {error}", stacklevel=1)
+        warn(f"Nothing is cached: {error}")
         return
     group = MirrorGroup(folders)
     for file, folder in zip(files, folders, strict=True):
         file.mirror = file.mirror or Mirror(folder, f"{file.version:x}", file.size, group)
         cache.touch(folder)
     if unversioned := [file.name for file in files if not file._tags]:
-        warnings.warn(
+        warn(
             f"The store of {unversioned[0]} gives no ETag or time, so cached bytes are taken to be "
-            "current while a file's size and its first and last kilobyte stay the same.",
-            stacklevel=1,
+            "current while a file's size and its first and last kilobyte stay the same."
         )

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import warnings
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from ...codec.interface import Allocate
+from ...errors import warn
 from ...features.fields import Schema, flatten
 from ...features.seeds import Seeds
 from ...features.spec import Features, Spec
@@ -136,8 +136,7 @@ class _Departure(partial[Any]):
 
     def __del__(self) -> None:
         if not self._has_left:
-            warnings.warn(
+            warn(
                 "A batch from Collate(device=...) was taken apart in a worker, so it stays on the "
-                "CPU and misses its transform. Edit the batch in place, and return it.",
-                stacklevel=1,
+                "CPU and misses its transform. Edit the batch in place, and return it."
             )

@@ -1,12 +1,12 @@
 """Detects Accelerate's prepared DataLoaders, which shard a stream and have no hook to say so."""
 
 import sys
-import warnings
 from threading import current_thread, main_thread
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from ...errors import warn
 from .callers import caller, calls
 
 _DISPATCHER = "accelerate.data_loader.DataLoaderDispatcher."
@@ -41,11 +41,10 @@ def warn_if_hidden() -> None:
     """Warn if this thread may be feeding a prepared DataLoader, which it could not see."""
     shared = getattr(_state("GradientState", "active_dataloader"), "dataset", None)
     if isinstance(shared, IterableDataset) and current_thread() is not main_thread():
-        warnings.warn(
+        warn(
             "A thread is reading one rank's share of some data, while Accelerate shards an "
             "iterable. If it feeds that iterable, records are being lost: give its stream or "
-            "Loader world_size=1. If not, give rank= and world_size= to end this warning.",
-            stacklevel=1,
+            "Loader world_size=1. If not, give rank= and world_size= to end this warning."
         )
 
 

@@ -6,13 +6,13 @@ and a callback must be added by the user, or through an entry point to everyone'
 """
 
 import sys
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from ...errors import warn
 from ...plan.state import from_state
 from ..loading.progress import EpochTracker, Loop
 from .callers import caller, calls
@@ -107,7 +107,7 @@ class LightningTracker(EpochTracker):
             return batches
 
         if not hasattr(fit, "is_resuming") and trainer.ckpt_path:
-            warnings.warn("For a Loader to resume exactly, upgrade Lightning to 2.6.", stacklevel=1)
+            warn("For a Loader to resume exactly, upgrade Lightning to 2.6.")
         if getattr(fit, "is_resuming", False):
             batches = self._resume(fit, loader, batches)
         elif self._trained:  # The previous epoch is over, even if `limit_train_batches` cut it.
@@ -168,8 +168,7 @@ def _counting_epoch(progress: Any, batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def _warn(problem: str, way_out: str) -> None:
-    warnings.warn(
+    warn(
         f"This checkpoint {problem}. To go on with exactly the batches of an unbroken run, resume "
-        f"from one that was saved at {way_out}.",
-        stacklevel=1,
+        f"from one that was saved at {way_out}."
     )

@@ -7,7 +7,6 @@ more follow, and the rank if the sampler gives only one rank's share.
 
 import copy
 import random
-import warnings
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -20,6 +19,7 @@ from crc32c import crc32c
 from torch.utils import data
 
 from ...codec.interface import Allocate
+from ...errors import warn
 from ...features.fields import Schema
 from ...features.seeds import Seeds, hash64, hashed
 from ...plan.sharding import Share
@@ -116,10 +116,9 @@ class SamplerFeed(Feed):
         before = _global_generators()
         order = _Order(self._items(epoch), self.gives_batches)
         if self.share.world_size > 1 and _global_generators() != before:
-            warnings.warn(
+            warn(
                 f"{self._name} draws from a global generator, so ranks that were not seeded alike "
-                "get different orders, and lose samples. Have it draw from set_epoch's number.",
-                stacklevel=1,
+                "get different orders, and lose samples. Have it draw from set_epoch's number."
             )
         if position is not None:
             count, checksum, _, rank = position

@@ -14,7 +14,6 @@ import os
 import pickle
 import sys
 import tempfile
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -27,7 +26,7 @@ import torch
 
 from ...codec import memory
 from ...codec.interface import NO_DATA, Allocate, Array, Misfit
-from ...errors import TFRecordError, printable
+from ...errors import TFRecordError, printable, warn
 from ...features.fields import Field, Path, name_of, nest, unnest
 from ...features.raw import Raw
 from ...features.seeds import zero_seeds
@@ -63,7 +62,7 @@ class WholeEpisodes:
             some, done = numbers[done:stop], stop
             for _, found in split_at_bad(self._read, some, skips):
                 if isinstance(found, TFRecordError):
-                    warnings.warn(f"{found} The episode is left out.", stacklevel=1)
+                    warn(f"{found} The episode is left out.")
                 else:
                     yield found
 

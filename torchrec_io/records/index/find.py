@@ -2,7 +2,6 @@
 
 import errno
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
-from ...errors import CorruptRecordError
+from ...errors import CorruptRecordError, warn
 from ...storage import cache, compression
 from ...storage.cache import quota
 from ...storage.cache.retry import with_retries
@@ -146,7 +145,7 @@ class Indexer:
             self.kind, ", with lengths="
         )
         problem = "is out of date or damaged, so it is not used"
-        warnings.warn(f"The index {index.file.name} {problem}. Run {again}.", stacklevel=1)
+        warn(f"The index {index.file.name} {problem}. Run {again}.")
 
     def _is_usable(self, index: Index) -> bool:
         if index.header.damaged and not self._allow_damage:

@@ -3,7 +3,6 @@
 It needs no spec, so `build_index` can write it, and a dataset works its own lengths out from it.
 """
 
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from ...codec import memory
 from ...codec.interface import Array, Key, Kind, ParseError, Query
-from ...errors import FeatureError, printable
+from ...errors import FeatureError, printable, warn
 from ...storage.files import Source
 from ...storage.progress import Report
 from ..records import Records
@@ -62,10 +61,9 @@ def warn_if_absent(name: str, indexes: Iterable[LengthIndex]) -> None:
             return
         has_records |= index.header.records > 0
     if has_records:
-        warnings.warn(
+        warn(
             f'No record has any value of "{printable(name)}", so all its lengths are 0. '
-            "`torchrec-io inspect` lists the features.",
-            stacklevel=1,
+            "`torchrec-io inspect` lists the features."
         )
 
 

@@ -10,12 +10,12 @@ import stat
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ...errors import warn
 from . import locks
 from .retry import with_retries
 
@@ -82,9 +82,7 @@ def fallback_entry(folder: Path, error: OSError) -> Path:
     fallback.mkdir(mode=0o700, exist_ok=True)
     if not _is_private(fallback):
         raise PermissionError(f"{problem}. Set TORCHREC_IO_CACHE to a writable folder.")
-    warnings.warn(
-        f"{problem}, so {fallback} is used. TORCHREC_IO_CACHE sets another.", stacklevel=1
-    )
+    warn(f"{problem}, so {fallback} is used. TORCHREC_IO_CACHE sets another.")
     (fallback / folder.name).mkdir(exist_ok=True)
     return fallback / folder.name
 

@@ -8,11 +8,11 @@ import math
 import os
 import struct
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ...errors import warn
 from ..threads import pause
 
 try:
@@ -95,10 +95,9 @@ def _acquire(
                 return False  # Cluster file systems have many ways to say that they have no locks.
         pause(wait)
         if waited < _QUIET_SECONDS <= waited + wait:
-            warnings.warn(
+            warn(
                 f"Waiting for another process or thread that is {holder}. A large shard takes a "
-                "while. If that process is suspended, resume it or end it.",
-                stacklevel=1,
+                "while. If that process is suspended, resume it or end it."
             )
         waited, wait = waited + wait, min(2 * wait, 0.02)
     return False

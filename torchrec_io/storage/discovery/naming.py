@@ -7,7 +7,6 @@ content, so a damaged shard is not mistaken for a leftover.
 
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
+from ...errors import warn
 from ..files import LocalPath, Location, Source
 
 NUMBERING = re.compile(r"-(\d{5,})-of-(\d{5,})")
@@ -232,7 +232,3 @@ def _warn_of_skipped_numbers(sources: list[Source]) -> None:
                 f"{missing} seems to be missing, since the shards beside it are numbered up to "
                 f"{last}. If there is no such shard, give the files as a list."
             )
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from ...errors import CorruptRecordError
+from ...errors import CorruptRecordError, warn
 from .. import kinds
 from ..files import LocalPath, Location, Source, StorageOptions, StrPath, open_each
 from ..locate import locate
@@ -129,7 +129,7 @@ def _shards_among(
             problem += f" To read what is in folders, use {everything}; or, for TFDS, from_tfds."
         raise FileNotFoundError(problem)
     if is_folder and (unread := next(filter(naming.has_shards, folders[:_MAX_FOLDERS]), None)):
-        naming.warn(
+        warn(
             f"{unread.name} is a folder, so its shards are not read. Use {everything} to read "
             f'them too, or "{(given / "*").name}" to leave them out.'
         )

@@ -4,12 +4,12 @@ import random
 import re
 import ssl
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
+from ...errors import warn
 from ..threads import pause
 
 TIMEOUT = 600.0
@@ -125,8 +125,5 @@ class Outage:
             # The text is the same for every file and attempt, so that Python shows it once.
             host = "/".join(self._name.split("/")[:3])
             problem = f"answers {failure.status}" if failure.status else "cannot be reached"
-            warnings.warn(
-                f"{host} {problem}. Trying again, for up to {timeout / 60:g} minutes.",
-                stacklevel=1,
-            )
+            warn(f"{host} {problem}. Trying again, for up to {timeout / 60:g} minutes.")
         pause(wait)
