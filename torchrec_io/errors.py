@@ -1,10 +1,12 @@
-"""The package's exceptions and warnings.
+"""The package's exceptions, and what else tells the user of a problem.
 
 Each exception takes one message, which is how a DataLoader rebuilds a worker's exception.
 """
 
+import operator
 import re
 import warnings
+from typing import Any
 
 # Matches what `place` returns, or a writer's message, which has no byte offset.
 _PLACE = re.compile(r"(.+?), record (\d+)(?: \(byte [\d,]+\): |: cannot write )")
@@ -84,3 +86,10 @@ def printable(text: str) -> str:
 def warn(message: str) -> None:
     """Warn from the caller's line. The user's own line is seldom on the stack of a job."""
     warnings.warn(message, stacklevel=2)
+
+
+def positive(name: str, count: Any) -> Any:
+    """Return an option as an int, or None as it is. Raises unless it is a positive integer."""
+    if count is not None and (not hasattr(count, "__index__") or count < 1):
+        raise ValueError(f"{name} must be a positive integer, not {count!r}.")
+    return count and operator.index(count)

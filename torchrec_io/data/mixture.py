@@ -15,7 +15,6 @@ from ..codec.interface import Allocate, Array
 from ..errors import warn
 from ..features.seeds import Seeds, hashed, lazy_seeds, uniform
 from ..plan import order
-from ..plan.sharding import Share
 from ..plan.shuffle_buffer import BLOCK_RECORDS
 from ..plan.state import Pass
 from ..storage.threads import Executor
@@ -110,8 +109,9 @@ class Mixture(Stream):
 
         if self._is_map_style:
             return BlendFeed(batching, None, self._mixing)
-        members, size = list(map(feed_of, self._mixing.members)), batch_size or batching.size
-        return _MixtureFeed(members, self._mixing, size, batch_size or 1, drop_last)
+        members = list(map(feed_of, self._mixing.members))
+        own = batching._replace(size=batch_size or batching.size, drop_last=drop_last)
+        return _MixtureFeed(own, members, self._mixing, batch_size or 1)
 
 
 def _phases(weights: Any, members: int) -> list[tuple[int, list[float]]]:
@@ -153,14 +153,8 @@ class _MixtureFeed(Feed):
 
     members: list[Feed]
     mixing: Mixing
-    batch_size: int | None
     draws_an_item: int
     """More than one where the members give samples, and the mixture batches them."""
-    drop_last: bool
-
-    @property
-    def share(self) -> Share:
-        return self.members[0].share
 
     def length(self, workers: int) -> int:
         if self.mixing.stop != "longest":
@@ -169,7 +163,7 @@ class _MixtureFeed(Feed):
         if workers > 1 and self.batch_size and not self.members[0].batch_size:
             raise TypeError("Each worker makes its own last batch, so the length is not known.")
         whole, rest = divmod(draws, self.draws_an_item)
-        return whole + 1 if rest and not self.drop_last else whole
+        return whole + self.batching.is_item(rest)
 
     def layout(self, workers: int) -> dict[str, Any]:
         layouts = [member.layout(workers) for member in self.members]
@@ -212,7 +206,7 @@ class _MixturePlan(Plan):
         while drawn < wanted and self._draw():
             drawn += 1
             self.position = self._drawn, tuple(self._places)
-        return drawn == wanted or (drawn > 0 and not self._feed.drop_last)
+        return self._feed.batching.is_item(drawn)
 
     def is_full(self) -> bool:
         if self._feed.batch_size is not None or len(self._picks) >= BLOCK_RECORDS:

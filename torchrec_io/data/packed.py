@@ -13,7 +13,7 @@ from torch.utils.data import Subset
 from .. import codec
 from ..codec import memory
 from ..codec.interface import Allocate, Array
-from ..errors import FeatureError, printable
+from ..errors import FeatureError, positive, printable
 from ..features import dtypes, explain
 from ..features.columns import Columns
 from ..features.decoder import SpecDecoder
@@ -22,7 +22,7 @@ from ..features.fixed import Fixed
 from ..features.hash import Hash
 from ..features.seeds import Seeds
 from ..features.sequences import VarLen
-from ..plan import packing, sharding
+from ..plan import packing
 from ..records.records import Records
 from . import whole
 from .batch.samples import Samples, Transform, decoded
@@ -66,8 +66,8 @@ class Packed(Indexed):
         pad: Any = 0,
         transform: Transform | None = None,
     ) -> None:
-        sharding.check_counts(length=length or 0)
-        self.transform, self._length, self._has_eos = transform, int(length), eos is not None
+        self._length: int = positive("length", length or 0)
+        self.transform, self._has_eos = transform, eos is not None
         source, self._numbers = records_of(dataset, "Packed")
         self._reader, self._replaces = source._reader, source._replaces
         fields = _packable(source.features)

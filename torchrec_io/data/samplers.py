@@ -8,7 +8,8 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from ..codec.interface import Array
-from ..plan import order, sharding
+from ..errors import positive
+from ..plan import order
 
 _SPREAD = 0.9  # A bucket's shortest sample is about this share of its longest, or more.
 
@@ -40,7 +41,8 @@ class BucketSampler(Sampler[list[int]]):
         batch_size: int | None = None,
         seed: int = 0,
     ) -> None:
-        sharding.check_counts(max_tokens=max_tokens, batch_size=batch_size)
+        max_tokens = positive("max_tokens", max_tokens)
+        batch_size = positive("batch_size", batch_size)
         if max_tokens is None and batch_size is None:
             raise ValueError("Give max_tokens, batch_size or both.")
         lengths = np.asarray(lengths)

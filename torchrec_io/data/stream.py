@@ -4,6 +4,7 @@ import operator
 from dataclasses import replace
 from typing import Literal
 
+from ..errors import positive
 from ..plan import sharding
 from ..plan.sharding import Balance, StreamOptions
 from ..records.index.find import Indexer, IndexOption
@@ -83,37 +84,25 @@ class TFRecordStream(TFRecords, Stream):
         storage_options: StorageOptions = None,
     ) -> None:
         Stream.__init__(self)
-        sharding.check_options(
-            balance,
-            batch_size=batch_size,
-            buffer_size=buffer_size,
-            buffer_bytes=buffer_bytes,
-            interleave=interleave,
-        )
+        sharding.check_balance(balance)
         if on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         if drop_last and batch_size is None:
             raise ValueError("drop_last needs batch_size. Give both here, or both to the loader.")
-        self.batch_size = None if batch_size is None else int(batch_size)
-        ranks = Ranks(rank, world_size)
-        self._batching = Batching(self.batch_size, drop_last, ranks, balance)
-        selection = Selection.of(files, storage_options)
-        TFRecords.__init__(self, selection, features, transform, cache)
+        self.batch_size = positive("batch_size", batch_size)
+        self._batching = Batching(self.batch_size, drop_last, Ranks(rank, world_size), balance)
         options = StreamOptions(
-            batch_size=self.batch_size,
-            drop_last=drop_last,
-            balance=balance,
             shuffle=bool(shuffle),
             seed=operator.index(seed),
-            buffer_size=int(buffer_size),
-            buffer_bytes=int(buffer_bytes),
-            interleave=int(interleave or (_INTERLEAVE if shuffle else 1)),
+            buffer_size=positive("buffer_size", buffer_size),
+            buffer_bytes=positive("buffer_bytes", buffer_bytes),
+            interleave=positive("interleave", interleave) or (_INTERLEAVE if shuffle else 1),
             on_error=on_error,
-            verify=verify,
-            max_record_bytes=max_record_bytes,
         )
+        selection = Selection.of(files, storage_options)
+        TFRecords.__init__(self, selection, features, transform, cache)
         indexer = Indexer(selection.shards, max_record_bytes, options.skips, index, storage_options)
-        self._template = StreamFeed(options, selection, indexer, ranks, filter, self)
+        self._template = StreamFeed(self._batching, options, indexer, verify, filter, self)
         if index is not None:
             self._template.indexes[False] = indexer.find(cached=False)
         self._template.counts(1)  # Several ranks count the records now, and not in each worker.
@@ -124,6 +113,6 @@ class TFRecordStream(TFRecords, Stream):
     def _feed(self, batch_size: int | None = None, drop_last: bool = False) -> Feed:
         feed = replace(self._template, stream=self)
         if batch_size is not None:
-            options = replace(feed.options, batch_size=batch_size, drop_last=drop_last)
-            (feed := replace(feed, options=options)).counts(1)
+            feed.batching = feed.batching._replace(size=batch_size, drop_last=drop_last)
+            feed.counts(1)
         return feed

@@ -1,7 +1,6 @@
 """The `Audio` spec, which decodes sound files with soundfile and resamples them with soxr."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..codec import sounds
 from ..codec.interface import Allocate, Array, Undecodable
+from ..errors import positive
 from . import calls
 from .blob import Blob
 from .encoded import Encoded
@@ -65,11 +65,9 @@ class Audio(Encoded):
     _frozen_default = Blob._frozen_default
 
     def __post_init__(self) -> None:
-        for name in ("max_length", "sample_rate", "channels"):
-            if (value := getattr(self, name)) is not None or name == "channels":
-                if not hasattr(value, "__index__") or value < 1:
-                    raise ValueError(f"{name} must be a positive integer, not {value!r}.")
-                self._set(name, operator.index(value))
+        self._set("max_length", positive("max_length", self.max_length))
+        self._set("sample_rate", positive("sample_rate", self.sample_rate))
+        self._set("channels", positive("channels", self.channels or 0))
         if self.crop not in ("start", "center", "random"):
             raise ValueError(f'crop must be "start", "center" or "random", not {self.crop!r}.')
         if self.crop != "start" and self.max_length is None:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -136,33 +135,20 @@ def by_files(spans: Sequence[Span], worker: int, workers: int) -> list[Piece]:
     return [Piece(shard, start, stop, len(range(number, workers, len(spans))), turn)]
 
 
-def check_options(balance: str, **counts: int | None) -> None:
+def check_balance(balance: str) -> None:
     if balance not in ("pad", "drop", "none"):
         raise ValueError(f'balance must be "pad", "drop" or "none", not {balance!r}.')
-    check_counts(**counts)
 
 
-def check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and (not isinstance(count, int | np.integer) or count < 1):
-            raise ValueError(f"{name} must be a positive integer, not {count!r}.")
+class StreamOptions(NamedTuple):
+    """The arguments of `TFRecordStream` that decide its order, and so belong in a saved state."""
 
-
-@dataclass(frozen=True)
-class StreamOptions:
-    """The arguments of `TFRecordStream` that decide what is read, and in which order."""
-
-    batch_size: int | None
-    drop_last: bool
-    balance: Balance
     shuffle: bool
     seed: int
     buffer_size: int
     buffer_bytes: int
     interleave: int
     on_error: str
-    verify: bool
-    max_record_bytes: int
 
     @property
     def skips(self) -> bool:
@@ -170,10 +156,23 @@ class StreamOptions:
 
 
 def route(
-    options: StreamOptions, selection: Selection, counts: list[int] | None, share: Share, this: Pass
+    options: StreamOptions,
+    selection: Selection,
+    counts: list[int] | None,
+    share: Share,
+    this: Pass,
+    batch_size: int | None,
 ) -> Route:
     """Return one worker's route. Records are split by the shards' `counts`, or files if None."""
-    pieces, spares = _pieces(options, selection, counts, share, this)
+    spans: list[Any] = selection.closed_spans(counts) if counts else selection.spans
+    rotation = order.hash64("shards", options.seed, this.epoch) if options.shuffle else 0
+    if options.shuffle:
+        spans = [spans[i] for i in order.shuffled(len(spans), rotation)]
+    if counts is None:
+        pieces, spares = by_files(spans, this.worker, this.workers), []
+    else:
+        pieces = by_records(spans, share, this.worker, this.workers, rotation)
+        spares = left_over(spans, share, this.worker, rotation)
     repeats = options.skips and share.must_keep_step
     quota = None
     if repeats or (options.skips and spares):
@@ -188,23 +187,9 @@ def route(
         records, size = options.buffer_size, -(-options.buffer_bytes // 3)
     else:
         seed = None
-        records = -(-(options.batch_size or BLOCK_RECORDS) // interleave) * interleave
-        size = sys.maxsize if options.batch_size else BLOCK_BYTES * interleave
+        records = -(-(batch_size or BLOCK_RECORDS) // interleave) * interleave
+        size = sys.maxsize if batch_size else BLOCK_BYTES * interleave
     if repeats:  # Its own records again or, if none is sound, anyone's.
         spares = pieces + [Piece(*span) for span in selection.spans]
     spares = [] if quota is None else spares
     return Route(pieces, interleave, records, size, seed, quota, spares, repeats)
-
-
-def _pieces(
-    options: StreamOptions, selection: Selection, counts: list[int] | None, share: Share, this: Pass
-) -> tuple[list[Piece], list[Piece]]:
-    """Return a worker's pieces, and those that `drop_last` has taken from it."""
-    spans: list[Any] = selection.closed_spans(counts) if counts else selection.spans
-    seed = order.hash64("shards", options.seed, this.epoch) if options.shuffle else 0
-    if options.shuffle:
-        spans = [spans[i] for i in order.shuffled(len(spans), seed)]
-    if counts is None:
-        return by_files(spans, this.worker, this.workers), []
-    pieces = by_records(spans, share, this.worker, this.workers, rotation=seed)
-    return pieces, left_over(spans, share, this.worker, rotation=seed)

@@ -19,14 +19,13 @@ from ...codec.interface import Allocate, Array
 from ...errors import TFRecordError
 from ...features.columns import Picks
 from ...features.seeds import Seeds, known_seeds, lazy_seeds
-from ...plan.sharding import StreamOptions
 from ...plan.shuffle_buffer import ShuffleBuffer
 from ...records.records import Records, warn_of
 from ...storage.threads import Executor, Prefetch, raise_if_stopped
 from .. import bad_samples
 from ..batch.rows import Block
 from ..batch.samples import Samples, Transform, call_on_row, pick, transformed
-from .job import Job, Plan, defer_error, raise_deferred
+from .job import Batching, Job, Plan, defer_error, raise_deferred
 
 
 @dataclass(eq=False, slots=True)
@@ -46,9 +45,10 @@ _Kept: TypeAlias = tuple[_Part, int, int]
 @dataclass(eq=False)
 class FilterPlan(Plan):
     buffer: ShuffleBuffer
-    options: StreamOptions
-    executor: Executor
+    batching: Batching
     job_of: Callable[[Records], Job]
+    executor: Executor
+    skips: bool
     filter: Transform | None
     transform: Transform | None
 
@@ -60,11 +60,10 @@ class FilterPlan(Plan):
         self._bad_in_a_row = 0
 
     def advance(self) -> bool:
-        wanted = self.options.batch_size or 1
+        wanted = self.batching.size or 1
         while len(self._waiting) < wanted and self._take_block():
             pass
-        count = min(wanted, len(self._waiting))
-        if count == 0 or (count < wanted and self.options.drop_last):
+        if not self.batching.is_item(count := min(wanted, len(self._waiting))):
             return False
         self._added += [self._waiting.popleft() for _ in range(count)]
         part, _, record = self._added[-1]
@@ -72,7 +71,7 @@ class FilterPlan(Plan):
         return True
 
     def is_full(self) -> bool:
-        return self.options.batch_size is not None or not self._waiting
+        return self.batching.size is not None or not self._waiting
 
     def cut(self) -> Job:
         (owners, rows, _), self._added = zip(*self._added, strict=True), []
@@ -116,7 +115,7 @@ class FilterPlan(Plan):
 
         return [
             outcome if isinstance(outcome, TFRecordError) else self._kept(outcome, rows)
-            for rows, outcome in bad_samples.split_at_bad(decode, everything, self.options.skips)
+            for rows, outcome in bad_samples.split_at_bad(decode, everything, self.skips)
         ]
 
     def _kept(self, part: _Part, numbers: Array) -> list[_Kept]:

@@ -6,6 +6,7 @@ the work, on any thread and several at once.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ...codec.interface import Allocate
@@ -31,6 +32,10 @@ class Batching(NamedTuple):
 
     def share(self) -> Share:
         return Share(*self.ranks.resolve(), self.size or 1, self.balance, self.drop_last)
+
+    def is_item(self, count: int) -> bool:
+        """Whether so many samples, if no more are left, make a batch or a single sample."""
+        return count == self.size or (count > 0 and not self.drop_last)
 
 
 class Job(NamedTuple):
@@ -83,15 +88,20 @@ class Plan(ABC):
             yield self.cut(), positions
 
 
+@dataclass
 class Feed(ABC):
     """Data, with its order, its sharding and its batch size."""
 
-    batch_size: int | None
+    batching: Batching
 
     @property
-    @abstractmethod
+    def batch_size(self) -> int | None:
+        return self.batching.size
+
+    @property
     def share(self) -> Share:
         """This rank's part in a pass, by the ranks as they are now."""
+        return self.batching.share()
 
     @abstractmethod
     def length(self, workers: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from ...errors import positive
 from ...features.fields import Schema
 from ...plan import sharding
 from ...plan import state as states
@@ -87,7 +88,8 @@ class Loader:
         world_size: int | None = None,
         balance: Balance = "pad",
     ) -> None:
-        sharding.check_options(balance, batch_size=batch_size, prefetch=prefetch)
+        sharding.check_balance(balance)
+        batch_size, prefetch = positive("batch_size", batch_size), positive("prefetch", prefetch)
         if num_workers < 0 or (threads or 0) < 0:
             raise ValueError("threads and num_workers cannot be negative.")
         if drop_last and batch_size is None:
@@ -97,7 +99,7 @@ class Loader:
             _check_sampler(order, dataset, shuffle)
         if batch_sampler is not None and (batch_size or sampler is not None):
             raise ValueError("batch_sampler makes the batches. Leave out batch_size and sampler.")
-        self.dataset, self.batch_size = dataset, batch_size and int(batch_size)
+        self.dataset, self.batch_size = dataset, batch_size
         self._threads, self._workers, self._prefetch = threads, num_workers, prefetch
         self._collate, to = collate_fn or Collate(), gpu.check(device)
         if isinstance(collate_fn, Collate) and (own := collate_fn._destination.device):
@@ -123,11 +125,11 @@ class Loader:
             self._feed = dataset._feed(None if dataset.batch_size else self.batch_size, drop_last)
         else:
             batching = Batching(self.batch_size, drop_last, Ranks(rank, world_size), balance)
-            seed, gives_batches = operator.index(seed), batch_sampler is not None
+            seed, is_batched = operator.index(seed), batch_sampler is not None
             if order is None:
                 self._feed = _map_style_feed(dataset, batching, given, shuffle, seed)
             else:
-                self._feed = SamplerFeed(batching, given, dataset, seed, order, gives_batches)
+                self._feed = SamplerFeed(batching, given, dataset, False, seed, order, is_batched)
         self._tracker = LightningTracker()
         self._epoch_calls = 0
 

@@ -16,7 +16,7 @@ from ...plan.state import Pass, as_lists
 from ...storage.threads import Executor
 from .. import indexed
 from ..batch.samples import Samples, interleave
-from .job import Batching, Feed, Job, Plan, Read
+from .job import Feed, Job, Plan, Read
 
 _ORDER_AT_ONCE = 1 << 14
 
@@ -32,14 +32,10 @@ class _MapFeed(Feed):
     Worker w makes the steps whose number is w modulo the number of workers.
     """
 
-    batching: Batching
     given: Schema | None
     """The `features` of the plain `Collate` that will batch the samples, if one will."""
     _data: list[str] | None = field(default=None, init=False)
     singles_a_job: ClassVar[int] = 1
-
-    def __post_init__(self) -> None:
-        self.batch_size = self.batching.size
 
     @abstractmethod
     def _total(self) -> int: ...
@@ -55,12 +51,8 @@ class _MapFeed(Feed):
     @abstractmethod
     def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples: ...
 
-    @property
-    def share(self) -> Share:
-        return self.batching.share()
-
     def _digests(self, datasets: list[Any]) -> list[str]:
-        self._data = self._data or list(map(digest_of, datasets))
+        self._data = self._data or [f"{order.hash64(indexed.identity(d)):016x}" for d in datasets]
         return list(self._data)
 
     def length(self, workers: int) -> int:
@@ -177,7 +169,6 @@ class BlendFeed(_MapFeed):
     singles_a_job: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self.datasets, weights, self.seed, self.stop, changes = self.mixing
         self._sizes = list(map(len, self.datasets))
         seed = order.hash64("mixture", self.seed)
@@ -217,7 +208,3 @@ class BlendFeed(_MapFeed):
             return indexed.read(dataset, self.given, indices, seeds_at(seeds, places), allocate)
 
         return interleave(selection[:, 0], read_member, allocate)
-
-
-def digest_of(dataset: Any) -> str:
-    return f"{order.hash64(indexed.identity(dataset)):016x}"

@@ -20,28 +20,22 @@ from torch.utils import data
 
 from ...codec.interface import Allocate
 from ...errors import warn
-from ...features.fields import Schema
 from ...features.seeds import Seeds, hash64, hashed
 from ...plan.sharding import Share
 from ...plan.state import Pass
 from ...storage.threads import Executor
-from .. import indexed
 from ..batch.samples import Lazy, Samples, as_list
-from .job import Batching, Feed, Plan
-from .map_feed import MapPlan, Step, digest_of
+from .job import Plan
+from .map_feed import DatasetFeed, MapPlan, Step
 
 _RANDOM = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
 _INDICES_A_CHUNK, _BATCHES_A_CHUNK = 1 << 14, 1 << 8  # Saved checksums depend on these.
 
 
 @dataclass
-class SamplerFeed(Feed):
+class SamplerFeed(DatasetFeed):
     """Shards a sampler's indices, or deals its whole batches to the ranks in turn."""
 
-    batching: Batching
-    given: Schema | None
-    dataset: Any
-    seed: int
     sampler: Any
     gives_batches: bool
 
@@ -51,10 +45,10 @@ class SamplerFeed(Feed):
             size, drop_last = self.sampler.batch_size, self.sampler.drop_last
             self.batching = self.batching._replace(size=size, drop_last=drop_last)
             self.sampler, self.gives_batches = inner, False
-        self.batch_size = 1 if self.gives_batches else self.batching.size
+        elif self.gives_batches:  # Each of its batches is then one item to share out.
+            self.batching = self.batching._replace(size=1)
         self._name, self._is_strided = type(self.sampler).__name__, _is_strided(self.sampler)
         self._sharder = next((s for s in _layers(self.sampler) if hasattr(s, "num_replicas")), None)
-        self._data: str | None = None
         self._checked: tuple[int, Any, _Order] | None = None  # An epoch, a position, and the rest.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,14 +75,13 @@ class SamplerFeed(Feed):
         return whole + bool(rest and self._own(share, rest))
 
     def layout(self, workers: int) -> dict[str, Any]:
-        self._data = self._data or digest_of(self.dataset)
         order = "batch_sampler" if self.gives_batches else "sampler"
         if self._is_strided:  # Its order follows from its settings, on any number of ranks.
             size, shuffle, seed = len(self.sampler.dataset), self.sampler.shuffle, self.sampler.seed
             order = f"DistributedSampler({size} indices, {shuffle=}, {seed=})"
         elif self._sharder is not None:
             order += f" of {self._sharder.num_replicas} ranks"
-        return {"data": self._data, "order": order, "seed": self.seed}
+        return {"data": super().layout(workers)["data"], "order": order, "seed": self.seed}
 
     def others_go_on(self, position: Any) -> bool:
         return self.share.is_uneven and bool(position[2])
@@ -96,12 +89,9 @@ class SamplerFeed(Feed):
     def split(self, position: Any, workers: int) -> list[tuple[int, Any]]:
         return [(0, position)] * workers
 
-    def merge(self, position: Any, worker: int, place: Any, workers: int) -> Any:
-        return place
-
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         order, self._checked = self._order_from(this.epoch, position), None
-        return MapPlan(self._steps(order, this.epoch), self.read, 1)
+        return MapPlan(self._own_steps(order, this.epoch), self.read, 1)
 
     def check(self, epoch: int, position: Any) -> None:
         """Raise unless a loaded position is in the sampler's order.
@@ -163,7 +153,7 @@ class SamplerFeed(Feed):
         start, size = share.of(count)
         return range(start, start + size)
 
-    def _steps(self, order: "_Order", epoch: int) -> Iterator[Step]:
+    def _own_steps(self, order: "_Order", epoch: int) -> Iterator[Step]:
         share, rank = self.share, self._rank
         seed = hash64("sampled", self.seed, epoch, rank)
         while items := order.take(share.stride):
@@ -178,9 +168,9 @@ class SamplerFeed(Feed):
                 own, seeds = own[0], hashed(np.arange(len(own[0])), int(seeds[0]))
             yield own, seeds, [order.count, order.checksum, order.has_more, rank]
 
-    def read(self, selection: list[Any], seeds: Seeds, allocate: Allocate) -> Samples:
+    def read(self, selection: Any, seeds: Seeds, allocate: Allocate) -> Samples:
         try:
-            samples = indexed.read(self.dataset, self.given, selection, seeds, allocate)
+            samples = super().read(selection, seeds, allocate)
             return as_list(samples) if isinstance(samples, Lazy) else samples
         except IndexError as error:
             size = len(self.dataset) if isinstance(self.dataset, Sized) else None

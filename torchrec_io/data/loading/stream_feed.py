@@ -19,14 +19,12 @@ from ...records.cursor import Shards
 from ...records.index.find import Indexer
 from ...records.index.format import Index
 from ...records.records import Records
-from ...storage.discovery.patterns import Selection
 from ...storage.threads import Executor, Prefetch
 from .. import bad_samples
 from ..base import TFRecords
 from ..batch.samples import Samples, Transform, decoded
-from ..ranks import Ranks
 from .filtering import FilterPlan
-from .job import Feed, Job, Jobs, Plan, Read
+from .job import Batching, Feed, Job, Jobs, Plan, Read
 
 _STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
 _DECODED_BLOCK_BYTES = 1 << 23
@@ -39,9 +37,8 @@ class StreamFeed(Feed):
     """Gives each worker of each rank its route through the shards, and decodes what it reads."""
 
     options: StreamOptions
-    selection: Selection
     indexer: Indexer
-    ranks: Ranks
+    verify: bool
     filter: Transform | None
     stream: TFRecords
     """Has the specs, and the `transform`, which the user may replace at any time."""
@@ -49,13 +46,12 @@ class StreamFeed(Feed):
     """The indexes found so far, by whether the cache's were allowed. Copies of a feed share it."""
 
     def __post_init__(self) -> None:
-        self.batch_size = self.options.batch_size
+        self.selection = self.stream._selection
 
     @property
     def share(self) -> Share:
-        # With a filter, counts do not tell where batches end.
-        drop_last = self.options.drop_last and self.filter is None
-        return Share(*self.ranks.resolve(), self.batch_size or 1, self.options.balance, drop_last)
+        share = self.batching.share()  # With a filter, counts do not tell where batches end.
+        return share if self.filter is None else share._replace(drop_last=False)
 
     def length(self, workers: int) -> int:
         if self.filter is not None:
@@ -93,42 +89,41 @@ class StreamFeed(Feed):
     def layout(self, workers: int) -> dict[str, Any]:
         shards, spans, _ = self.selection
         files = [(shard.location.basename, shard.size) for shard in shards]
-        saved = "shuffle", "seed", "buffer_size", "buffer_bytes", "interleave", "on_error"
         return {
             "data": f"{order.hash64(files, list(map(tuple, spans))):016x}",
             **self.share._asdict(),
             "batch_size": self.batch_size,
             "workers": workers,
             "indexed": self.counts(workers) is not None,
-            **{name: getattr(self.options, name) for name in saved},
+            **self.options._asdict(),
             **({} if self.filter is None else {"filter": True}),
         }
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
-        options, share = self.options, self.share.shifted(this)
+        options, batching, share = self.options, self.batching, self.share.shifted(this)
         if self.filter is not None and share.must_keep_step and not this.is_endless:
             raise ValueError(
                 "With filter=, ranks would take different numbers of steps, and training would "
                 'hang. Read the stream through Mixture([stream], [1], stop="never"), or pass '
                 'balance="none" if the ranks need not stay in step.'
             )
-        own = route(options, self.selection, self.counts(this.workers), share, this)
+        own = route(options, self.selection, self.counts(this.workers), share, this, batching.size)
         buffer = self._open(own, position, executor)
         seed = order.hash64("samples", options.seed, this.epoch, this.repeat, this.salt)
-        transform = self.stream.transform
-        skips_values = options.skips and any(spec._is_encoded for spec in self.stream._specs)
+        transform, skips = self.stream.transform, options.skips
+        skips_values = skips and any(spec._is_encoded for spec in self.stream._specs)
         if self.filter is not None or (skips_values and not share.must_keep_step):
             job_of = partial(_job_of, partial(self._read, None), seed)
-            return FilterPlan(buffer, options, executor, job_of, self.filter, transform)
+            return FilterPlan(buffer, batching, job_of, executor, skips, self.filter, transform)
         read = partial(self._read, transform)
         if skips_values:
             stand_ins = Prefetch(partial(self._stand_ins, own), Executor())
             read = partial(_read_in_step, read, stand_ins)
-        return _StreamPlan(buffer, options, partial(_job_of, read, seed))
+        return _StreamPlan(buffer, batching, partial(_job_of, read, seed))
 
     def _open(self, route: Route, position: Any, executor: Executor) -> ShuffleBuffer:
-        options, indexes, limit = self.options, self._found_indexes(), self.options.max_record_bytes
-        shards = Shards(self.selection, indexes, limit, options.skips, options.verify)
+        indexes, limit = self._found_indexes(), self.indexer.limit
+        shards = Shards(self.selection, indexes, limit, self.options.skips, self.verify)
         # A block is bounded by the bytes that it holds once decoded, and by the size of a batch.
         size = sum(_decoded_bytes(spec) for spec in self.stream._specs if spec._is_encoded)
         most = min(BLOCK_RECORDS, _DECODED_BLOCK_BYTES // max(size, 1) or 1)
@@ -146,7 +141,7 @@ class StreamFeed(Feed):
     def _read(
         self, transform: Transform | None, records: Records, seeds: Seeds, allocate: Allocate
     ) -> Samples:
-        if self.options.verify and not self.options.skips:  # A skipping cursor has checked them.
+        if self.verify and not self.options.skips:  # A skipping cursor has checked them.
             records.pending = Check.PAYLOADS
         decode = partial(self.stream._decoder.decode, records, seeds=seeds)
         return decoded(len(records), decode, seeds, allocate, transform, self.batch_size is None)
@@ -155,25 +150,23 @@ class StreamFeed(Feed):
 @dataclass(eq=False)
 class _StreamPlan(Plan):
     buffer: ShuffleBuffer
-    options: StreamOptions
+    batching: Batching
     job_of: Callable[[Records], Job]
 
     def advance(self) -> bool:
-        wanted = self.options.batch_size or 1
-        count = self.buffer.advance(wanted)
-        if count == 0 or (count < wanted and self.options.drop_last):
+        if not self.batching.is_item(self.buffer.advance(self.batching.size or 1)):
             return False
         self.position = self.buffer.position
         return True
 
     def is_full(self) -> bool:
-        return self.options.batch_size is not None or self.buffer.is_full
+        return self.batching.size is not None or self.buffer.is_full
 
     def cut(self) -> Job:
         return self.job_of(self.buffer.cut())
 
     def jobs(self, turn: int | None = None) -> Jobs:
-        if self.options.batch_size or turn:
+        if self.batching.size or turn:
             return super().jobs(turn)
         blocks = self.buffer.blocks()  # Much quicker than advancing by one sample at a time.
         return ((self.job_of(records), positions) for records, positions in blocks)

@@ -1,6 +1,5 @@
 """A map-style dataset with a sample for each step of each episode."""
 
-import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -10,7 +9,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from ...codec.interface import Allocate, Array, Misfit
-from ...errors import printable
+from ...errors import positive, printable
 from ...features import explain
 from ...features.columns import Columns
 from ...features.explain import unknown_name_error
@@ -82,11 +81,7 @@ class Steps(Indexed):
         per_episode: int | None = None,
         transform: Transform | None = None,
     ) -> None:
-        if per_episode is not None:
-            if not hasattr(per_episode, "__index__") or per_episode < 1:
-                raise ValueError(f"per_episode must be a positive integer, not {per_episode!r}.")
-            per_episode = operator.index(per_episode)
-        self.transform = transform
+        self.transform, per_episode = transform, positive("per_episode", per_episode)
         self._windows = StepWindows(windows, edge)
         dataset, numbers = records_of(episodes, "Steps")
         features = _features_of(dataset, group, self._windows.names)
