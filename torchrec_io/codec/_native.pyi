@@ -39,9 +39,6 @@ def permute(values: Array, size: int, bits: int, seeds: Array) -> None:
 def locate(indices: Array, spans: Array, entries: Array, out: Array) -> None:
     """As `Engine.locate`."""
 
-def gather(data: Array, starts: Array, ends: Array, out: Array, stride: int, /) -> None:
-    """Copy spans into `out`, which they must fill, each padded with zeros to any `stride`."""
-
 def checksums(data: Array, starts: Array, ends: Array, out: Array, /) -> None:
     """Store each span's CRC32C in the uint32 `out`."""
 

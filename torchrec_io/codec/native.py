@@ -51,9 +51,6 @@ class NativeEngine(Engine):
     def read(self, ranges: Ranges, level: Check, out: Array) -> tuple[int, int]:
         return _native.read(ranges.table.paths, ranges.table.stamps, *ranges[1:], out, level)
 
-    def gather(self, data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
-        _native.gather(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out, stride)
-
     def checksums(self, data: Array, starts: Array, ends: Array) -> Array:
         out = np.empty(len(starts), np.uint32)
         _native.checksums(data, np.ascontiguousarray(starts), np.ascontiguousarray(ends), out)

@@ -105,13 +105,6 @@ class Engine:
             out[2] = entries[first_entries + within]
             out[3] = entries[first_entries + within + 1] - out[2]
 
-    def gather(self, data: Array, starts: Array, ends: Array, out: Array, stride: int = 0) -> None:
-        """Fill the bytes `out` with spans of `data`, each padded with zeros to any `stride`."""
-        flat, at = out.reshape(-1), 0
-        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-            flat[at : at + end - start], flat[at + end - start : at + stride] = data[start:end], 0
-            at += stride or end - start
-
     def checksums(self, data: Array, starts: Array, ends: Array) -> Array:
         """Return the CRC32C of each span of `data`, as uint32."""
         spans = zip(starts.tolist(), ends.tolist(), strict=True)

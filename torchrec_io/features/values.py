@@ -1,6 +1,5 @@
 """One feature's values over many records, and how they become a batch."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -163,15 +162,12 @@ def _padding(pad: Any, out: Array) -> Array:
 
 
 def _pad_flat(flat: Flat, pad: Any, allocate: Allocate) -> Array:
-    lengths, item = flat.offsets[1:] - flat.offsets[:-1], flat.values.shape[1:]
-    if (length := common_count(lengths)) is not None:
+    starts, ends, item = flat.offsets[:-1], flat.offsets[1:], flat.values.shape[1:]
+    if (length := common_count(lengths := ends - starts)) is not None:
         return flat.values.reshape(len(flat), length, *item)
-    longest = max(lengths.tolist(), default=0)
-    out = allocate((len(flat), longest, *item), flat.values.dtype)
-    size = math.prod(item) * out.itemsize
-    source, target = (array.reshape(-1).view(np.uint8) for array in (flat.values, out))
-    bounds = flat.offsets * size
-    codec.active().gather(source, bounds[:-1], bounds[1:], target, longest * size)
-    if pad != 0:
-        out[np.arange(longest) >= lengths[:, None]] = _padding(pad, out)
+    out = allocate((len(flat), max(lengths.tolist(), default=0), *item), flat.values.dtype)
+    if out.size:
+        pieces = np.array([np.arange(len(flat)), lengths, starts, ends])
+        row = np.full(out.shape[1:], 0 if pad == 0 else _padding(pad, out), out.dtype)
+        codec.active().pack_rows(pieces, np.ascontiguousarray(flat.values), row[:1], row, out)
     return out

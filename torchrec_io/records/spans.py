@@ -20,7 +20,8 @@ def ramp(counts: Array, firsts: Array | int = 0) -> tuple[Array, Array]:
 def gathered(data: Array, starts: Array, ends: Array, allocate: Allocate = memory.empty) -> Array:
     """Return spans of bytes, end to end."""
     out = allocate((int((ends - starts).sum()),), np.dtype(np.uint8))
-    codec.active().gather(data, starts, ends, out)
+    starts, ends = np.ascontiguousarray(starts), np.ascontiguousarray(ends)
+    codec.active().collect([data], np.zeros_like(starts), starts, ends, out, 1)
     return out
 
 

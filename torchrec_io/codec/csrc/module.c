@@ -179,30 +179,6 @@ static PyObject *py_locate(PyObject *self, PyObject *args) {
     return finish(ok ? Py_NewRef(Py_None) : misfit(), b, 4);
 }
 
-static PyObject *py_gather(PyObject *self, PyObject *args) {
-    Py_buffer b[4];
-    Records r;
-    Py_ssize_t stride;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*n", b, b + 1, b + 2, b + 3, &stride)) return NULL;
-    if (!as_records(b, &r) || stride < 0) return finish(misfit(), b, 4);
-    int64_t room = b[3].len;
-    for (int64_t i = 0; i < r.count && room >= 0; i++) {
-        int64_t size = r.ends[i] - r.starts[i];
-        room = !stride ? room - size : size <= stride ? room - stride : -1;
-    }
-    if (room != 0) return finish(misfit(), b, 4);
-    PyThreadState *thread = b[3].len > LONG_COPY ? PyEval_SaveThread() : NULL;
-    uint8_t *out = b[3].buf;
-    for (int64_t i = 0; i < r.count; i++) {
-        int64_t size = r.ends[i] - r.starts[i];
-        memcpy(out, r.data + r.starts[i], size);
-        if (stride) memset(out + size, 0, stride - size);
-        out += stride ? stride : size;
-    }
-    if (thread) PyEval_RestoreThread(thread);
-    return finish(Py_NewRef(Py_None), b, 4);
-}
-
 static PyObject *py_checksums(PyObject *self, PyObject *args) {
     Py_buffer b[4];
     Records r;
@@ -479,11 +455,11 @@ PyObject *py_encode(PyObject *, PyObject *), *py_framed(PyObject *, PyObject *);
 
 static PyMethodDef methods[] = {
     METHOD(crc32c),    METHOD(use_hardware_crc), METHOD(scan),    METHOD(check),
-    METHOD(read),      METHOD(gather),           METHOD(parse),   METHOD(hash_buckets),
+    METHOD(read),      METHOD(decode_varints),   METHOD(parse),   METHOD(hash_buckets),
     METHOD(checksums), METHOD(split_fields),     METHOD(strings), METHOD(split),
     METHOD(collect),   METHOD(encode),           METHOD(framed),  METHOD(scan_cached),
     METHOD(map_file),  METHOD(permute),          METHOD(locate),  METHOD(pack_rows),
-    METHOD(number_rows), METHOD(decode_varints),
+    METHOD(number_rows),
     {NULL},
 };
 
