@@ -125,15 +125,8 @@ class Blob(Spec):
         return self._laid_out(rows_of(values), allocate)
 
 
-def as_arrays(data: Array, dtype: str, shape: tuple[int, ...]) -> Array:
-    """View bytes as an array. They must be aligned, and may be modified in place."""
-    if dtype == "bool":
-        np.minimum(data, 1, out=data)  # Any byte but zero is true, yet torch assumes 0 or 1.
-    return data.view(dtypes.DTYPES[dtype]).reshape(shape)
-
-
 def from_buffer(content: Any, dtype: str, shape: Sequence[int]) -> Array:
-    """Like `as_arrays`, for bytes that must not be modified."""
-    if dtype == "bool":
+    """View aligned bytes as an array."""
+    if dtype == "bool":  # Any byte but zero is true, yet torch assumes 0 or 1.
         return np.frombuffer(content, np.uint8).astype(bool).reshape(shape)
     return np.frombuffer(content, dtypes.DTYPES[dtype]).reshape(shape)

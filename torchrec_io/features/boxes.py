@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..codec.interface import Array, Column, Kind, Misfit
-from .sequences import VarLen, check_equally_long
+from .sequences import VarLen, check_equally_long, count_items
 from .spec import Context, Spec, derived
 from .values import Flat, Values, offsets_of, owner
 
@@ -96,14 +96,9 @@ class Boxes(VarLen):
             lists = [column, *others]
             check_equally_long(self._keys, [each.counts for each in lists], "values")
             return np.stack([each.values for each in lists], axis=1), column.counts
-        if (rest := column.counts % 4).any():
-            row = int(rest.nonzero()[0][0])
-            raise Misfit(
-                row,
-                f"holds {column.counts[row]:,} values, but Boxes needs a multiple of 4. If each "
-                "side has a list of its own, name all four in key=.",
-            )
-        return column.values.reshape(-1, 4), column.counts // 4
+        advice = "If each side has a list of its own, name all four in key=."
+        counts = count_items("Boxes", column.counts, 4, advice)
+        return column.values.reshape(-1, 4), counts
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,8 +145,7 @@ class Geometry(Spec):
 
     def __post_init__(self) -> None:
         _check_image_name(self)
-        if self.key is not None:
-            raise TypeError("Geometry reads nothing from the record, so it takes no key.")
+        super().__post_init__()
 
     def _decode(self, column: Column, context: Context) -> Values:
         placed = _placements(context, len(column.counts), self.normalized)

@@ -27,10 +27,6 @@ class Origin(Spec):
     _stacks = True
     _is_stored = False
 
-    def __post_init__(self) -> None:
-        if self.key is not None:
-            raise TypeError("Origin reads nothing from the record, so it takes no key.")
-
     def _decode(self, column: Column, context: Context) -> Values:
         return column.values.reshape(-1, 2)
 

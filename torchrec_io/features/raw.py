@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..codec.interface import Array, Column, Misfit, common_count
 from . import dtypes
-from .blob import MAX_RANK, Blob, as_arrays
+from .blob import MAX_RANK, Blob, from_buffer
 from .spec import Context, as_shape, derived
 from .values import Values, offsets_of
 
@@ -129,7 +129,7 @@ class Raw(Blob):
         )
 
     def _view(self, data: Array, shape: tuple[int, ...]) -> Array:
-        array = as_arrays(data, self.dtype, shape)
+        array = from_buffer(data, self.dtype, shape)
         return array.byteswap(inplace=True) if self.byteorder == "big" else array
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:

@@ -216,14 +216,11 @@ def check_equally_long(keys: Sequence[str], counts: Sequence[Any], noun: str) ->
         )
 
 
-def count_items(spec: Spec, counts: Array, size: int) -> Array:
+def count_items(spec: object, counts: Array, size: int, cure: str = "Correct the shape.") -> Array:
     """Divide each row's count of values by the size of an item, or raise `Misfit`."""
     items, rest = np.divmod(counts, size)
     if rest.any():
         row = int(np.flatnonzero(rest)[0])
-        raise Misfit(
-            row,
-            f"holds {counts[row]:,} values, but {spec!r} needs a multiple of {size:,}. "
-            "Correct the shape.",
-        )
+        problem = f"holds {counts[row]:,} values, but {spec} needs a multiple of {size:,}."
+        raise Misfit(row, f"{problem} {cure}")
     return items  # type: ignore[no-any-return]

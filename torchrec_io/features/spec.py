@@ -103,6 +103,9 @@ class Spec(ABC):
     def __post_init__(self) -> None:
         if not (self.key is None or isinstance(self.key, str) or self._keys):
             raise TypeError(f"key must be a string, not {self.key!r}.")
+        if self.key is not None and not self._is_stored:
+            name = type(self).__name__
+            raise TypeError(f"{name} reads nothing from the record, so it takes no key.")
 
     @property
     def _dtype(self) -> str | None:

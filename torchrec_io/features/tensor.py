@@ -13,7 +13,7 @@ from ..codec.interface import Array, Misfit, Undecodable, common_count
 from ..codec.messages import TensorProto
 from ..records.spans import gathered
 from . import dtypes, lists, wire
-from .blob import MAX_RANK, Blob, as_arrays, from_buffer
+from .blob import MAX_RANK, Blob, from_buffer
 from .spec import Context, as_shape, derived, fits
 from .values import Values, collect, nested
 
@@ -95,7 +95,7 @@ class SerializedTensor(Blob):
             headers = gathered(data, starts, starts + len(header), np.empty)
             if headers.tobytes() == header * len(spans):
                 numbers = gathered(data, starts + len(header), ends, context.allocate)
-                return as_arrays(numbers, dtype, (len(spans), *shape))
+                return from_buffer(numbers, dtype, (len(spans), *shape))
         return collect(self._each(data, spans, context.owners), len(spans), context.allocate)
 
     def _each(self, data: Array, spans: Array, owners: Array | None) -> Iterator[Any]:
