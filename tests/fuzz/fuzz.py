@@ -143,8 +143,8 @@ def parsing(make_payload, *feature_sets):
             data = np.frombuffer(frame(payloads), np.uint8).copy()
             decoded = decoder.decode(
                 Records(table, ["fuzz"], [data], pending=Check.PAYLOADS),
-                np.empty,
                 lambda: np.zeros(table.shape[1], np.uint64),
+                np.empty,
             )
             pairs = zip(decoded.schema.fields, decoded.values, strict=True)
             try:
@@ -166,7 +166,7 @@ def read_all(path, **options):
     reader = open_reader(path, **options)
     records = reader.locate(np.arange(len(reader))[::-1])  # Out of order, so they are gathered.
     SpecDecoder({"x": tio.VarLen(bytes)}).decode(
-        records, np.empty, lambda: np.zeros(len(records), np.uint64)
+        records, lambda: np.zeros(len(records), np.uint64), np.empty
     )
     return [records.payload(i) for i in reversed(range(len(records)))]
 

@@ -1,12 +1,12 @@
 """The map-style dataset."""
 
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch.utils.data import Subset
 
 from ..codec.interface import Allocate, Array
+from ..features.columns import Columns
 from ..features.seeds import Seeds
 from ..features.spec import derived
 from ..records.index.find import Indexer, IndexOption
@@ -16,7 +16,7 @@ from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions
 from . import whole
 from .base import FeaturesOption, TFRecords
-from .batch.samples import Samples, Transform, decoded
+from .batch.samples import Transform
 from .indexed import Indexed, in_range
 
 
@@ -108,9 +108,8 @@ class TFRecordDataset(TFRecords, Indexed):
         found = whole.lengths(self._reader, self.features, name, self._replaces)
         return torch.from_numpy(found.astype("int64"))
 
-    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
-        decode = partial(self._decoder.decode, self._reader.locate(indices), seeds=seeds)
-        return decoded(len(indices), decode, seeds, allocate, self.transform)
+    def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Columns:
+        return self._decoder.decode(self._reader.locate(indices), seeds, allocate)
 
     def _identity(self) -> object:
         reader = self._reader

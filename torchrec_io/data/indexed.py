@@ -17,12 +17,13 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from ..codec import memory
 from ..codec.interface import Allocate, Array
+from ..features.columns import Columns
 from ..features.fields import Schema
 from ..features.seeds import Seeds, seeds_at
 from . import bad_samples, randomness
 from .batch.batcher import batch_for_main_process
 from .batch.rows import as_dict, with_spec
-from .batch.samples import Lazy, Samples, Transform, as_list, interleave
+from .batch.samples import Lazy, Samples, Transform, as_list, decoded, interleave
 from .transfer import workers
 
 # A bad sample's stand-in is near it if it can be, and so in the same split of the data.
@@ -43,7 +44,7 @@ class Indexed(Dataset[Any], ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
+    def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Columns:
         """Read and decode the samples at indices in range. Several threads call this at once."""
 
     @abstractmethod
@@ -65,16 +66,16 @@ class Indexed(Dataset[Any], ABC):
 
     def _get(self, indices: Any, allocate: Allocate) -> Samples:
         numbers = in_range(indices, len(self))
-        return self._read_sound(numbers, randomness.unplanned_seeds(len(numbers)), allocate)
+        return self._samples(numbers, randomness.unplanned_seeds(len(numbers)), allocate)
 
-    def _read_sound(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
-        """Like `_samples`, with the bad ones replaced if `on_error` says so."""
+    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
+        """Return the samples, with the bad ones replaced if `on_error` says so."""
         if not self._replaces:
-            return self._samples(indices, seeds, allocate)
+            return decoded(self._decode, indices, seeds, allocate, self.transform)
 
         def read(rows: Array, stand_in: int) -> Samples:
             chosen = (indices[rows] + _DISTANCES[stand_in]) % len(self)
-            return self._samples(chosen, seeds_at(seeds, rows), allocate)
+            return decoded(self._decode, chosen, seeds_at(seeds, rows), allocate, self.transform)
 
         return bad_samples.replacing(read, len(indices), "Replaced", allocate)
 
@@ -122,7 +123,7 @@ def read(
     if type(dataset) is ConcatDataset:
         return _read_concatenated(dataset, given, indices, seeds, allocate)
     if is_ours(dataset):
-        return dataset._read_sound(indices, seeds, allocate)  # type: ignore[no-any-return]
+        return dataset._samples(indices, seeds, allocate)  # type: ignore[no-any-return]
     if getattr(type(dataset), "__getitems__", None) in (None, Indexed.__getitems__):
         return one_by_one(dataset, _as_list(indices), seeds, _turn_at(dataset))
     with _turn_at(dataset):

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -25,7 +24,7 @@ from ..features.sequences import VarLen
 from ..plan import packing
 from ..records.records import Records
 from . import whole
-from .batch.samples import Samples, Transform, decoded
+from .batch.samples import Transform
 from .dataset import TFRecordDataset, records_of
 from .indexed import Indexed, identity
 
@@ -75,9 +74,8 @@ class Packed(Indexed):
         pads = _by_feature("pad", pad, fields, default=0)
         self._eoses = _by_feature("eos", eos, fields) if self._has_eos else pads
         self._pads = [item.repeat(self._length, axis=0) for item in pads]
-        ids = (self._length,), np.dtype(np.int64)
-        self._forms = [*((row.shape, row.dtype) for row in self._pads), *[ids] * len(_ADDED)]
-        self._specs = [Fixed(dtype, shape) for shape, dtype in self._forms]
+        self._specs = [Fixed(row.dtype, row.shape) for row in self._pads]
+        self._specs += [Fixed("int64", self._length)] * len(_ADDED)
         paths = [*(field.path for field in fields), *zip(_ADDED)]
         self._schema = Schema([*map(Field, paths, map("/".join, paths), self._specs)])
 
@@ -108,21 +106,17 @@ class Packed(Indexed):
     def _identity(self) -> object:
         return "packed", self._settings
 
-    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
-        decode = partial(self._decode, indices, seeds)
-        return decoded(len(indices), decode, seeds, allocate, self.transform)
-
     def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Columns:
         pieces = self._rows.pieces(indices)
         numbers, places = np.unique(pieces.records, return_inverse=True)
         records = self._reader.locate(numbers if self._numbers is None else self._numbers[numbers])
-        features: list[Any] = self._decoder.decode(records, memory.empty, seeds).values
+        features: list[Any] = self._decoder.decode(records, seeds, memory.empty).values
         offsets = features[0].offsets
         begins, ends = offsets[places], offsets[1:][places]
         self._check(records, features, places, ends - begins + self._has_eos - pieces.lengths)
 
         table = np.array([pieces.owners, pieces.counts, begins + pieces.starts, ends])
-        rows = [allocate((len(indices), *shape), dtype) for shape, dtype in self._forms]
+        rows = [allocate((len(indices), *s.shape), dtypes.DTYPES[s.dtype]) for s in self._specs]
         engine = codec.active()
         for flat, eos, pad, out in zip(features, self._eoses, self._pads, rows, strict=False):
             engine.pack_rows(table, flat.values, eos, pad, out)

@@ -48,7 +48,7 @@ def column(dataset: Any, name: str) -> Any:
         return to_torch(spec._no_items() if spec._stacks else [])
 
     def read(indices: Array) -> Any:
-        (values,) = alone._read_sound(indices, zero_seeds(len(indices)), np.empty).columns.values
+        (values,) = alone._samples(indices, zero_seeds(len(indices)), np.empty).columns.values
         return values
 
     values = joined(_in_parts(dataset._reader, read))
@@ -145,7 +145,7 @@ def _read(
 
 def _decoded_lengths(decoder: SpecDecoder, skips: bool, records: Records) -> Array:
     def decode(rows: Array) -> Columns:
-        return decoder.decode(records[rows], memory.empty, zero_seeds(len(rows)))
+        return decoder.decode(records[rows], zero_seeds(len(rows)), memory.empty)
 
     found, everything = np.zeros((3, len(records)), np.int64), np.arange(len(records))
     for rows, outcome in split_at_bad(decode, everything, skips):

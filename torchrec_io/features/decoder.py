@@ -58,7 +58,7 @@ class SpecDecoder:
         optional = {at: field for at, field in pairs if at is not None and is_optional(field)}
         self._spelling = SpellingCheck(optional, keys) if optional and not as_stored else None
 
-    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
+    def decode(self, records: Records, seeds: Seeds, allocate: Allocate) -> Columns:
         """Read, check and decode records. One that does not fit is a `FeatureError`."""
         try:
             parsed = self.parse(records, allocate)
@@ -116,7 +116,7 @@ class BareDecoder:
         self.features = features
         self.schema = PAYLOADS if features is bytes else Schema(flatten(features))
 
-    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
+    def decode(self, records: Records, seeds: Seeds, allocate: Allocate) -> Columns:
         records.load()
         (field,) = self.schema.fields
         if isinstance(field.spec, Origin):

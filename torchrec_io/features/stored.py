@@ -94,7 +94,7 @@ class StoredDecoder:
             self._found = kinds, as_stored(kinds)
         return self._found
 
-    def decode(self, records: Records, allocate: Allocate, seeds: Seeds) -> Columns:
+    def decode(self, records: Records, seeds: Seeds, allocate: Allocate) -> Columns:
         kinds, decoder = self._known
         with suppress(ParseError):
             columns, has_others = decoder.parse(records, allocate)
@@ -102,7 +102,7 @@ class StoredDecoder:
                 return decoder.from_parsed(records, columns, allocate, seeds)
         kinds = dict(kinds)
         merge(kinds, survey(records, any(kinds.values())))
-        decoded = as_stored(kinds).decode(records, allocate, seeds)
+        decoded = as_stored(kinds).decode(records, seeds, allocate)
         fields = list(decoded.schema.fields)
         for (name, is_list), seen in kinds.items():
             if len(seen) > 1:  # Its kind differs between records, so it batches as strings do.

@@ -1,6 +1,6 @@
 """What a job returns: a block of columns or, where code has to run for each, lazy samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -46,17 +46,18 @@ def as_list(samples: Samples) -> Sequence[Any]:
 
 
 def decoded(
-    count: int,
-    decode: Callable[[Allocate], Columns],
+    decode: Callable[[Any, Seeds, Allocate], Columns],
+    selection: Sized,
     seeds: Seeds,
     allocate: Allocate,
     transform: Transform | None,
     copies: bool = False,
 ) -> Samples:
-    """Decode samples now. Each is transformed when it is asked for."""
-    if not count:
+    """Decode some indices or records now. Each sample is transformed when it is asked for."""
+    if not (count := len(selection)):
         return []
-    block = Block(count, decode, allocate if transform is None else memory.empty, copies)
+    allocate = allocate if transform is None else memory.empty
+    block = Block(count, partial(decode, selection, seeds), allocate, copies)
     return transformed(block, transform, seeds)
 
 

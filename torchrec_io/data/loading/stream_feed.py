@@ -143,8 +143,8 @@ class StreamFeed(Feed):
     ) -> Samples:
         if self.verify and not self.options.skips:  # A skipping cursor has checked them.
             records.pending = Check.PAYLOADS
-        decode = partial(self.stream._decoder.decode, records, seeds=seeds)
-        return decoded(len(records), decode, seeds, allocate, transform, self.batch_size is None)
+        decode = self.stream._decoder.decode
+        return decoded(decode, records, seeds, allocate, transform, self.batch_size is None)
 
 
 @dataclass(eq=False)

@@ -20,7 +20,7 @@ from ...features.values import Values, joined, row_of
 from ...plan import steps as plan
 from ...records.index.steps.read import Chosen
 from ...records.records import Records
-from ..batch.samples import Samples, Transform, decoded
+from ..batch.samples import Transform
 from ..dataset import TFRecordDataset, records_of
 from ..indexed import Indexed, identity
 from ..transfer.tensors import to_torch
@@ -193,10 +193,6 @@ class Steps(Indexed):
         if chosen is not None:
             return values
         return values[rows] if isinstance(values, np.ndarray) else [row_of(values, r) for r in rows]
-
-    def _samples(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Samples:
-        decode = partial(self._decode, indices, seeds)
-        return decoded(len(indices), decode, seeds, allocate, self.transform)
 
     def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Columns:
         episodes, steps = self._selection.locate(indices, seeds)

@@ -241,7 +241,8 @@ class Prepared:
 
     def _is_changed(self, name: str, value: Any, stored: Episode) -> bool:
         feature = self._whole.features.get(name)
-        return feature is None or not _same(value, stored[feature.field.path])
+        # Equal pickles have the same types and bits, so NaN equals itself.
+        return not feature or pickle.dumps(value, 4) != pickle.dumps(stored[feature.field.path], 4)
 
     def _call(self, number: int, stored: Episode) -> Episode:
         result = self._whole.call(self._prepare, "prepare", number, stored)
@@ -335,16 +336,3 @@ def _patched(
 
 def _has_length(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
-def _same(one: Any, other: Any) -> bool:
-    """Whether two values have the same types and bits, so that NaN equals itself."""
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, np.ndarray):
-        return form_of(one) == form_of(other) and one.tobytes() == other.tobytes()
-    if isinstance(other, list) and other and not isinstance(other[0], str | bytes):
-        return len(one) == len(other) and all(map(_same, one, other))
-    if isinstance(one, list) and one and not isinstance(one[0], str | bytes):
-        return False
-    return bool(one == other)
