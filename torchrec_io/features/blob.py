@@ -58,7 +58,7 @@ class Blob(Spec):
 
     def _decode_one(self, blob: Array) -> Array:
         """Decode a blob that belongs to no record, or raise ValueError."""
-        context = Context(np.empty, zero_seeds(1))
+        context = Context(np.empty, zero_seeds(1), np.arange(1))
         spans = np.array([[0, len(blob)]])
         return np.asarray(self._decode_blobs(blob, spans, context)[0])
 
@@ -104,8 +104,7 @@ class Blob(Spec):
         rows = np.flatnonzero(counts)[filled]
         found: Values = []
         if len(rows):
-            owners = rows if context.owners is None else context.owners[rows]
-            context = context._replace(owners=owners)
+            context = context._replace(owners=context.owners[rows])
             try:
                 found = self._decode_blobs(column.data, spans[filled], context)
             except Misfit as error:

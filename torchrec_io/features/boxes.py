@@ -69,7 +69,7 @@ class Boxes(VarLen):
         corners = stored[:, _ORDERS[self.order]].astype(np.float64).reshape(-1, 2, 2)
         if self.order == "xywh":
             corners[:, 1] += corners[:, 0]
-        placed = _placements(context, len(counts), self.normalized).repeat(counts, axis=0)
+        placed = _placements(context, self.normalized).repeat(counts, axis=0)
         scale, shift, shown = np.split(placed, 3, axis=1)
         corners = np.sort(corners * scale + shift, axis=1).clip(0, shown)  # A flip swaps the sides.
         boxes = context.allocate((len(corners), 4), np.dtype(np.float32))
@@ -148,7 +148,7 @@ class Geometry(Spec):
         super().__post_init__()
 
     def _decode(self, column: Column, context: Context) -> Values:
-        placed = _placements(context, len(column.counts), self.normalized)
+        placed = _placements(context, self.normalized)
         matrices = context.allocate((len(placed), 3, 3), np.dtype(np.float32))
         matrices[...] = np.eye(3)
         matrices[:, [0, 1], [0, 1]], matrices[:, :2, 2] = placed[:, 0], placed[:, 1]
@@ -163,7 +163,7 @@ def _check_image_name(spec: Boxes | Geometry) -> None:
         )
 
 
-def _placements(context: Context, rows: int, normalized: bool) -> Array:
+def _placements(context: Context, normalized: bool) -> Array:
     """Return `[rows, 3, 2]`: the scale, shift and shown size of each row's image, in x and y."""
     view = context.view
     assert view is not None
@@ -183,8 +183,7 @@ def _placements(context: Context, rows: int, normalized: bool) -> Array:
     table = np.array([scale, shift, pair("shown_width", "shown_height")]).transpose(2, 0, 1)
     table = np.concatenate([table, [[(1, 1), (0, 0), (0, 0)]]])  # Last, for a missing image.
 
-    owners = np.arange(rows) if context.owners is None else context.owners
-    firsts, ends = view.owners.searchsorted(owners), view.owners.searchsorted(owners, "right")
+    firsts, ends = (view.owners.searchsorted(context.owners, side) for side in ("left", "right"))
     changes = offsets_of(abs(np.diff(table, axis=0)).max(axis=(1, 2)) > 1e-3)
     is_mixed = (firsts < ends) & (changes[ends - 1] > changes[firsts])
     if is_mixed.any() and view.misfit is None:

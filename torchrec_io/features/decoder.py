@@ -87,9 +87,10 @@ class SpecDecoder:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
             return first_filled(found)
 
-        images = {path: (columns[position], None) for path, position in self._images.items()}
+        owners = np.arange(len(records))
+        images = {path: (columns[position], owners) for path, position in self._images.items()}
         views = self._scene.decode(images, seeds, allocate) if images else {}
-        context = Context(allocate, seeds, sibling)
+        context = Context(allocate, seeds, owners, sibling)
         decoded: list[Values] = []
         for field, (position, shared) in zip(self.fields, self._sources, strict=True):
             column = places(records, allocate) if position is None else columns[position]
@@ -124,7 +125,7 @@ class BareDecoder:
         else:
             column = payloads(records, None if self.features is bytes else allocate)
         with explain.naming(records, field):
-            values = field.spec._decode(column, Context(allocate, seeds))
+            values = field.spec._decode(column, Context(allocate, seeds, np.arange(len(records))))
         return Columns(self.schema, [values], records)
 
 

@@ -66,8 +66,7 @@ class Encoded(Blob):
 
     def _each(self, values: Iterable[Any], context: Context) -> Iterator[Array]:
         """Decode each value, with its sample's random numbers."""
-        for row, value in enumerate(values):
-            owner = row if context.owners is None else int(context.owners[row])
+        for row, (owner, value) in enumerate(zip(context.owners.tolist(), values, strict=True)):
             try:
                 result = calls.call(self._decode_value, context.seeds, owner, "decoder", value)
             except MemoryError:  # It depends on the machine, so it must not change the samples.

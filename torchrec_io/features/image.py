@@ -139,8 +139,7 @@ class Image(Blob):
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         if (view := context.view) is None:
-            owners = np.arange(len(spans)) if context.owners is None else context.owners
-            view = images.View(data, spans, owners, self._style)
+            view = images.View(data, spans, context.owners, self._style)
             decode_together([(self, view)], context.seeds, context.allocate)
         return view.pixels()
 

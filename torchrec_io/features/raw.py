@@ -74,7 +74,7 @@ class Raw(Blob):
         return Raw(self.dtype, shape, byteorder=self.byteorder, key=self.key)
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
-        sizes, shapes = spans[:, 1] - spans[:, 0], self._stored_shapes(len(spans), context)
+        sizes, shapes = spans[:, 1] - spans[:, 0], self._stored_shapes(context)
         if len(shapes) == 1 and (size := common_count(sizes)) is not None:
             return self._view(data, (len(spans), *self._fit(shapes[0], size, 0)))
         return [
@@ -82,7 +82,7 @@ class Raw(Blob):
             for row, (start, end) in enumerate(spans.tolist())
         ]
 
-    def _stored_shapes(self, rows: int, context: Context) -> list[list[int]]:
+    def _stored_shapes(self, context: Context) -> list[list[int]]:
         """Return each row's shape with the names filled in, or the one that all rows have."""
         whole = isinstance(self.shape, str)
         dims = [self.shape] if whole else self.shape
@@ -90,7 +90,7 @@ class Raw(Blob):
         if all(map(_is_constant, columns.values())):
             records, offsets = [0], {name: [0, c.width] for name, c in columns.items()}
         else:
-            records = list(range(rows)) if context.owners is None else context.owners.tolist()
+            records = context.owners.tolist()
             offsets = {name: offsets_of(c.counts).tolist() for name, c in columns.items()}
         shapes: list[list[int]] = []
         for row, record in enumerate(records):

@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from ..codec.images import View
 from ..codec.interface import Allocate, Array, Column
 from ..errors import printable
-from ..records.spans import ramp
 from .explain import suggestion
 from .fields import Field, Path, name_of
 from .image import decode_together
@@ -23,15 +20,13 @@ class Scene:
         self._followed = {f.path: _followed(f, names) for f in fields if f.spec._follows}
 
     def decode(
-        self, columns: Mapping[Path, tuple[Column, Array | None]], seeds: Seeds, allocate: Allocate
+        self, columns: Mapping[Path, tuple[Column, Array]], seeds: Seeds, allocate: Allocate
     ) -> dict[Path, View]:
-        """Return each field's view, given the images' columns and any sample of each row."""
+        """Return each field's view, given the images' columns and the samples that they are of."""
         views = {}
         for path, (column, owners) in columns.items():
             image, spans, steps = self.images[path], column.values, column.steps
-            if owners is None:
-                owners = np.arange(len(column.counts)) if steps is None else ramp(steps)[0]
-            owners = owners.repeat(column.counts)
+            owners = (owners if steps is None else owners.repeat(steps)).repeat(column.counts)
             if image.default is not None:  # It serves for empty strings too.
                 filled = spans[:, 1] > spans[:, 0]
                 spans, owners = spans[filled], owners[filled]

@@ -62,8 +62,7 @@ class _Sequence(Container):
     def _decode_items(self, items: Column, counts: Array, context: Context, noun: str) -> Values:
         """Decode a column with a row for each item, and give each record its `counts` of them."""
         if self._kind is Kind.BYTES or self._follows:
-            owners = np.arange(len(counts)) if context.owners is None else context.owners
-            context = context._replace(owners=owners.repeat(counts))
+            context = context._replace(owners=context.owners.repeat(counts))
         offsets, done = offsets_of(counts), 0  # A misfit's row counts from the items done.
         try:
             values = self._item._decode(items, context)

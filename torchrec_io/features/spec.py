@@ -28,10 +28,10 @@ class Context(NamedTuple):
     allocate: Allocate
     seeds: Seeds
     """Each record's random seed."""
+    owners: Array
+    """The record that each row belongs to. A row may be a step, or one value of several."""
     sibling: Callable[[str], Column] = dict[str, Column]().__getitem__
     """Returns the column of one of the spec's `_siblings`. A bare value has none."""
-    owners: Array | None = None
-    """The record that each row belongs to, where rows are not records."""
     view: View | None = None
     """The images that the spec holds or follows, if they were decoded along with others."""
     others: Sequence[Column] = ()

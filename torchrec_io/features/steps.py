@@ -128,11 +128,11 @@ class Episodes:
             rest = chosen, spec._step_width, _for_stored(spec, allocate)
             requests |= {(name, i): Request(key, *rest) for i, key in enumerate(feature.keys)}
         columns = dict(zip(requests, self._steps.read(records, [*requests.values()]), strict=True))
-        images = {}
+        images, rows = {}, np.arange(len(records))
         for name in wanted:
             if (path := self.features[name].field.path) in self._scene.images:
                 chosen = requests[name, 0].chosen
-                images[path] = columns[name, 0], chosen.rows if chosen else None
+                images[path] = columns[name, 0], chosen.rows if chosen else rows
         views = self._scene.decode(images, seeds, allocate)
 
         def sibling(name: str) -> Column:
@@ -143,7 +143,7 @@ class Episodes:
             feature = self.features[name]
             stored = [columns[name, i] for i in range(len(feature.keys))]
             column, *others = stored or [origin.places(records, allocate)]
-            context = Context(allocate, seeds, sibling, None, views.get(feature.field.path), others)
+            context = Context(allocate, seeds, rows, sibling, views.get(feature.field.path), others)
             with explain.naming(records, feature.field):
                 found[name] = _decode(feature, column, chosen, context)
             if chosen and feature.has_default:

@@ -98,8 +98,8 @@ class SerializedTensor(Blob):
                 return from_buffer(numbers, dtype, (len(spans), *shape))
         return collect(self._each(data, spans, context.owners), len(spans), context.allocate)
 
-    def _each(self, data: Array, spans: Array, owners: Array | None) -> Iterator[Any]:
-        sharers = 1 if owners is None else int(np.bincount(owners).max())
+    def _each(self, data: Array, spans: Array, owners: Array) -> Iterator[Any]:
+        sharers = int(np.bincount(owners).max())
         for row, (start, end) in enumerate(spans.tolist()):
             try:
                 yield self._decode_one(data[start:end], sharers)

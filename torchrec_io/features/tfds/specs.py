@@ -112,7 +112,7 @@ class EncodedTensor(Blob):
         return None if self.shape_key else super()._as_step(pad)
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
-        owners = np.arange(len(spans)) if context.owners is None else context.owners
+        owners = context.owners
         places = np.arange(len(spans)) - owners.searchsorted(owners)  # Within each record.
         shapes = None
         if self.shape_key:
