@@ -65,7 +65,7 @@ class Scanner:
         self._ended = False
         self._damage_report: str | None = None
         self._failure: str | None = None  # Why inflating ended early.
-        self._inflated = _inflate(source, self.compression, offset) if self.compression else None
+        self._inflated = compression.inflate(source, offset) if self.compression else None
         self._spare = NO_DATA  # Inflated, but not yet in the buffer.
 
     def take(self, count: int, max_bytes: int = sys.maxsize) -> Records | None:
@@ -249,11 +249,11 @@ class Scanner:
             self.source.read_into(buffer[held:], self.offset + held)
         self._buffer = buffer
 
-    def _inflate_into(self, out: Array, pieces: Iterator[Array]) -> int:
+    def _inflate_into(self, out: Array, pieces: Iterator[bytes]) -> int:
         filled = 0
         try:
             while filled < len(out):
-                piece = self._spare if len(self._spare) else next(pieces)
+                piece = self._spare if len(self._spare) else np.frombuffer(next(pieces), np.uint8)
                 size = min(len(piece), len(out) - filled)
                 out[filled : filled + size], self._spare = piece[:size], piece[size:]
                 filled += size
@@ -292,13 +292,6 @@ def first_records(shards: list[Source], max_bytes: int, limit: int) -> Iterator[
             while max_bytes > 0 and (records := scanner.take(1)):
                 max_bytes -= records.nbytes
                 yield records.sift()[0]
-
-
-def _inflate(source: Source, kind: str, offset: int) -> Iterator[Array]:
-    # Holds no reference to the scanner, so one that is dropped frees its buffers at once.
-    for piece in compression.inflate(source, kind):
-        yield np.frombuffer(piece, np.uint8)[offset:]
-        offset = max(0, offset - len(piece))
 
 
 def _sound_headers(data: Array) -> Iterator[int]:

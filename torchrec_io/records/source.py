@@ -15,10 +15,9 @@ from ..codec.framing import READ_DAMAGED, Check, FileTable, Ranges
 from ..codec.interface import Array
 from ..errors import warn
 from ..storage import cache
-from ..storage.cache import inflated, quota
+from ..storage.cache import inflated
 from ..storage.cache.retry import CacheGone
 from ..storage.files import LocalFile, Source
-from ..storage.progress import Report, with_progress
 from ..storage.threads import in_threads
 from .open_files import OpenFiles
 from .records import Records
@@ -45,9 +44,18 @@ class ShardFiles:
     def __init__(self, shards: list[Source], sizes: dict[int, int], copying: Copying) -> None:
         """`sizes` has the size of each inflated copy, by the shard's number."""
         self._shards, self.compressed = shards, set(sizes)
-        copies = _copies(shards, sizes, copying)
+        copies: dict[int, inflated.Copy | None] = dict.fromkeys(sizes)
+        if copying != "never":
+            copies = inflated.ensure(shards, sizes, is_required=copying == "required")
         self._files = [copies.get(number, shard) for number, shard in enumerate(shards)]
         self._retry_at = time.time() + _RETRY_SECONDS if None in self._files else None
+        if self._retry_at is not None:
+            warn(
+                "The cache has no room for all the inflated shards, "
+                f"{sum(sizes.values()):,} bytes. Those left out are inflated again for each batch, "
+                "which is very slow. Raise TORCHREC_IO_CACHE_BYTES, free some disk, or use "
+                "TFRecordStream, which needs no copy."
+            )
         self._faithful: set[tuple[int, int]] = set()
 
         stamps, shifts, self._entries = [], [], []
@@ -89,51 +97,36 @@ class ShardFiles:
         return Ranges(self.table, files, offsets + self._shifts[files], sizes), Check.PAYLOADS
 
     def read_into(self, records: Records) -> None:
-        if (bad := self._fill(records, records.pending)) is not None:
-            self.vet(int(records.files[bad]), int(records.offsets[bad]), int(records.sizes[bad]))
-            raise records.damage(bad)
-
-    def _fill(self, records: Records, level: Check) -> int | None:
-        """Fill `records.data`. Returns the first record that fails the check, if any does."""
-        engine = codec.active()
-        if self.table is not None and not self.has_mirrors:
-            ranges = Ranges(self.table, records.files, records.offsets, records.sizes)
-            status, at = engine.read(ranges, level, records.data)
-            if status not in (0, READ_DAMAGED):
-                raise self._failure(records.files[at], status)
-            return at if status else None
         if self._retry_at is not None and time.time() > self._retry_at:
             raise CacheGone("There may be room for the inflated copies by now.")
+        if not (lacking := self._read_local(records)):
+            return
+        rest = records[np.array(lacking)]
+        self._fetch(rest)
+        bad = codec.active().check(rest.data, rest.starts, rest.ends, rest.pending)
+        if bad is not None:
+            self.vet(int(rest.files[bad]), int(rest.offsets[bad]), int(rest.sizes[bad]))
+            raise rest.damage(bad)
+
+    def _read_local(self, records: Records) -> list[int]:
+        """Read the records that are sound in the local files. Returns the others' positions."""
+        found = self.in_files(records)
         # Parts of records have no checksum by which to tell a hole.
-        rest = self._lacking(records) if self.table and level else np.arange(len(records))
-        wanted = records[rest]
-        self._fetch(wanted)
-        bad = engine.check(wanted.data, wanted.starts, wanted.ends, level)
-        return None if bad is None else int(rest[bad])
-
-    def _lacking(self, records: Records) -> Array:
-        """Read the records that the local files have, and return the positions of the others."""
-        assert self.table is not None
-        read, lacking, first = codec.active().read, [], 0
-        files, sizes = records.files, records.sizes
-        offsets = records.offsets + self._shifts[files]
-        while first < len(records):
-            ranges = Ranges(self.table, files[first:], offsets[first:], sizes[first:])
-            status, at = read(ranges, Check.PAYLOADS, records.data[records.starts[first] :])
+        if found is None or (self.has_mirrors and not records.pending):
+            return list(range(len(records)))
+        ranges, level = found
+        out = records.data
+        lacking: list[int] = []
+        while True:
+            status, at = codec.active().read(ranges, level, out)
             if not status:
-                break
-            if status != READ_DAMAGED and isinstance(self._files[files[first + at]], LocalFile):
-                raise self._failure(files[first + at], status)
-            lacking.append(first + at)
-            first += at + 1
-        return np.array(lacking, np.int64)
-
-    def _failure(self, number: int, status: int) -> Exception:
-        file = self._files[number]
-        assert isinstance(file, LocalFile)
-        if number in self.compressed:
-            return CacheGone(f"The inflated copy {file.name} is unreadable.")
-        return file.error_for(status)
+                return lacking
+            file = self._files[ranges.files[at]]
+            if status != READ_DAMAGED and isinstance(file, LocalFile):
+                raise file.error_for(status)
+            lacking.append(len(records) - len(ranges.files) + at)
+            out = out[ranges.sizes[: at + 1].sum() :]
+            ranges = Ranges(ranges.table, *(column[at + 1 :] for column in ranges[1:]))
 
     def _fetch(self, records: Records) -> None:
         files, _, offsets, sizes, _, starts = records.table.tolist()
@@ -150,8 +143,7 @@ class ShardFiles:
             if file is None:
                 uncopied.setdefault(number, []).append((span, offset))
             elif isinstance(file, LocalFile):
-                if status := file.try_read_into(span, offset):
-                    raise self._failure(number, status)
+                file.read_into(span, offset)
             elif not len(span):
                 tasks += [] if file.mirror else [file.check_unchanged]
             elif not (file.mirror and file.mirror.read_cached(span, offset)):
@@ -165,12 +157,9 @@ class ShardFiles:
     def vet(self, number: int, offset: int, size: int) -> None:
         """Given a range that fails its checksum, raise `CacheGone` if only the copy is to blame."""
         copy = self._files[number]
-        if number not in self.compressed or (number, offset) in self._faithful:
-            return
-        if isinstance(copy, LocalFile):
+        if isinstance(copy, inflated.Copy) and (number, offset) not in self._faithful:
             found, original = np.empty((2, size), np.uint8)
-            if status := copy.try_read_into(found, offset):
-                raise self._failure(number, status)
+            copy.read_into(found, offset)
             inflated.read_without_copy(self._shards[number], [(original, offset)])
             if not np.array_equal(found, original):
                 with suppress(OSError):
@@ -191,38 +180,3 @@ def _neighbours(records: Records) -> list[list[int]]:
         groups[-1].append(i)
         reach = max(reach, offsets[i] + sizes[i])
     return groups
-
-
-def _copies(
-    shards: list[Source], sizes: dict[int, int], copying: Copying
-) -> dict[int, Source | None]:
-    """Return, for each of these shards, its inflated copy if it can have one."""
-    copies: dict[int, Source | None] = dict.fromkeys(sizes)
-    if copying != "never":
-        copies = {number: inflated.find(shards[number], size) for number, size in sizes.items()}
-    missing = [number for number, copy in copies.items() if copy is None]
-    if missing and copying != "never":
-        uncopied = [shards[number] for number in missing]
-        tenant = quota.Tenant(next(cache.entries(shard.identity)) for shard in shards)
-        if copying == "required":
-            inflated.check_disk_space(uncopied, sum(sizes[n] for n in missing), tenant)
-        else:
-            tenant.was_evicted()
-
-        def create(i: int, report: Report) -> LocalFile | None:
-            try:
-                return inflated.create(uncopied[i], sizes[missing[i]], report, tenant)
-            except OSError:
-                if copying == "required":
-                    raise
-                return None
-
-        made = with_progress("Inflating", uncopied, create)
-        copies.update(zip(missing, made, strict=True))
-    if None in copies.values():
-        warn(
-            f"The cache has no room for all the inflated shards, {sum(sizes.values()):,} bytes. "
-            "Those left out are inflated again for each batch, which is very slow. Raise "
-            "TORCHREC_IO_CACHE_BYTES, free some disk, or use TFRecordStream, which needs no copy."
-        )
-    return copies

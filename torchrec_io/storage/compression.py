@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from ..codec.framing import payload_length
@@ -34,9 +35,9 @@ def detect(head: bytes) -> str | None:
     return None
 
 
-def inflate(source: Source, compression: str) -> Iterator[bytes]:
-    """Yield the inflated content in pieces of bounded size, up to any `InflateError`."""
-    delivered = fed = 0
+def inflate(source: Source, start: int = 0) -> Iterator[bytes]:
+    """Yield the content from `start` on, in pieces of bounded size, up to any `InflateError`."""
+    compression, fed = detect(source.head) or "", 0
 
     def inputs(bytewise: range) -> Iterator[bytes]:
         """Yield the file's bytes, singly at the offsets in `bytewise`. `fed` counts them."""
@@ -49,21 +50,21 @@ def inflate(source: Source, compression: str) -> Iterator[bytes]:
                 fed += len(part)
                 yield part
 
-    try:
-        for piece in _inflate(inputs(range(0)), compression, _fast_zlib):
-            delivered += len(piece)
-            yield piece
+    def undelivered(bytewise: range, library: Any) -> Iterator[bytes]:
+        nonlocal start
+        end = 0
+        for piece in _inflate(inputs(bytewise), compression, library):
+            if (end := end + len(piece)) > start:
+                yield piece[start - end :]
+                start = end
+
+    with suppress(_fast_zlib.error):  # type: ignore[arg-type]
+        yield from undelivered(range(0), _fast_zlib)
         return
-    except _fast_zlib.error:  # type: ignore[misc]
-        pass
     # The call that failed lost its output. Start again, feeding a byte at a time near the damage,
     # and use zlib, which is the authority on what is valid.
-    bytewise = range(fed - 2 * _INPUT, fed + _INPUT)
     try:
-        for piece in _inflate(inputs(bytewise), compression, zlib):
-            if len(piece) > delivered:
-                yield piece[delivered:]
-            delivered = max(0, delivered - len(piece))
+        yield from undelivered(range(fed - 2 * _INPUT, fed + _INPUT), zlib)
     except zlib.error as error:
         raise InflateError(f"the {compression} data is damaged ({error})") from None
 

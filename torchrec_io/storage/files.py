@@ -199,13 +199,10 @@ class LocalFile(Source):
             raise self.changed()
 
     def read_into(self, out: Array, offset: int) -> None:
-        if status := self.try_read_into(out, offset):
-            raise self.error_for(status)
-
-    def try_read_into(self, out: Array, offset: int) -> int:
-        """Like `read_into`, but return the engine's status, which is 0 for success."""
         ranges = Ranges(self.table, *np.array([[0], [offset], [len(out)]], np.int64))
-        return codec.active().read(ranges, Check.NOTHING, out)[0]
+        status, _ = codec.active().read(ranges, Check.NOTHING, out)
+        if status:
+            raise self.error_for(status)
 
     def error_for(self, status: int) -> Exception:
         """Return the exception for a status that an engine's `read` gave for this file."""

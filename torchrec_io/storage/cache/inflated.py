@@ -11,27 +11,59 @@ from ...codec.interface import Array
 from ...errors import CorruptRecordError
 from .. import cache, compression
 from ..files import LocalFile, LocalPath, Source
-from ..progress import Report
+from ..progress import Report, with_progress
 from . import quota
 from .mirror import array_sink
-from .retry import with_retries
+from .retry import CacheGone, with_retries
 
 
 class _OverQuota(Exception):
     """Abandons a partial copy for which the quota has no space."""
 
 
-def find(shard: Source, size: int) -> LocalFile | None:
+class Copy(LocalFile):
+    """A shard's inflated copy, which is made again if it cannot be read."""
+
+    def error_for(self, status: int) -> Exception:
+        return CacheGone(f"The inflated copy {self.name} is unreadable.")
+
+
+def ensure(
+    shards: list[Source], sizes: dict[int, int], is_required: bool
+) -> dict[int, Copy | None]:
+    """Find or make the copies that `sizes` lists, by shard. None stands for one that has no room.
+
+    If they are required, only the quota may deny them room: a full disk is an error.
+    """
+    copies = {number: _find(shards[number], size) for number, size in sizes.items()}
+    if not (missing := [number for number, copy in copies.items() if copy is None]):
+        return copies
+    uncopied = [shards[number] for number in missing]
+    tenant = quota.Tenant(next(cache.entries(shard.identity)) for shard in shards)
+    if is_required:
+        _check_disk_space(uncopied, sum(sizes[number] for number in missing), tenant)
+    else:
+        tenant.was_evicted()
+
+    def create(i: int, report: Report) -> Copy | None:
+        with suppress(_OverQuota) if is_required else suppress(_OverQuota, OSError):
+            return with_retries(lambda: _create(uncopied[i], sizes[missing[i]], report, tenant))
+        return None
+
+    return copies | dict(zip(missing, with_progress("Inflating", uncopied, create), strict=True))
+
+
+def _find(shard: Source, size: int) -> Copy | None:
     """Return the cached copy of this version of the shard, if one exists with `size` bytes."""
     for folder in cache.entries(shard.identity):
         with suppress(OSError):  # This user may not be allowed to enter the cache.
-            copy = LocalPath(str(folder / _name(shard))).open()
-            if copy and copy.size == size:
-                return copy
+            file = LocalPath(str(folder / _name(shard))).open()
+            if file and file.size == size:
+                return Copy(file.location, size, file.version)
     return None
 
 
-def check_disk_space(shards: list[Source], size: int, tenant: quota.Tenant) -> None:
+def _check_disk_space(shards: list[Source], size: int, tenant: quota.Tenant) -> None:
     """Raise if the disk cannot hold these shards' `size` bytes, or the quota if that is less."""
     folder = cache.writable_entry(shards[0].identity)
     entries = {cache.digest(shard.identity) for shard in shards}
@@ -43,17 +75,10 @@ def check_disk_space(shards: list[Source], size: int, tenant: quota.Tenant) -> N
             raise _disk_full(folder, f"They take {size:,} bytes, and {free:,} are free")
 
 
-def create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> LocalFile | None:
-    """Inflate a shard into the cache. Returns the copy, or None if it would exceed the quota."""
-    with suppress(_OverQuota):
-        return with_retries(lambda: _create(shard, size, report, tenant))
-    return None
-
-
-def _create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> LocalFile:
+def _create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> Copy:
     with cache.locked_entry(shard.identity, shard.name) as folder:
         path = folder / _name(shard)
-        if copy := find(shard, size):
+        if copy := _find(shard, size):
             return copy
         for outdated in folder.glob("inflated-*"):
             outdated.unlink(missing_ok=True)
@@ -74,7 +99,7 @@ def _create(shard: Source, size: int, report: Report, tenant: quota.Tenant) -> L
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise _disk_full(folder, f"{shard.name} failed: {error.strerror}") from None
             raise
-        return LocalFile(LocalPath(str(path)), size, path.stat().st_mtime_ns)
+        return Copy(LocalPath(str(path)), size, path.stat().st_mtime_ns)
 
 
 def read_without_copy(shard: Source, ranges: Sequence[tuple[Array, int]]) -> None:
@@ -93,7 +118,7 @@ def read_without_copy(shard: Source, ranges: Sequence[tuple[Array, int]]) -> Non
 
 def _pieces(shard: Source) -> Iterator[bytes]:
     try:
-        yield from compression.inflate(shard, compression.detect(shard.head) or "")
+        yield from compression.inflate(shard)
     except compression.InflateError as error:
         raise CorruptRecordError(f"{shard.name}: {error}. Restore the file.") from None
 
