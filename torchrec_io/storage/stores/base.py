@@ -23,10 +23,6 @@ _R = TypeVar("_R")
 _clients: dict[int, Any] = {}
 
 
-def range_header(start: int, stop: int) -> dict[str, str]:
-    return {"Range": f"bytes={start}-{stop - 1}"}
-
-
 def bare_tag(tag: str) -> str:
     """Return a validator in the form in which it is compared: without an ETag's `W/` and quotes."""
     # Proxies weaken tags as they please, and some listings leave out the quotes.
@@ -74,6 +70,11 @@ class Range:
         self._lock = threading.Lock()
         self.step = self.stop - self.at
         """How much to ask for at once, of a backend that delivers all or nothing."""
+
+    @property
+    def header(self) -> dict[str, str]:
+        """The HTTP header that asks for the rest of the range."""
+        return {"Range": f"bytes={self.at}-{self.stop - 1}"}
 
     def validate(self, size: int | None, version: Version) -> None:
         """Raise unless the file size and version in a response are those of the opened file."""

@@ -51,12 +51,8 @@ class Gcs(Store):
     def read(self, url: str, wanted: Range) -> None:
         """Read a range over HTTP."""
         # gcsfs's own reads inflate each range of a gzip-encoded object, and ignore Retry-After.
-        http.read(
-            self.fs,
-            lambda headers: self._get(self.fs.url(url), headers, inflate=False),
-            wanted,
-            lambda response: Version(response.headers.get("X-Goog-Generation", "")),
-        )
+        pending = self._get(self.fs.url(url), wanted.header, inflate=False)
+        sync(self.fs.loop, http.read, pending, wanted, _generation)
 
     def write(self, url: str, content: bytes) -> None:
         self.fs.pipe_file(url, content)
@@ -69,3 +65,7 @@ class Gcs(Store):
             "auto_decompress": inflate,
         }
         return http.request(self.fs._set_session, url, options)
+
+
+def _generation(response: Any) -> Version:
+    return Version(response.headers.get("X-Goog-Generation", ""))

@@ -16,7 +16,7 @@ from urllib.request import getproxies
 
 from fsspec.asyn import sync
 
-from .base import FileChanged, Info, Range, Store, Version, mask, range_header, url_secrets
+from .base import FileChanged, Info, Range, Store, Version, mask, url_secrets
 
 Response: TypeAlias = AbstractAsyncContextManager[Any]
 
@@ -36,7 +36,7 @@ class Http(Store):
     def info(self, url: str) -> Info:
         async def run() -> Info:
             # A signed URL allows no HEAD, so this asks for one byte.
-            async with self.get(url, range_header(0, 1)) as response:
+            async with self.get(url, {"Range": "bytes=0-0"}) as response:
                 if response.history and response.url.path.endswith("/"):
                     return Info(True)
                 size = 0 if response.status == 416 else _extent(response)[1]
@@ -60,7 +60,7 @@ class Http(Store):
         return found
 
     def read(self, url: str, wanted: Range) -> None:
-        read(self.fs, lambda headers: self.get(url, headers), wanted, version_of)
+        sync(self.fs.loop, read, self.get(url, wanted.header), wanted, version_of)
 
     def write(self, url: str, content: bytes) -> None:
         raise PermissionError("HTTP is read-only")
@@ -122,23 +122,14 @@ async def _reason_in_body(content: Any) -> str:
     return text if len(text) <= _LONGEST_REASON else ""  # A cut could leave half of a secret.
 
 
-def read(
-    fs: Any,
-    get: Callable[[dict[str, str]], Response],
-    wanted: Range,
-    version: Callable[[Any], Version],
-) -> None:
-    """Read a range from the response to `get(headers)`, on the client's event loop."""
-
-    async def run() -> None:
-        async with get(range_header(wanted.at, wanted.stop)) as response:
-            if response.status == 416:
-                raise FileChanged
-            at, size = _extent(response)
-            wanted.validate(size, version(response))
-            await wanted.receive_body(response.content.readany, at)
-
-    sync(fs.loop, run)
+async def read(pending: Response, wanted: Range, version: Callable[[Any], Version]) -> None:
+    """Read a range from the response to a request that has its header."""
+    async with pending as response:
+        if response.status == 416:
+            raise FileChanged
+        at, size = _extent(response)
+        wanted.validate(size, version(response))
+        await wanted.receive_body(response.content.readany, at)
 
 
 def version_of(response: Any) -> Version:

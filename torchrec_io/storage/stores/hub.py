@@ -122,12 +122,9 @@ class Hub(Store):
         return _Link(url, "")
 
     def _read_link(self, link: _Link, wanted: Range) -> None:
-        http.read(
-            self._http.fs,
-            lambda headers: self._request(link.url, headers),
-            wanted,
-            lambda response: Version(link.tag) if link.tag else http.version_of(response),
-        )
+        version_of = (lambda _: Version(link.tag)) if link.tag else http.version_of
+        pending = self._request(link.url, wanted.header)
+        sync(self._http.fs.loop, http.read, pending, wanted, version_of)
 
     def _request(self, url: str, headers: dict[str, str], **options: Any) -> http.Response:
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]

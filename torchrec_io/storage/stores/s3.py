@@ -5,7 +5,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from . import failures
-from .base import FileChanged, Info, Range, Store, Version, bare_tag, range_header
+from .base import FileChanged, Info, Range, Store, Version, bare_tag
 
 _CHUNK = 1 << 20
 
@@ -43,7 +43,7 @@ class S3(Store):
         """Read a range. Unlike `cat_file`, this sees the ETag, and keeps a partial response."""
         bucket, key, version = self.fs.split_path(url)
         options = {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
-        options |= range_header(wanted.at, wanted.stop) | self.fs.req_kw
+        options |= wanted.header | self.fs.req_kw
 
         async def run() -> None:
             try:
