@@ -90,7 +90,7 @@ class ShardFiles:
     def in_files(self, records: Records) -> tuple[Ranges, Check] | None:
         if self.table is None:
             return None
-        files, _, offsets, sizes = records.table[:4]
+        files, offsets, sizes = records.files, records.offsets, records.sizes
         if not self.has_mirrors:
             return Ranges(self.table, files, offsets, sizes), records.pending
         # Only a payload's checksum shows that a mirror has all of it.
