@@ -155,18 +155,15 @@ class Indexer:
         self._budget -= index.file.size
         return (self._budget < 0 and index.file.name not in self.suspects) or index.is_intact()
 
-    def _find_cached(self, shard: Source) -> Index | None:
+    def _find_cached(self, shard: Source, name: str = "") -> Index | None:
+        """Return the cached index of this version of a shard. `name` is for a converted one."""
         for folder in cache.entries(shard.identity):
-            if index := self._open_current(folder / self.kind.suffix, shard):
-                cache.touch(folder)
-                return index
-        return None
-
-    def _open_current(self, path: Path, shard: Source) -> Index | None:
-        index = _open_cached(path, self.kind)
-        if index and index.is_current(shard):
-            with suppress(OSError, CorruptRecordError):  # The index was just deleted or replaced.
-                return index if self._is_usable(index) else None
+            index = _open_cached(folder / (name or self.kind.suffix), self.kind)
+            if index and index.is_current(shard):
+                with suppress(OSError, CorruptRecordError):  # It was just deleted or replaced.
+                    if self._is_usable(index):
+                        cache.touch(folder)
+                        return index
         return None
 
     def ensure_local(self) -> list[Index]:
@@ -204,15 +201,15 @@ class Indexer:
         """Open an index, native or text, that `index=` names. Raises if it does not fit."""
         index = Index.open(file)
         if index is None:
-            folder = cache.writable_entry(shard.identity)
             key = read_latest(file, lambda f: f"{f.identity} {f.version} {f.fingerprint}")
-            path = folder / f"text-{digest(key)}"
-            if index := self._open_current(path, shard):
+            name = f"text-{digest(key)}"
+            if index := self._find_cached(shard, name):
                 return index
             offsets = from_text(file)
             size, count = int(offsets[-1]), len(offsets) - 1
             if size == shard.size and headers_match(shard, lambda i: offsets[i : i + 2], count):
-                return _store(path, encode(shard, offsets, 0), Index)
+                folder = cache.writable_entry(shard.identity)
+                return _store(folder / name, encode(shard, offsets, 0), Index)
         elif index.is_valid_for(shard) and self._is_usable(index):
             return index
         else:

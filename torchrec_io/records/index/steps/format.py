@@ -7,7 +7,6 @@ in protobuf's encoding. Damage anywhere on the way makes some piece fail its che
 """
 
 import hashlib
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -45,7 +44,6 @@ def key_id(name: bytes, is_list: bool) -> int:
     return int.from_bytes(hashlib.sha256(bytes([is_list]) + name).digest()[:8], "little")
 
 
-@dataclass(frozen=True)
 class StepIndex(Index):
     """An index that also compares every record's CRC in a copied shard.
 
