@@ -74,7 +74,6 @@ class ShardWriter:
             self, _warn_unclosed, self._path, self._partials, self._pid
         )
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._file: FileIO | None = None
         self._begin_shard()
 
     def write(self, payload: bytes) -> None:
@@ -82,7 +81,7 @@ class ShardWriter:
             self._refuse_other_process()
         record = self._framed(payload)
         with self._lock:
-            if self._file is None:
+            if self._file.closed:
                 self._raise_any_failure()
                 raise ValueError("The writer is closed.")
             try:
@@ -103,7 +102,7 @@ class ShardWriter:
             self._refuse_other_process()
         with self._lock:
             self._raise_any_failure()
-            if self._file is None:
+            if self._file.closed:
                 return
             count, paths = len(self._partials), [self._path]
             if self._shard_size is not None:
@@ -128,10 +127,8 @@ class ShardWriter:
             return
         with self._lock:
             self._finalizer.detach()
-            if self._file is not None:
-                with suppress(OSError):  # On a full disk, closing fails too.
-                    self._file.close()
-                self._file = None
+            with suppress(OSError):  # On a full disk, closing fails too.
+                self._file.close()
             while self._partials:
                 self._partials.pop().unlink(missing_ok=True)
 
@@ -168,7 +165,6 @@ class ShardWriter:
             self._compressor = zlib.compressobj(wbits=self._window_bits)
 
     def _flush(self, mode: int = zlib.Z_NO_FLUSH) -> None:
-        assert self._file is not None
         data, self._buffer = self._buffer, bytearray()
         if self._compressor:
             data = self._compressor.compress(data) + self._compressor.flush(mode)
@@ -177,7 +173,6 @@ class ShardWriter:
             rest = rest[self._file.write(rest) :]
 
     def _end_shard(self) -> None:
-        assert self._file is not None
         self._flush(zlib.Z_FINISH)
         os.fsync(self._file.fileno())
         self._file.close()
