@@ -1,11 +1,13 @@
 import errno
 import fcntl
+import io
 import multiprocessing
 import os
 import shutil
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -204,6 +206,20 @@ def test_a_disk_that_fills_up_ends_no_run(server, compressed, cache, monkeypatch
     epoch(datasets[0])
     with pytest.warns(UserWarning, match="no room"):
         epoch(datasets[1])
+
+
+def test_a_mirror_that_cannot_be_read_is_downloaded_again(server, monkeypatch):
+    class Unreadable(io.FileIO):
+        def readinto(self, out):
+            raise OSError(errno.EIO, "Input/output error")
+
+    epoch(cached(server))
+    monkeypatch.setattr(mirror, "io", SimpleNamespace(FileIO=Unreadable))
+    monkeypatch.setattr(mirror, "open", lambda path, *_, **__: Unreadable(path), raising=False)
+    stream = cached(server, kind=tio.TFRecordStream, interleave=1)
+    before = server.sent
+    assert list(stream) == PAYLOADS
+    assert server.sent - before >= SIZE
 
 
 @pytest.mark.parametrize("folder", ["a", "z"])

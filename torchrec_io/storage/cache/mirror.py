@@ -133,12 +133,9 @@ class Mirror:
         self, file: io.FileIO, out: Array, offset: int, blocks: range, download: Download
     ) -> None:
         first, end = blocks.start // PAGE, _pages(blocks.stop)
-        try:
-            is_cached = self._stored_crcs(file, first, end) != 0
-            sound = self._load(file, out, offset)
-            is_cached[offset // PAGE - first :][: len(sound)] = sound
-        except OSError:
-            is_cached = np.zeros(end - first, bool)
+        is_cached = self._stored_crcs(file, first, end) != 0
+        sound = self._load(file, out, offset)
+        is_cached[offset // PAGE - first :][: len(sound)] = sound
         # The first and end page of each run of missing pages.
         edges = first + np.flatnonzero(np.diff(is_cached, prepend=True, append=True))
         for start, stop in (PAGE * edges).reshape(-1, 2).tolist():
@@ -214,9 +211,11 @@ def _pages(size: int) -> int:
 
 
 def _read(file: io.FileIO, out: Array, offset: int) -> bool:
-    file.seek(offset)
-    while len(out) and (size := file.readinto(out.data)):
-        out = out[size:]
+    """Fill `out`, and return whether that succeeded. What cannot be read counts as missing."""
+    with suppress(OSError):
+        file.seek(offset)
+        while len(out) and (size := file.readinto(out.data)):
+            out = out[size:]
     return not len(out)
 
 
