@@ -164,6 +164,16 @@ def test_broken_metadata_names_the_cause(copy, kind, file, old_text, new_text, m
         list(kind.from_tfds(folder, "train"))
 
 
+def test_a_stream_notices_damage_after_the_last_counted_record(copy):
+    (shard,) = (folder := copy("scalar")).glob("*.tfrecord*")
+    shard.write_bytes(shard.read_bytes() + b"\xff" * 40)
+    with pytest.raises(tio.CorruptRecordError, match=r"record 3 .* header fails its checksum"):
+        list(tio.TFRecordStream.from_tfds(folder, "train"))
+    with pytest.warns(UserWarning, match=r"Skipped: .* record 3 ") as warned:
+        assert len(list(tio.TFRecordStream.from_tfds(folder, "train", on_error="skip"))) == 3
+    assert len(warned) == 1
+
+
 def test_a_bad_split_or_missing_shard_names_the_cause(copy):
     folder = copy("splits")
     for split, message in [
