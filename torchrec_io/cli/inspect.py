@@ -18,7 +18,7 @@ from ..codec.interface import Kind
 from ..errors import FeatureError
 from ..features import media, stored_boxes
 from ..features.boxes import MAX_NORMALIZED, Boxes
-from ..features.contents import Contents, Range, Shapes
+from ..features.contents import Contents, Shapes
 from ..features.decoder import payloads
 from ..features.explain import Name
 from ..features.fields import Field, flatten
@@ -139,7 +139,7 @@ def _spec_around(item: str, summary: Summary, stored: Spec) -> str:
 
     It is text, since making an `Audio` would need its libraries.
     """
-    source = item if _bounds(summary.counts) == [1, 1] else f"tio.VarLen({item})"
+    source = item if summary.counts == {1} else f"tio.VarLen({item})"
     key = "" if stored.key is None else f", key={stored.key!r}"
     return f"tio.FeatureList({source}{key})" if stored._is_list else source
 
@@ -174,8 +174,8 @@ def _bad_images(name: Name, contents: Contents) -> list[dict[str, Any]]:
     return [{"feature": name and name[0], "count": count, "first": first, "lines": lines}]
 
 
-def _bounds(numbers: Range) -> list[int]:
-    return [numbers.low or 0, numbers.high or 0]
+def _bounds(numbers: set[int]) -> list[int]:
+    return [min(numbers, default=0), max(numbers, default=0)]
 
 
 def _format_range(bounds: list[int]) -> str:
@@ -199,7 +199,7 @@ def _describe_bytes(contents: Contents, raw: str | None) -> str:
         dtypes = "/".join(sorted(contents.tensors))
         return f"serialized tensors, {dtypes}, {_format_dims(contents.tensor_shapes)}"
     if contents.is_text:
-        return f"text, {sizes}" if contents.sizes.high else "empty"
+        return f"text, {sizes}" if any(contents.sizes) else "empty"
     return f"{raw}; {sizes}" if raw else f"binary, {sizes}"
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import PIL.Image
+
 from ..codec import messages
 from ..codec.interface import Kind
 from ..errors import place, printable
@@ -23,7 +25,7 @@ class Feature(NamedTuple):
         """The values of a bytes list. Any other kind has none."""
         return self.values if self.kind is Kind.BYTES else ()
 
-    def image_header(self) -> contents.ImageHeader | None:
+    def image_header(self) -> PIL.Image.Image | None:
         """Return the first value's header, if that value is an encoded image."""
         return contents.image_header(self.blobs[0]) if self.blobs else None
 

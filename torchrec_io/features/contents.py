@@ -1,11 +1,13 @@
 """Detects whether a feature's bytes values are images, other media, serialized tensors or text."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
+import PIL.Image
 
 from ..codec.images.formats import opened
 from ..codec.interface import Array, Column
@@ -21,12 +23,6 @@ _MAX_DEFICIT = 100  # The search for files ends once other values outnumber them
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
-class ImageHeader(NamedTuple):
-    format: str
-    mode: str
-    size: tuple[int, int]
-
-
 class BadImage(NamedTuple):
     file: str
     record: int
@@ -35,14 +31,11 @@ class BadImage(NamedTuple):
     """Completes the sentence 'feature "name" ...'."""
 
 
-def image_header(value: bytes) -> ImageHeader | None:
-    """Return an image's format, mode and size, or None if it is not one that `Image` reads."""
-    try:
-        with opened(value) as found:
-            header = ImageHeader(str(found.format), found.mode, (found.height, found.width))
-    except ValueError:
-        return None
-    return None if header.mode in ("I", "F") else header
+def image_header(value: bytes) -> PIL.Image.Image | None:
+    """Return an image with only its header read, or None if it is not one that `Image` reads."""
+    with suppress(ValueError), opened(value) as found:
+        return None if found.mode in ("I", "F") else found
+    return None
 
 
 def tensor_header(value: bytes) -> tuple[str, tuple[int, ...]] | None:
@@ -65,18 +58,9 @@ def fault(spec: Blob, value: bytes) -> str | None:
     return None
 
 
-@dataclass
-class Range:
-    """The least and the greatest number seen so far."""
-
-    low: int | None = None
-    high: int | None = None
-
-    def add(self, numbers: Array) -> None:
-        if len(numbers):
-            low, high = int(numbers.min()), int(numbers.max())
-            self.low = low if self.low is None else min(self.low, low)
-            self.high = high if self.high is None else max(self.high, high)
+def extremes(numbers: Array) -> set[int]:
+    """Return the least and the greatest number, which is all that a summary keeps of a block."""
+    return {int(numbers.min()), int(numbers.max())} if len(numbers) else set()
 
 
 @dataclass
@@ -105,7 +89,7 @@ class Shapes:
 class Contents:
     """A running summary of one feature's bytes values. If most are files, the others are bad."""
 
-    sizes: Range = field(default_factory=Range)
+    sizes: set[int] = field(default_factory=set)
     is_text: bool = True
     tensors: set[str] | None = field(default_factory=set)
     """Their dtypes, or None if not all were tensors."""
@@ -132,7 +116,7 @@ class Contents:
         return 2 * self.files[None] - self.files.total()
 
     def add(self, column: Column, records: Records) -> None:
-        self.sizes.add(column.values[:, 1] - column.values[:, 0])
+        self.sizes |= extremes(column.values[:, 1] - column.values[:, 0])
         if not self.is_text and self.tensors is None and self._deficit >= _MAX_DEFICIT:
             return
         values = read_strings(column, "bytes")
@@ -155,10 +139,11 @@ class Contents:
         self.files[f"{header.format} image" if header else media.kind_of(value)] += 1
         if header is None:
             return False
-        self.images[header.format, header.mode] += 1
-        self.image_shapes.add(header.size)
+        name = str(header.format)
+        self.images[name, header.mode] += 1
+        self.image_shapes.add((header.height, header.width))
         # Decoding all would be slow, so only those without their format's ending are decoded.
-        return value.endswith(_ENDINGS.get(header.format, b"")) or not fault(image.Image(), value)
+        return value.endswith(_ENDINGS.get(name, b"")) or not fault(image.Image(), value)
 
     def _add_bad(self, value: bytes, records: Records, row: int) -> None:
         self.bad_images += 1

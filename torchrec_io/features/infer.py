@@ -1,6 +1,7 @@
 """Infers specs from the records themselves."""
 
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -14,13 +15,13 @@ from ..records.records import Records
 from ..records.scanner import MAX_RECORD_BYTES
 from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions
-from .contents import Contents, Range
+from .contents import Contents, extremes
 from .decoder import SpecDecoder
 from .fixed import Fixed
 from .lists import STORED_DTYPES
 from .sequences import FeatureList, VarLen
 from .spec import Spec
-from .stored import Kinds, as_stored, merge, name_in_sample, survey
+from .stored import Kinds, as_stored, name_in_sample, survey
 
 _FEW_KEYS = 64  # Up to this many keys are looked for in every record, even if they are rare.
 _MAX_COUNTS = 1 << 23  # Parsing makes a count for each key and record.
@@ -52,9 +53,7 @@ def infer_features(
     """
     if limit is not None and limit < 1:
         raise ValueError(f"limit must be at least 1, not {limit}.")
-    census = Census()
-    for records in read_all(Selection.of(files, storage_options), limit, max_record_bytes):
-        census.add(records)
+    census = Census(read_all(Selection.of(files, storage_options), limit, max_record_bytes))
     for name, summary in census.summaries.items():
         if lines := summary.contents.describe_bad(name):
             warnings.warn("\n".join(lines), stacklevel=2)
@@ -72,20 +71,17 @@ class Summary:
     kind: Kind | None = None
     present: int = 0
     """The number of records in which the key has a value or a step."""
-    asked: int = 0
-    """The number of records in which the key was looked for. The others lack it."""
-    counts: Range = field(default_factory=Range)
-    """The number of values in a record or, for a feature list, in a step."""
-    steps: Range = field(default_factory=Range)
+    counts: set[int] = field(default_factory=set)
+    """The extremes of the number of values in a record or, for a feature list, in a step."""
+    steps: set[int] = field(default_factory=set)
     largest: float = 0
     """The greatest magnitude of a float."""
     contents: Contents = field(default_factory=Contents)
 
     def add(self, column: Column, records: Records) -> None:
-        self.asked += len(records)
-        self.counts.add(column.counts)
+        self.counts |= extremes(column.counts)
         if column.steps is not None:
-            self.steps.add(column.steps)
+            self.steps |= extremes(column.steps)
         by_record = column.counts if column.steps is None else column.steps
         self.present += int(np.count_nonzero(by_record))
         if self.kind is Kind.BYTES:
@@ -99,11 +95,11 @@ class Summary:
 
     def spec(self) -> Spec:
         dtype = self.stored_dtype
-        count = self.counts.high if self.counts.low == self.counts.high else None
+        count = max(self.counts) if len(self.counts) == 1 else None
         if self.kind is Kind.BYTES:
             if blob := self.contents.blob():
                 return blob if count == 1 else VarLen(blob)
-            dtype = "str" if self.contents.is_text and self.contents.sizes.high else "bytes"
+            dtype = "str" if self.contents.is_text and any(self.contents.sizes) else "bytes"
         return Fixed(dtype, () if count == 1 else (count,)) if count else VarLen(dtype)
 
 
@@ -114,20 +110,20 @@ class Census:
     for a record does not grow with the number of keys in the whole data set.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, blocks: Iterable[Records] = ()) -> None:
         self.records = 0
         self._summaries: dict[tuple[str, bool], Summary] = {}
         self._kinds: Kinds = {}
-        self._has_kinds = False
         self._decoder: SpecDecoder | None = None
         """The last block's decoder, if it is likely to fit the next block too."""
+        for records in blocks:
+            self.add(records)
 
     @property
     def summaries(self) -> dict[tuple[str, bool], Summary]:
         for (_, is_list), summary in self._summaries.items():
-            if summary.asked < self.records:
-                (summary.steps if is_list else summary.counts).add(np.zeros(1))
-                summary.asked = self.records
+            if summary.present < self.records:  # Also those in which it was not looked for.
+                (summary.steps if is_list else summary.counts).add(0)
         return self._summaries
 
     def add(self, records: Records) -> None:
@@ -156,21 +152,20 @@ class Census:
 
     def _learn(self, records: Records) -> Kinds:
         """Note the records' keys, and return those to parse."""
-        kinds = survey(records, self._has_kinds)
-        if any(len(seen | self._kinds.get(key, seen)) > 1 for key, seen in kinds.items()):
+        kinds = survey(records, self._kinds)
+        if any(len(seen) > 1 for seen in kinds.values()):
             raise self._conflict(records)
-        merge(self._kinds, kinds)
-        self._has_kinds = self._has_kinds or any(kinds.values())
-        for key in kinds:
-            self._summaries.setdefault(key, Summary()).kind = next(iter(self._kinds[key]), None)
-        return self._kinds if len(self._kinds) <= _FEW_KEYS else {k: self._kinds[k] for k in kinds}
+        self._kinds |= kinds
+        for key, seen in kinds.items():
+            self._summaries.setdefault(key, Summary()).kind = next(iter(seen), None)
+        return self._kinds if len(self._kinds) <= _FEW_KEYS else kinds
 
     def _conflict(self, records: Records) -> FeatureError:
         kinds, row, mixed = dict(self._kinds), -1, None
         while mixed is None:
             row += 1
-            merge(kinds, found := survey(records[row : row + 1], after_examples=True))
-            mixed = next((key for key in found if len(kinds[key]) > 1), None)
+            kinds |= (found := survey(records[row : row + 1], kinds))
+            mixed = next((key for key, seen in found.items() if len(seen) > 1), None)
         return MixedKindsError(
             f'{records.place(row)}: feature "{printable(mixed[0])}" is stored both as '
             f"{' and as '.join(map(str, sorted(kinds[mixed])))}, so no one spec reads it. "

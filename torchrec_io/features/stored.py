@@ -27,9 +27,13 @@ Kinds: TypeAlias = dict[tuple[str, bool], set[Kind]]
 _PROBE_RECORDS, _PROBE_BYTES, _PROBE_FILES = 1000, 1 << 23, 8
 
 
-def survey(records: Records, after_examples: bool) -> Kinds:
-    """Return the kinds that these records hold. `after_examples` says that others were Examples."""
+def survey(records: Records, known: Kinds, after_examples: bool = False) -> Kinds:
+    """Return the keys of these records, each with its kinds in them and in `known`.
+
+    `after_examples` says that other records were Examples, as any known kind does.
+    """
     kinds: Kinds = {}
+    after_examples = after_examples or any(known.values())
     for row in range(len(records)):
         payload = records.payload(row)
         found = messages.entries(payload, True)
@@ -43,12 +47,7 @@ def survey(records: Records, after_examples: bool) -> Kinds:
                 raise explain.not_an_example(records, row) from None
             seen.update(kind for kind, _ in map(messages.contents, steps) if kind)
             after_examples = after_examples or bool(seen)
-    return kinds
-
-
-def merge(kinds: Kinds, more: Kinds) -> None:
-    """Add `more` to `kinds`, in time that depends on `more` alone. No set is changed."""
-    kinds.update({key: seen | kinds.get(key, seen) for key, seen in more.items()})
+    return {key: seen | known.get(key, seen) for key, seen in kinds.items()}
 
 
 def name_in_sample(name: str, is_list: bool, kinds: Kinds) -> str:
@@ -90,7 +89,7 @@ class StoredDecoder:
             first = first_records(self._shards, _PROBE_BYTES, MAX_RECORD_BYTES)
             for records in islice(first, _PROBE_RECORDS):
                 with suppress(TFRecordError):  # It is raised when that record is asked for.
-                    merge(kinds, survey(records, any(kinds.values())))
+                    kinds |= survey(records, kinds)
             self._found = kinds, as_stored(kinds)
         return self._found
 
@@ -100,8 +99,7 @@ class StoredDecoder:
             columns, has_others = decoder.parse(records, allocate)
             if any(kinds.values()) and not has_others:
                 return decoder.from_parsed(records, columns, allocate, seeds)
-        kinds = dict(kinds)
-        merge(kinds, survey(records, any(kinds.values())))
+        kinds = kinds | survey(records, kinds)
         decoded = as_stored(kinds).decode(records, seeds, allocate)
         fields = list(decoded.schema.fields)
         for (name, is_list), seen in kinds.items():

@@ -97,7 +97,7 @@ def _check_name(
     if field.key not in keys:
         limit = options.get("max_record_bytes", MAX_RECORD_BYTES)
         for records in read_all(Selection.whole(selection.shards), _FIRST_RECORDS, limit):
-            keys.update(name for name, _ in survey(records, after_examples=True))
+            keys.update(name for name, _ in survey(records, {}, after_examples=True))
     if field.key in keys:
         return
     # A default says that the feature may be absent, and inferred specs may lack a rare one.
