@@ -8,6 +8,7 @@ import io
 import json
 import re
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any
@@ -19,6 +20,7 @@ from ...storage.files import Location, decode_text
 _INFO = "dataset_info.json"
 _MAX_INFLATED_TEXT = 1 << 28
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_SIZES = ("numBytes", "num_bytes", "numShards", "num_shards")
 _BOUND = r"(?:(-?[\d_.]+)(%|shard)?)?"
 _SLICE = re.compile(rf"([\w-]+)(?:\[\s*{_BOUND}\s*(:)?\s*{_BOUND}\s*\])?")
 
@@ -32,17 +34,18 @@ class Folder:
         try:
             self._name = str(info["name"])
             file_format = str(info.get("fileFormat", info.get("file_format", "tfrecord")))
-            self._formats = [file_format, *info.get("alternativeFileFormats", [])]
-            self._splits = {split["name"]: split for split in info.get("splits", [])}
-            self._lengths = {
+            formats = [file_format, *info.get("alternativeFileFormats", [])]
+            self._entries = {split["name"]: split for split in info.get("splits", [])}
+            self.splits = {
                 name: [int(n) for n in split.get("shardLengths", split.get("shard_lengths", []))]
-                for name, split in self._splits.items()
+                for name, split in self._entries.items()
             }
-            if any(n < 0 for lengths in self._lengths.values() for n in lengths):
+            """The record count of each shard of each split."""
+            if any(n < 0 for lengths in self.splits.values() for n in lengths):
                 raise ValueError("shardLengths has a negative count")
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise self.broken(_INFO, error) from None
-        if "tfrecord" not in self._formats:
+        if "tfrecord" not in formats:
             name = "ArrayRecord" if file_format == "array_record" else printable(file_format)
             raise TFRecordError(
                 f"{self.location.name} holds {name} files, not TFRecord files. Prepare the data "
@@ -85,16 +88,12 @@ class Folder:
             "without from_tfds."
         )
 
-    @property
-    def splits(self) -> list[str]:
-        return list(self._lengths)
-
     def shards(self, split: str | None = None) -> list[tuple[Location, int]]:
         """Return where the shards of a split, or of all, should be, and their record counts."""
         return [
             (self.location / self._shard_name(name, number), count)
             for name in (self.splits if split is None else [split])
-            for number, count in enumerate(self._lengths[name])
+            for number, count in enumerate(self.splits[name])
         ]
 
     def select(self, split: str) -> Selection:
@@ -103,7 +102,7 @@ class Folder:
         spans = []
         for part in str(split).split("+"):
             for name, low, high in self._parse(part.strip()):
-                lengths = self._lengths[name]
+                lengths = self.splits[name]
                 total = sum(lengths)
                 for number, first in enumerate(accumulate(lengths[:-1], initial=0)):
                     start, stop = max(low - first, 0), min(high - first, lengths[number])
@@ -115,30 +114,25 @@ class Folder:
             raise ValueError(f"The split {split!r} has no records.")
         locations = [self.location / self._shard_name(*shard) for shard in shards]
         sources = open_all(locations, f"The split {split!r} of {self.location.name}")
-        return Selection(sources, spans, [self._lengths[name][number] for name, number in shards])
+        return Selection(sources, spans, [self.splits[name][number] for name, number in shards])
 
-    def _parse(self, part: str) -> list[tuple[str, int, int]]:
-        """Return each split that one part of a sum names, with its first record and its end."""
+    def _parse(self, part: str) -> Iterator[tuple[str, int, int]]:
+        """Yield each split that one part of a sum names, with its first record and its end."""
         if (match := _SLICE.fullmatch(part)) is None:
             raise _unreadable(part)
         name = match[1]
-        if part != "all" and name not in self._lengths:
-            raise ValueError(f"{self.location.name} has no split {name!r}. It has: {self.splits}.")
-        found = []
-        for each in filter(self._has_data, self.splits) if part == "all" else [name]:
-            if not (lengths := self._lengths[each]):
+        if part != "all" and name not in self.splits:
+            known = list(self.splits)
+            raise ValueError(f"{self.location.name} has no split {name!r}. It has: {known}.")
+        for each in self.splits if part == "all" else [name]:
+            claims_data = any(self._entries[each].get(key) not in (None, 0, "0") for key in _SIZES)
+            if lengths := self.splits[each]:
+                yield each, *_bounds(match, lengths)
+            elif claims_data or part != "all":
                 raise self.broken(_INFO, ValueError(f"the split {each!r} has no shardLengths"))
-            found.append((each, *_bounds(match, lengths)))
-        return found
-
-    def _has_data(self, split: str) -> bool:
-        """Whether a split has shards, or says that it holds data though it lists none."""
-        sizes = ("numBytes", "num_bytes", "numShards", "num_shards")
-        has_size = any(self._splits[split].get(key) not in (None, 0, "0") for key in sizes)
-        return has_size or bool(self._lengths[split])
 
     def _shard_name(self, split: str, number: int) -> str:
-        count = len(self._lengths[split])
+        count = len(self.splits[split])
         index, total = (f"{n:0{max(5, len(str(count)))}d}" for n in (number, count))
         values = {
             "DATASET": self._name,
@@ -148,7 +142,7 @@ class Folder:
             "NUM_SHARDS": total,
             "SHARD_X_OF_Y": f"{index}-of-{total}",
         }
-        template = str(self._splits[split].get("filepathTemplate") or _TEMPLATE)
+        template = str(self._entries[split].get("filepathTemplate") or _TEMPLATE)
         return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), template)
 
 

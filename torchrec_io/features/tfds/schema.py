@@ -3,7 +3,9 @@
 import json
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from ..boxes import Boxes
 from ..fields import Field, Path
 from ..fixed import Fixed
 from ..image import Image
-from ..infer import Census
+from ..infer import Census, Summary
 from ..raw import Raw
 from ..sequences import VarLen
 from ..spec import Spec
@@ -39,6 +41,30 @@ _MODES: dict[str, dict[int, str]] = {
 }
 
 Shape = tuple[int | None, ...]
+
+
+class _Unsupported(Exception):
+    """No spec reads this feature. The message says why."""
+
+
+class _Place(NamedTuple):
+    """Where a feature lies in the tree of features."""
+
+    path: Path
+    lengths: Shape
+    """The length of each enclosing sequence."""
+    in_dataset: bool = False
+    """Whether one of those is a Dataset, whose steps need not have one shape."""
+
+    @property
+    def key(self) -> str:
+        return "/".join(self.path)
+
+    def inside(self, name: str) -> "_Place":
+        return self._replace(path=(*self.path, name))
+
+    def repeated(self, length: Any) -> "_Place":
+        return self._replace(lengths=(*self.lengths, *_shape([length])))
 
 
 class Stated(NamedTuple):
@@ -75,159 +101,124 @@ class Description:
         unit, _, order = self.box_formats[key].lower().rpartition("_")
         return Boxes(image, key=key, order=order, normalized=unit == "rel")
 
+    def add(self, name: str, content: Any, place: _Place, limit: int) -> None:
+        """Add a feature of the class `name`, or raise `_Unsupported`."""
+        if not place.path:
+            raise ValueError(f"it begins with a {name}, not a FeaturesDict")
+        if name == "Audio" and not place.lengths:
+            rate = int(content.get("sampleRate") or content.get("sample_rate") or 0)
+            self.sample_rates[place.key] = rate if rate > 0 else None
+        dtype, shape = _dtype_and_shape(name, content)
+        spec = _spec(name, content, dtype, shape, place, limit)
+        self.fields.append(Field(place.path, place.key, spec))
+        if name == "BBoxFeature" and len(place.lengths) < 2:
+            stated = content.get("bboxFormat") or content.get("bbox_format")
+            self.box_formats[place.key] = stated if stated in _BOX_FORMATS else "REL_YXYX"
+        classes = None
+        if name == "ClassLabel":
+            count = content.get("numClasses") or content.get("num_classes")
+            classes = count and int(count)
+        self.stated[place.key] = Stated(name, dtype, (*place.lengths, *shape), classes)
+        if name in ("ClassLabel", "LabeledImage"):
+            stem = "-".join(part.replace("/", ".") for part in place.path)
+            self.label_files[place.key] = f"{stem}.labels.txt"
 
-class _Unsupported(Exception):
-    """No spec reads this feature. The message says why."""
-
-
-class _Place(NamedTuple):
-    """Where a feature lies in the tree of features."""
-
-    path: Path
-    lengths: Shape
-    """The length of each enclosing sequence."""
-    in_dataset: bool = False
-    """Whether one of those is a Dataset, whose steps need not have one shape."""
-
-    @property
-    def key(self) -> str:
-        return "/".join(self.path)
-
-    def inside(self, name: str) -> "_Place":
-        return self._replace(path=(*self.path, name))
-
-    def repeated(self, length: Any) -> "_Place":
-        return self._replace(lengths=(*self.lengths, *_shape([length])))
+    def add_as_stored(self, place: _Place, reason: str, census: Census) -> None:
+        """Read an unsupported feature as flat lists, one for each key under it in the records."""
+        summaries = census.summaries
+        keys = [key for key, _ in summaries if f"{key}/".startswith(f"{place.key}/")]
+        for key in [place.key] if place.key in keys or not keys else keys:
+            spec = VarLen(summaries.get((key, False), Summary()).stored_dtype, key=key)
+            path = place.path if key == place.key else (*place.path, key[len(place.key) + 1 :])
+            self.fields.append(Field(path, key, spec))
+            self.notes[key] = printable(f'Feature "{key}" comes as stored: {reason}.')
 
 
 def read(folder: Folder, selection: Selection, max_inflated_bytes: int) -> Description:
-    root = folder.json(_FILE)
-    reader = _Reader(selection, max_inflated_bytes)
-    if root is None:
+    found, whole = Description(), Selection.whole(selection.shards)
+    census = cache(lambda: Census(read_all(whole, _INFER_FROM, MAX_RECORD_BYTES)))
+    if (root := folder.json(_FILE)) is None:
         warnings.warn(
             f"{folder.location.name} has no {_FILE}, so specs are inferred from the first "
             f"{_INFER_FROM} records, and arrays are flat. Pass features= to correct any.",
             stacklevel=4,
         )
-        features = reader.census().features()
+        features = census().features()
         for key, spec in features.items():
             # A name cannot be both a feature and a group.
             groups = [key[:at] for at, letter in enumerate(key) if letter == "/"]
             path = (key,) if any(group in features for group in groups) else tuple(key.split("/"))
-            reader.found.fields.append(Field(path, key, as_text(spec)))
-            reader.found.label_files[key] = f"{key.replace('/', '-')}.labels.txt"
-        return reader.found
+            found.fields.append(Field(path, key, as_text(spec)))
+            found.label_files[key] = f"{key.replace('/', '-')}.labels.txt"
+        return found
     try:
-        reader.visit(root, _Place((), ()))
+        for name, content, place in _leaves(root, _Place((), ())):
+            try:
+                found.add(name, content, place, max_inflated_bytes)
+            except _Unsupported as reason:
+                found.add_as_stored(place, str(reason), census())
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise folder.broken(_FILE, error) from None
-    return reader.found
+    return found
 
 
-class _Reader:
-    def __init__(self, selection: Selection, max_inflated_bytes: int) -> None:
-        self.found = Description()
-        self._selection, self._limit = Selection.whole(selection.shards), max_inflated_bytes
-        self._census: Census | None = None
+def _leaves(node: Any, place: _Place) -> Iterator[tuple[str, Any, _Place]]:
+    """Yield the class name, content and place of each feature that contains no others."""
+    if len(place.path) + len(place.lengths) > _MAX_DEPTH:
+        raise ValueError(f"its features nest more than {_MAX_DEPTH} deep")
+    name, content, is_old = _open(node)
+    if name == "FeaturesDict":
+        children = content if is_old else content.get("features", {})
+        for child, value in sorted(children.items()):
+            yield from _leaves(value, place.inside(child))
+    elif name in ("Sequence", "Dataset"):
+        place = place._replace(in_dataset=place.in_dataset or name == "Dataset")
+        length = content.get("length", -1 if is_old else 0)  # A proto leaves out a 0.
+        yield from _leaves(content["feature"], place.repeated(length))
+    elif name == "Translation":
+        for language in sorted(content["languages"]):
+            yield "Text", {}, place.inside(language)
+    elif name == "TranslationVariableLanguages":
+        for child in ("language", "translation"):
+            yield "Text", {}, place.inside(child).repeated(None)
+    elif name == "Video":
+        frames, *frame = _shape(content.get("shape")) or (None, None, None, 3)
+        yield "Image", {**content, "shape": frame}, place.repeated(frames)
+    else:
+        yield name, content, place
 
-    def census(self) -> Census:
-        if self._census is None:
-            self._census = Census()
-            for records in read_all(self._selection, _INFER_FROM, MAX_RECORD_BYTES):
-                self._census.add(records)
-        return self._census
 
-    def visit(self, node: Any, place: _Place) -> None:
-        if len(place.path) + len(place.lengths) > _MAX_DEPTH:
-            raise ValueError(f"its features nest more than {_MAX_DEPTH} deep")
-        name, content, is_old = _open(node)
-        if name == "FeaturesDict":
-            children = content if is_old else content.get("features", {})
-            for child, value in sorted(children.items()):
-                self.visit(value, place.inside(child))
-        elif name in ("Sequence", "Dataset"):
-            place = place._replace(in_dataset=place.in_dataset or name == "Dataset")
-            length = content.get("length", -1 if is_old else 0)  # A proto leaves out a 0.
-            self.visit(content["feature"], place.repeated(length))
-        elif name == "Translation":
-            for language in sorted(content["languages"]):
-                self._leaf("Text", {}, place.inside(language))
-        elif name == "TranslationVariableLanguages":
-            for child in ("language", "translation"):
-                self._leaf("Text", {}, place.inside(child).repeated(None))
-        elif name == "Video":
-            frames, *frame = _shape(content.get("shape")) or (None, None, None, 3)
-            self._leaf("Image", {**content, "shape": frame}, place.repeated(frames))
-        else:
-            self._leaf(name, content, place)
+def _spec(name: str, content: Any, dtype: str, shape: Shape, place: _Place, limit: int) -> Spec:
+    if name in ("Image", "LabeledImage"):
+        image = _image(dtype, shape[0])
+        if place.in_dataset and len(place.lengths) == 1 and None in shape:
+            return StepImages(image)
+        return _items(image, place, place.key)
+    if name not in ("Tensor", "Scalar", "Audio"):
+        # features.json does not record that a Text is optional.
+        return _listed(dtype, shape, place, default="" if dtype == "str" else None)
 
-    def _leaf(self, name: str, content: Any, place: _Place) -> None:
-        if not place.path:
-            raise ValueError(f"it begins with a {name}, not a FeaturesDict")
-        if name == "Audio" and not place.lengths:
-            rate = int(content.get("sampleRate") or content.get("sample_rate") or 0)
-            self.found.sample_rates[place.key] = rate if rate > 0 else None
-        try:
-            dtype, shape = _dtype_and_shape(name, content)
-            spec = self._spec(name, content, dtype, shape, place)
-        except _Unsupported as reason:
-            self._as_stored(place, str(reason))
-            return
-        self.found.fields.append(Field(place.path, place.key, spec))
-        if name == "BBoxFeature" and len(place.lengths) < 2:
-            stated = content.get("bboxFormat") or content.get("bbox_format")
-            self.found.box_formats[place.key] = stated if stated in _BOX_FORMATS else "REL_YXYX"
-        classes = None
-        if name == "ClassLabel":
-            count = content.get("numClasses") or content.get("num_classes")
-            classes = count and int(count)
-        self.found.stated[place.key] = Stated(name, dtype, (*place.lengths, *shape), classes)
-        if name in ("ClassLabel", "LabeledImage"):
-            stem = "-".join(part.replace("/", ".") for part in place.path)
-            self.found.label_files[place.key] = f"{stem}.labels.txt"
-
-    def _as_stored(self, place: _Place, reason: str) -> None:
-        """Read an unsupported feature as flat lists, one for each key under it in the records."""
-        summaries = self.census().summaries
-        keys = [key for key, _ in summaries if f"{key}/".startswith(f"{place.key}/")]
-        for key in [place.key] if place.key in keys or not keys else keys:
-            summary = summaries.get((key, False))
-            spec = VarLen(summary.stored_dtype if summary else "bytes", key=key)
-            path = place.path if key == place.key else (*place.path, key[len(place.key) + 1 :])
-            self.found.fields.append(Field(path, key, spec))
-            self.found.notes[key] = printable(f'Feature "{key}" comes as stored: {reason}.')
-
-    def _spec(self, name: str, content: Any, dtype: str, shape: Shape, place: _Place) -> Spec:
-        if name in ("Image", "LabeledImage"):
-            image = _image(dtype, shape[0])
-            if place.in_dataset and len(place.lengths) == 1 and None in shape:
-                return StepImages(image)
-            return _items(image, place, place.key)
-        if name not in ("Tensor", "Scalar", "Audio"):
-            # features.json does not record that a Text is optional.
-            return _listed(dtype, shape, place, default="" if dtype == "str" else None)
-
-        encoding = (content.get("encoding") or "none").lower()
-        default = _missing_value(dtype) if content.get("optional") else None
-        if encoding == "none":
-            return _listed(dtype, shape, place, default)
-        if encoding not in ("bytes", "zlib") or dtype == "bytes":
-            raise _Unsupported(f"its encoding is {encoding}")
-        stack = None not in shape or (bool(place.lengths) and not place.in_dataset)
-        dynamic = shape.count(None) > 1
-        if encoding == "bytes" and not dynamic:
-            dims = [-1 if dim is None else dim for dim in shape]
-            return _items(Raw(dtype, dims, default=default, stack=stack), place, place.key)
-        blob = EncodedTensor(
-            dtype,
-            shape,
-            compressed=encoding == "zlib",
-            shape_key=_flat_key(f"{place.key}/shape", place) if dynamic else None,
-            max_inflated_bytes=self._limit,
-            default=default,
-            stack=stack,
-        )
-        return _items(blob, place, f"{place.key}/value" if dynamic else place.key)
+    encoding = (content.get("encoding") or "none").lower()
+    default = _missing_value(dtype) if content.get("optional") else None
+    if encoding == "none":
+        return _listed(dtype, shape, place, default)
+    if encoding not in ("bytes", "zlib") or dtype == "bytes":
+        raise _Unsupported(f"its encoding is {encoding}")
+    stack = None not in shape or (bool(place.lengths) and not place.in_dataset)
+    dynamic = shape.count(None) > 1
+    if encoding == "bytes" and not dynamic:
+        dims = [-1 if dim is None else dim for dim in shape]
+        return _items(Raw(dtype, dims, default=default, stack=stack), place, place.key)
+    blob = EncodedTensor(
+        dtype,
+        shape,
+        compressed=encoding == "zlib",
+        shape_key=_flat_key(f"{place.key}/shape", place) if dynamic else None,
+        max_inflated_bytes=limit,
+        default=default,
+        stack=stack,
+    )
+    return _items(blob, place, f"{place.key}/value" if dynamic else place.key)
 
 
 def _open(node: Any) -> tuple[str, Any, bool]:
