@@ -190,3 +190,10 @@ def test_inspect_guesses_a_raw_layout_only_if_it_fits_every_record(run, sides, s
     records = [example(v=strings(b"\xff" * n), height=ints(h), width=ints(10)) for h, n in pairs]
     write(Path("data"), records)
     assert guess in run("inspect", "data")
+
+
+@pytest.mark.parametrize(("size", "guess"), [(80, "perhaps uint8 (8, 10)"), (240, "binary")])
+def test_the_raw_values_of_one_record_must_agree_too(run, size, guess):
+    values = strings(b"\xff" * 80, b"\xff" * size)
+    write(Path("data"), [example(v=values, height=ints(8), width=ints(10))])
+    assert guess in run("inspect", "data")

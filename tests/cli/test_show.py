@@ -102,3 +102,18 @@ def test_a_no_data_value_does_not_hide_the_rest(run, no_data):
     write(Path("data"), [example(dem=strings(heights.tobytes()), height=ints(96), width=ints(96))])
     run("show", "data")
     assert abs(cell()[-1, :, 0] - np.linspace(0, 255, SIDE)).max() < 3
+
+
+def test_a_mask_that_does_not_fit_is_a_warning_and_a_missing_one_is_not(run):
+    write(Path("data"), [example(image=BLACK, m=ints(1, 2)), example(image=BLACK), example()])
+    out = run("show", "data", "--mask", "m")
+    assert out.count("warning") == 1 and "record 0 (byte 0): the mask 'm' is no image" in out
+    assert 'Drew 2 images of "image" in' in out
+
+
+def test_without_an_image_the_error_names_the_features(run):
+    write(Path("data"), [example(id=ints(1), text=strings(b"words"))])
+    assert run("show", "data", status=1) == (
+        "torchrec-io: error: data, record 0 (byte 0): none of ['id', 'text'] looks like an image. "
+        "Name it with --feature, and describe raw pixels with --shape and --dtype.\n"
+    )

@@ -9,7 +9,6 @@ import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +26,11 @@ _BOXES = re.compile(r"(b?box|b?boxes)$", re.IGNORECASE)
 _CORNERS = re.compile(r"(.*)x(_?)min(s?)")
 _MAX_NORMALISED = 1.5  # Coordinates up to this are fractions of the image. Some overshoot a little.
 
+Layout = tuple[str, tuple[int, ...]]
+"""A raw array's dtype and shape."""
+Box = tuple[list[float], str]
+"""A box's x0, y0, x1 and y1, as fractions of the image's size; and its label."""
+
 
 def extract(record: Record, name: str, args: Namespace, is_encoded: bool) -> Array | None:
     """Return the feature `name` as pixels `[H, W, C]`, or None if it is missing or empty."""
@@ -41,9 +45,9 @@ def extract(record: Record, name: str, args: Namespace, is_encoded: bool) -> Arr
         return _as_picture(np.array(list(values)), shape, name)
     # Some writers store each byte as a value of its own.
     blob = np.frombuffer(b"".join(values) if len(values[0]) == 1 else values[0], np.uint8)
-    if is_encoded:
-        return _decoded(values[0], name)
     if not args.dtype and not args.shape:
+        if is_encoded:
+            return _decoded(values[0], name)
         with suppress(ValueError):
             if isinstance(array := SerializedTensor()._decode_one(blob), np.ndarray):
                 return _as_picture(array, list(array.shape), name)
@@ -79,17 +83,15 @@ def _shape(record: Record, name: str, args: Namespace) -> list[int]:
 
 
 def _as_picture(array: Array, shape: list[int], name: str) -> Array:
-    try:
-        if len(shape) not in (2, 3) or not array.size:
-            raise ValueError
-        pixels = np.atleast_3d(dtypes.numbers(array).real.reshape(shape))
-    except ValueError:
-        raise ValueError(
-            f"{name!r} is no image that can be decoded, and its {array.size:,} values do not make "
-            f"a picture of shape {tuple(shape)}. Describe raw pixels with --shape and --dtype."
-        ) from None
-    is_planar = pixels.shape[0] in (1, 3) and pixels.shape[2] > 4
-    return pixels.transpose(1, 2, 0) if is_planar else pixels
+    if len(shape) in (2, 3) and array.size:
+        with suppress(ValueError):
+            pixels = np.atleast_3d(dtypes.numbers(array).real.reshape(shape))
+            is_planar = pixels.shape[0] in (1, 3) and pixels.shape[2] > 4
+            return pixels.transpose(1, 2, 0) if is_planar else pixels
+    raise ValueError(
+        f"{name!r} is no image that can be decoded, and its {array.size:,} values do not make "
+        f"a picture of shape {tuple(shape)}. Describe raw pixels with --shape and --dtype."
+    )
 
 
 def guess_shape(key: str, integers: Mapping[str, Sequence[int]]) -> tuple[list[int], list[str]]:
@@ -104,7 +106,7 @@ def guess_shape(key: str, integers: Mapping[str, Sequence[int]]) -> tuple[list[i
     return [], []
 
 
-def raw_layout(size: int, shape: Sequence[int]) -> tuple[str, tuple[int, ...]] | None:
+def raw_layout(size: int, shape: Sequence[int]) -> Layout | None:
     """Return a dtype and shape that account for `size` bytes, adding colour channels if need be."""
     count = math.prod(shape)
     if not shape or min(shape) <= 0 or size % count:
@@ -114,15 +116,6 @@ def raw_layout(size: int, shape: Sequence[int]) -> tuple[str, tuple[int, ...]] |
     if len(shape) == 2 and width % 3 == 0 and width // 3 in _DTYPE_OF_WIDTH:
         return _DTYPE_OF_WIDTH[width // 3], (*shape, 3)
     return None
-
-
-class Box(NamedTuple):
-    left: float
-    top: float
-    right: float
-    bottom: float
-    """The four edges are fractions of the image's size."""
-    label: str
 
 
 def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str]]) -> list[Box]:
@@ -145,8 +138,7 @@ def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str
         labels = _labels(record, name, len(corners), class_names)
         for row, label in zip(corners, labels, strict=True):
             if np.isfinite(row).all():
-                left, top, right, bottom = row.clip(0, 1).tolist()
-                result.append(Box(left, top, right, bottom, label))
+                result.append((row.clip(0, 1).tolist(), label))
     return result
 
 

@@ -2,7 +2,7 @@
 
 from ..features.contents import Shapes
 from ..records.records import Records
-from .pixels import guess_shape, raw_layout
+from .pixels import Layout, guess_shape, raw_layout
 from .record import decode
 
 
@@ -22,15 +22,12 @@ class RawGuesses:
             for key in list(record.features if self._is_first else self._guesses):
                 dims, names = guess_shape(key, integers)
                 layouts = {raw_layout(len(value), dims) for value in record.get(key).blobs}
-                if layouts and not self._agrees(key, names, layouts):
+                if not all(self._agrees(key, names, layout) for layout in layouts):
                     self._guesses.pop(key, None)
             self._is_first = False
 
-    def _agrees(
-        self, key: str, names: list[str], layouts: set[tuple[str, tuple[int, ...]] | None]
-    ) -> bool:
-        layout, *others = layouts
-        if layout is None or others:
+    def _agrees(self, key: str, names: list[str], layout: Layout | None) -> bool:
+        if layout is None:
             return False
         dtype, sources, shapes = self._guesses.setdefault(key, (layout[0], names, Shapes()))
         shapes.add(layout[1])

@@ -11,8 +11,9 @@ import io
 import math
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -57,17 +58,8 @@ def run(args: Namespace) -> tuple[Any, int]:
     opened = data.open_data(args)
     if not (records := list(map(_with_first_steps, opened.records(args)))):
         raise FeatureError("The files have no records to show.")
-    try:
-        name = args.feature or _choose_image(records, args)
-        label = args.label or next(filter(None, (_choose_label(f, name) for f in records)), None)
-        mask = args.mask or next(filter(None, (pixels.find_mask(f, name) for f in records)), None)
-        _require(filter(None, (name, label, mask)), records)
-    except ValueError as error:
-        raise FeatureError(f"{records[0].place}: {error}") from None
-
-    class_names = opened.describe()[1]
-    renderer = _Renderer(args, name, label, mask, _is_encoded(records, name), class_names)
-    frames = [_frames(each, name, args.frames) for each in records]
+    renderer = _Renderer(opened, records, args)
+    frames = [_frames(each, renderer.name, args.frames) for each in records]
     has_frames = any(len(each) > 1 for each in frames)
     rows = [
         [renderer.tile(frame, step if has_frames else None) for step, frame in each.items()]
@@ -81,8 +73,8 @@ def run(args: Namespace) -> tuple[Any, int]:
     locate(args.output).write(content.getvalue())
     return {
         "output": args.output,
-        "feature": None if name == BARE else name,
-        "label": label,
+        "feature": None if renderer.name == BARE else renderer.name,
+        "label": renderer.label,
         "captions": [renderer.caption(each) for each in records],
         "images": renderer.images,
         "frames": list(map(list, frames)) if has_frames else None,
@@ -104,42 +96,45 @@ def lines(report: Any) -> Iterator[str]:
     yield f"Drew {images}{feature}{overlaid} in {report['output']}{crossed}"
 
 
-@dataclass
 class _Renderer:
-    """Draws the tile for one record or frame at a time, and counts what it drew."""
+    """Chooses the features to show, draws a record's or frame's tile, and counts what it drew."""
 
-    args: Namespace
-    name: str
-    label: str | None
-    mask: str | None
-    is_encoded: bool
-    class_names: dict[str, list[str]]
-    images: int = 0
-    boxes: int = 0
-    masks: int = 0
-    bad: list[str] = field(default_factory=list)
+    def __init__(self, opened: data.Data, records: list[Record], args: Namespace) -> None:
+        self.args = args
+        self.name = args.feature or _choose_image(records, args)
+        self.label = args.label or _choose_label(records, self.name)
+        masks = (pixels.find_mask(record, self.name) for record in records)
+        self.mask = args.mask or next(filter(None, masks), None)
+        names = _names(records)
+        for wanted in (self.name, self.label, self.mask):
+            if wanted and wanted not in names:
+                has = "It is no Example" if names == [BARE] else f"It has: {names}"
+                raise FeatureError(f"{records[0].place}: no feature {wanted!r}. {has}.")
+        self.class_names = opened.describe()[1]
+        self.is_encoded = _is_encoded(records, self.name)
+        self.images = self.boxes = self.masks = 0
+        self.bad: list[str] = []
 
     def tile(self, record: Record, step: int | None) -> Tile:
         caption = self.caption(record) if step is None else f"{step}  {self.caption(record)}"
-        image = _picture(record, self.name, self.args, self.is_encoded)
+        try:
+            image = pixels.extract(record, self.name, self.args, self.is_encoded)
+        except ValueError as error:
+            where = "" if step is None else f"in frame {step}, "
+            self.bad.append(f"{record.place}: {where}{error}")
+            return _cross(), caption
         if image is None:
             return None, caption
-        if isinstance(image, ValueError):
-            where = "" if step is None else f"in frame {step}, "
-            self.bad.append(f"{record.place}: {where}{image}")
-            return _cross(), caption
         self.images += 1
         picture = _scaled(image)
         if self.args.plain:
             return picture, caption
-        if self.mask:
-            try:
-                ids = pixels.mask(record, self.mask, image.shape)
-            except ValueError as error:
-                warn(f"{record.place}: {error}")
-            else:
+        try:
+            if self.mask and (ids := pixels.mask(record, self.mask, image.shape)) is not None:
                 picture = _masked(picture, ids)
-                self.masks += ids is not None
+                self.masks += 1
+        except ValueError as error:
+            warn(f"{record.place}: {error}")
         boxes = pixels.boxes(record, image.shape, self.class_names)
         self.boxes += len(boxes)
         return _boxed(picture, boxes), caption
@@ -186,14 +181,6 @@ def _names(records: list[Record]) -> list[str]:
     return list(dict.fromkeys(name for each in records for name in each.features))
 
 
-def _require(wanted: Iterable[str], records: list[Record]) -> None:
-    names = _names(records)
-    for name in wanted:
-        if name not in names:
-            has = "It is no Example" if names == [BARE] else f"It has: {names}"
-            raise ValueError(f"no feature {name!r}. {has}.")
-
-
 def _is_encoded(records: list[Record], name: str) -> bool:
     """Whether a feature holds encoded images. Raw pixels may match a signature, but no header."""
     return any(each.get(name).image_header() for each in records)
@@ -208,38 +195,30 @@ def _choose_image(records: list[Record], args: Namespace) -> str:
     names = _names(records)
     for name in sorted(names, key=rank):
         is_encoded = _is_encoded(records, name)
-        tried = [_picture(one, name, args, is_encoded) for one in records[:_SAMPLE_RECORDS]]
-        found = [each for each in tried if each is not None]
-        is_image = [not isinstance(each, ValueError) and min(each.shape[:2]) > 1 for each in found]
+        is_image = []
+        for record in records[:_SAMPLE_RECORDS]:
+            try:
+                if (image := pixels.extract(record, name, args, is_encoded)) is not None:
+                    is_image.append(min(image.shape[:2]) > 1)
+            except ValueError:
+                is_image.append(False)
         if any(is_image) and (is_encoded or sum(is_image) >= len(is_image) / 2):
             return name
     if names == [BARE]:
-        raise ValueError(
-            "the record is no Example, and no image. Describe raw pixels with --shape and --dtype."
-        )
-    raise ValueError(
-        f"none of {names} looks like an image. Name it with --feature, and "
-        "describe raw pixels with --shape and --dtype."
-    )
+        problem = "the record is no Example, and no image. Describe"
+    else:
+        problem = f"none of {names} looks like an image. Name it with --feature, and describe"
+    raise FeatureError(f"{records[0].place}: {problem} raw pixels with --shape and --dtype.")
 
 
-def _choose_label(record: Record, image_name: str) -> str | None:
-    for pattern in ("class/text|class_name", "label|class", "instruction|caption|filename"):
+def _choose_label(records: list[Record], image_name: str) -> str | None:
+    patterns = "class/text|class_name", "label|class", "instruction|caption|filename"
+    for record, pattern in product(records, patterns):
         for name, feature in record.features.items():
             is_named = name != image_name and re.search(pattern, name)
             if is_named and feature.values and not feature.image_header():
                 return name
     return None
-
-
-def _picture(
-    record: Record, name: str, args: Namespace, is_encoded: bool
-) -> Array | ValueError | None:
-    """Return a record's pixels, the error from extracting them, or None if there are none."""
-    try:
-        return pixels.extract(record, name, args, is_encoded and not args.dtype and not args.shape)
-    except ValueError as error:
-        return error
 
 
 def _cross() -> PIL.Image.Image:
@@ -275,10 +254,8 @@ def _stretched(image: Array) -> Array:
     return np.rint(shares * 255).astype(np.uint8)  # type: ignore[no-any-return]
 
 
-def _masked(picture: PIL.Image.Image, mask: Array | None) -> PIL.Image.Image:
+def _masked(picture: PIL.Image.Image, mask: Array) -> PIL.Image.Image:
     """Tint a picture by a mask of ids `[H, W]` or of colours `[H, W, 3]`. Zero stays clear."""
-    if mask is None:
-        return picture
     if mask.ndim == 3:
         colours, is_set = mask, mask.any(axis=2)
     else:
@@ -293,16 +270,16 @@ def _masked(picture: PIL.Image.Image, mask: Array | None) -> PIL.Image.Image:
 
 def _boxed(picture: PIL.Image.Image, boxes: list[pixels.Box]) -> PIL.Image.Image:
     """Draw boxes onto a picture, in one colour for each label."""
-    pen, labels = ImageDraw.Draw(picture), list(dict.fromkeys(box.label for box in boxes))
-    for box in boxes:
-        colour = tuple(_COLOURS[labels.index(box.label) % len(_COLOURS)].tolist())
-        left, right = sorted(x * (picture.width - 1) for x in (box.left, box.right))
-        top, bottom = sorted(y * (picture.height - 1) for y in (box.top, box.bottom))
+    pen, labels = ImageDraw.Draw(picture), list(dict.fromkeys(label for _, label in boxes))
+    for corners, label in boxes:
+        colour = tuple(_COLOURS[labels.index(label) % len(_COLOURS)].tolist())
+        left, right = sorted(x * (picture.width - 1) for x in corners[0::2])
+        top, bottom = sorted(y * (picture.height - 1) for y in corners[1::2])
         pen.rectangle((left, top, right, bottom), outline=colour, width=2)
-        if box.label:
+        if label:
             corner = left + 2, top
-            pen.rectangle(pen.textbbox(corner, f"{box.label} ", font_size=10), colour)
-            pen.text(corner, box.label, "black", font_size=10)
+            pen.rectangle(pen.textbbox(corner, f"{label} ", font_size=10), colour)
+            pen.text(corner, label, "black", font_size=10)
     return picture
 
 
