@@ -16,7 +16,7 @@ from ..storage.threads import each_file
 from .command import counted
 from .record import Record, decode
 
-Metadata = Folder | TFRecordError | None
+Metadata = Folder | str | None
 """A TFDS folder's metadata, or why it cannot be used."""
 
 
@@ -26,7 +26,7 @@ class Data:
     def __init__(self, selection: Selection, metadata: dict[str, Metadata]) -> None:
         self.selection, self.shards = selection, selection.shards
         self.folders = [found for found in metadata.values() if isinstance(found, Folder)]
-        self.broken = {name: e for name, e in metadata.items() if isinstance(e, TFRecordError)}
+        self.broken = {name: why for name, why in metadata.items() if isinstance(why, str)}
         self.counts = {at.name: count for each in self.folders for at, count in each.shards()}
         """Each shard's record count according to TFDS, by shard name."""
         present = self.counts if selection.counts else {shard.name for shard in self.shards}
@@ -60,7 +60,7 @@ def open_data(args: Namespace, is_quiet: bool = False) -> Data:
     parts = each_file(lambda file: _open(file, args), args.files, is_remote)
     selection = Selection.whole([shard for _, shards, _ in parts for shard in shards])
     whole = Data(selection, {name: metadata for name, _, metadata in parts})
-    problems = list(map(str, whole.broken.values()))
+    problems = list(whole.broken.values())
     if whole.missing:
         missing = counted(len(whole.missing), "missing shard")
         problems.append(f"dataset_info.json lists {missing}, such as {whole.missing[0]}.")
@@ -90,7 +90,7 @@ def _open(file: str, args: Namespace) -> tuple[str, list[Source], Metadata]:
         return location.name, _with_listed_shards(folder := Folder(location), shards), folder
     except TFRecordError as error:
         # Hugging Face's `datasets` writes a dataset_info.json too, but no features.json.
-        return location.name, shards, error if (location / "features.json").open() else None
+        return location.name, shards, str(error) if (location / "features.json").open() else None
 
 
 def _is_version(location: Location) -> bool:

@@ -106,21 +106,15 @@ def run(args: Namespace) -> tuple[Any, int]:
         return _verify(shards[n], opened.counts.get(shards[n].name), limit, checker, report)
 
     files = with_progress("Verifying", shards, verify)
-    for name in opened.missing:
-        problem = f"{name} is missing, but dataset_info.json lists it."
-        files.append(_unread(name, problem))
-    for name, error in opened.broken.items():
-        files.append(_unread(name, str(error)))
+    gone = {name: f"{name} is missing, but dataset_info.json lists it." for name in opened.missing}
+    for name, problem in (gone | opened.broken).items():
+        damage = [{"record": 0, "offset": 0, "message": problem}]
+        files.append({"file": name, "records": 0, "damage": damage, "unread": True})
     for shard in shards:
         if opened.counts and len(args.files) == 1 and shard.name not in opened.counts:
             warn(f"{shard.name} is in no split of dataset_info.json.")
     is_sound = not any(file["damage"] for file in files)
     return {"ok": is_sound, "files": files}, OK if is_sound else BAD_DATA
-
-
-def _unread(name: str, message: str) -> dict[str, Any]:
-    damage = [{"record": 0, "offset": 0, "message": message}]
-    return {"file": name, "records": 0, "damage": damage, "unread": True}
 
 
 def _verify(

@@ -211,27 +211,25 @@ class SpellingCheck:
             self._records, self._bytes = self._records - 1, self._bytes - len(payload)
             for name, is_list in messages.entries(payload, True) or ():
                 places.setdefault((name.decode(errors="replace"), is_list), row)
-        new = places.keys() - self._names
+        new = {name: row for name, row in places.items() if name not in self._names}
         for position, field in list(self._unseen.items()):
             if (field.key, field.spec._is_list) in places:
                 self._unseen.pop(position, None)
                 continue
-            advice = _advice(field, new, places, records)
+            advice = _advice(field, new, records)
             # Of threads that race, only one gets the field.
             if advice and self._unseen.pop(position, None):
                 warn(advice)
-        self._names |= new
+        self._names.update(new)
 
 
-def _advice(
-    field: Field, names: set[tuple[str, bool]], rows: dict[tuple[str, bool], int], records: Records
-) -> str | None:
+def _advice(field: Field, rows: dict[tuple[str, bool], int], records: Records) -> str | None:
     is_list = field.spec._is_list
-    if (found := (field.key, not is_list)) in names:
+    if (found := (field.key, not is_list)) in rows:
         has = "a plain feature" if is_list else "a feature list"
         advice = f"{has} of that name. Read it with {'VarLen' if is_list else 'FeatureList'}."
-    elif near := near_match(field.key, (name for name, _ in names)):
-        found = (near, (near, True) in names)
+    elif near := near_match(field.key, (name for name, _ in rows)):
+        found = (near, (near, True) in rows)
         advice = f'"{printable(near)}". Did you mean that?'
     else:
         return None

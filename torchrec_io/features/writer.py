@@ -80,18 +80,15 @@ class TFRecordWriter:
                 payload = self._encoder.encode(sample)
                 if len(payload) > _MAX_MESSAGE_BYTES:
                     raise EncodeError(
-                        "the sample", "no Example can hold 2 GiB. Split it into several"
+                        "the sample: no Example can hold 2 GiB. Split it into several"
                     )
             elif isinstance(sample, bytes | bytearray | memoryview):
                 payload = bytes(sample)
             else:
                 raise TypeError(f"write() takes a dict or bytes, not {type(sample).__name__}.")
         except EncodeError as error:
-            what, reason = error.args
-            raise FeatureError(
-                f"{self._name}, record {self._shards.count}: cannot write {what}: "
-                f"{str(reason).rstrip('.')}."
-            ) from None
+            where = f"{self._name}, record {self._shards.count}"
+            raise FeatureError(f"{where}: cannot write {str(error).rstrip('.')}.") from None
         self._shards.write(payload)
 
     def close(self) -> None:
@@ -117,11 +114,11 @@ def _encode_bare(spec: Blob, value: Any) -> bytes:
     try:
         return spec._encode(value, {})[0]  # type: ignore[no-any-return]
     except (ValueError, OverflowError) as error:
-        raise EncodeError("the value", error) from None
+        raise EncodeError(f"the value: {error}") from None
 
 
 class EncodeError(Exception):
-    """A sample cannot be written. The arguments are the part that is at fault, and the reason."""
+    """A sample cannot be written. The message is the part that is at fault, and the reason."""
 
 
 class Encoder:
@@ -173,7 +170,7 @@ class Encoder:
         leaves: dict[str, Any] = {}
         for path, value in unnest(sample):
             if leaves.setdefault(name := "/".join(path), value) is not value:
-                raise EncodeError(f'feature "{name}"', "the sample has it both nested and flat")
+                raise EncodeError(f'feature "{name}": the sample has it both nested and flat')
         for name in self._unstored:
             leaves.pop(name, None)
         is_unchanged = type(sample) is dict and leaves.keys() == sample.keys()
@@ -220,7 +217,7 @@ class Encoder:
                     raise ValueError("the sample lacks it, and its spec has no default")
             return wire.example(features, steps)
         except (ValueError, OverflowError) as error:
-            raise EncodeError(f'feature "{name}"', error) from None
+            raise EncodeError(f'feature "{name}": {error}') from None
 
 
 def _rule(spec: Spec) -> Rule:
