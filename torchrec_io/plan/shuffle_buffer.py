@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codec.interface import Array
 from ..errors import CorruptRecordError
 from ..records.cursor import Cursor, Piece, Shards
 from ..records.records import Records
@@ -81,34 +80,25 @@ class Positions(Sequence[Position]):
 class _Filler:
     """Fills windows from the cursors in turn. The executor reads ahead for the coming turns."""
 
-    def __init__(
-        self, shards: Shards, route: Route, position: Position, executor: Executor
-    ) -> None:
+    def __init__(self, shards: Shards, route: Route, start: Mark, executor: Executor) -> None:
         self._shards, self._route, self._executor = shards, route, executor
-        # Of a window that was partly handed out, only the rest is read again.
-        mark, self._consumed = position
         self._pieces = route.pieces + route.spares
-        self._number, self._read, self._opened, cursors = mark
-        self._cursors = deque((n, Cursor(shards, self._pieces[n], at)) for n, at in cursors)
+        self._opened = start.pieces_opened
+        self._cursors = deque((n, Cursor(shards, self._pieces[n], at)) for n, at in start.cursors)
         self._coming: dict[int, Cursor] = {}
         # The most records and bytes that a cursor gives in one turn.
         self._turn = [-(-n // route.interleave) for n in (route.window_records, route.window_bytes)]
-        self._is_first_remote = False
-        self._begin()
+        self._read = start.records_read
+        self._begin(start.window)
 
-    @property
-    def _is_lazy(self) -> bool:
-        """Whether to leave the coming window's bytes for the jobs to read."""
-        return self._is_first_remote or self._consumed > 0
-
-    def _begin(self) -> None:
+    def _begin(self, window: int) -> None:
         cursors = tuple((piece, cursor.position) for piece, cursor in self._cursors)
-        self._start = Mark(self._number, self._read, self._opened, cursors)
+        self._start = Mark(window, self._read, self._opened, cursors)
         self._turns: list[list[Records]] = []
         self._count = self._bytes = 0
 
-    def fill(self, fraction: float = 1) -> None:
-        """Read on until the coming window is this full."""
+    def fill(self, fraction: float, is_lazy: bool) -> None:
+        """Read on until the coming window is this full. `is_lazy` leaves its bytes for the jobs."""
         route = self._route
         most, most_bytes = route.window_records, route.window_bytes
         while self._count < fraction * most and self._bytes < fraction * most_bytes:
@@ -116,21 +106,21 @@ class _Filler:
             if not wanted or not self._open_cursors():
                 return
             piece, cursor = self._cursors.popleft()
-            self._read_ahead(self._executor.width - 1)
+            self._read_ahead(self._executor.width - 1, is_lazy)
             count = min(self._turn[0], most - self._count, wanted)
-            parts = cursor.take(count, min(self._turn[1], most_bytes - self._bytes), self._is_lazy)
+            parts = cursor.take(count, min(self._turn[1], most_bytes - self._bytes), is_lazy)
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
             # A local read is best parsed by the core that made it.
             if isinstance(self._executor, RequestExecutor):
-                self._read_ahead(self._executor.width)
+                self._read_ahead(self._executor.width, is_lazy)
             self._turns.append(parts)
             for part in parts:
                 self._count += len(part)
                 self._read += len(part)
                 self._bytes += part.nbytes
 
-    def _read_ahead(self, width: int) -> None:
+    def _read_ahead(self, width: int, is_lazy: bool) -> None:
         if width < 1:
             return
         cursors = [cursor for _, cursor in islice(self._cursors, width)]
@@ -143,7 +133,7 @@ class _Filler:
                 self._coming[piece] = Cursor(self._shards, self._pieces[piece])
             cursors.append(self._coming[piece])
         for cursor in cursors:
-            cursor.read_ahead(self._turn[0], self._turn[1], self._is_lazy, self._executor)
+            cursor.read_ahead(self._turn[0], self._turn[1], is_lazy, self._executor)
 
     def _open_cursors(self) -> bool:
         route, own = self._route, len(self._route.pieces)
@@ -167,37 +157,32 @@ class _Filler:
 
         Its order depends only on its records' sizes, so large ones are taken by their headers.
         """
-        route, self._is_first_remote = self._route, True
+        route = self._route
         with Progress("Filling the shuffle buffer", route.window_bytes) as bar:
             for percent in range(1, 101):
-                self.fill(percent / 100)
+                self.fill(percent / 100, is_lazy=True)
                 expected = self._bytes * route.window_records // max(self._count, 1)
                 bar.total = total = min(route.window_bytes, expected)
                 bar.update(min(self._bytes, total) - bar.n)
 
-    def next(self) -> tuple[Records, Positions] | None:
+    def next(self, is_lazy: bool) -> tuple[Records, Positions] | None:
         """Return the next window's records in their order, and all its positions."""
-        self.fill()
+        self.fill(1, is_lazy)
         parts = [part for turn in self._turns for part in turn]
         if not parts:
             return None
-        records, ranking = Records.join(parts), self._ranking()
-        if ranking is not None:
-            records = records[ranking]
-        start, self._consumed = self._start, max(0, self._consumed - len(records))
-        self._number += 1
-        self._begin()
-        self._is_first_remote = False
+        records, start = self._in_order(Records.join(parts)), self._start
+        self._begin(start.window + 1)
         return records, Positions(start, self._start, len(records), range(len(records) + 1))
 
-    def _ranking(self) -> Array | None:
-        if self._route.shuffle_seed is not None:
-            return order.shuffled(self._count, order.hash64(self._route.shuffle_seed, self._number))
+    def _in_order(self, records: Records) -> Records:
+        if (seed := self._route.shuffle_seed) is not None:
+            return records[order.shuffled(self._count, order.hash64(seed, self._start.window))]
         if self._route.interleave == 1:
-            return None
+            return records
         # The first of each shard's turn, then the second, ...
         places = [np.arange(sum(map(len, turn))) for turn in self._turns]
-        return np.concatenate(places).argsort(kind="stable")
+        return records[np.concatenate(places).argsort(kind="stable")]
 
 
 class ShuffleBuffer:
@@ -210,12 +195,12 @@ class ShuffleBuffer:
         self._is_remote = any(shard.location.is_remote for shard in shards.selection.shards)
         if self._is_remote:
             executor = RequestExecutor(executor.stopped)
-        start = Position(Mark(*position[0]), position[1]) if position else Position()
-        self._filler = _Filler(shards, route, start, executor)
+        mark, handed_out = position or Position()
+        self._filler = _Filler(shards, route, Mark(*mark), executor)
         self._fills_early = route.shuffle_seed is not None
         self._size = 0  # Of the window; 0 before the first.
         # The window's records that have been handed out since the last cut.
-        self._first = self._handed_out = start.handed_out
+        self._first = self._handed_out = handed_out
         self._records: Records
         self._positions: Positions
         self._parts: list[Records] = []  # Earlier windows' records since the last cut.
@@ -238,7 +223,7 @@ class ShuffleBuffer:
         """Hand out `count` records, or all that are left. Returns how many."""
         if self._fills_early and self._first == self._handed_out < self._size:
             # The next window fills as this one drains, so that the loop never waits for it all.
-            self._filler.fill(self._handed_out / self._size)
+            self._filler.fill(self._handed_out / self._size, is_lazy=False)
         left = count
         while left and (self._handed_out < self._size or self._next_window()):
             taken = min(left, self._size - self._handed_out)
@@ -270,7 +255,8 @@ class ShuffleBuffer:
         if not self._size and self._fills_early and self._is_remote:
             self._filler.fill_first_remote()
         while self._handed_out >= self._size:
-            if (window := self._filler.next()) is None:
+            # Of a window that was partly handed out, only the rest is read again.
+            if (window := self._filler.next(is_lazy=self._handed_out > self._size)) is None:
                 return False
             self._first = self._handed_out = self._handed_out - self._size
             self._records, self._positions = window
