@@ -11,16 +11,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ..codec.interface import Allocate, Array
 from ..errors import warn
-from ..features.seeds import Seeds, hashed, lazy_seeds, uniform
+from ..features.columns import Picks
+from ..features.seeds import hashed, uniform
 from ..plan import order
 from ..plan.shuffle_buffer import BLOCK_RECORDS
 from ..plan.state import Pass
+from ..records.spans import ramp
 from ..storage.threads import Executor
-from .batch.samples import Samples, interleave
 from .iterable import Stream
-from .loading.job import Batching, Feed, Job, Plan
+from .loading.job import Batching, Feed, Job, Plan, joined
 from .loading.map_feed import BlendFeed, Mixing
 from .ranks import Ranks
 
@@ -220,8 +220,9 @@ class _MixturePlan(Plan):
         if len(jobs) == 1:
             return jobs[0]
         members = np.array(list(map(numbers.get, picks)))
-        seeds = lazy_seeds(_interleaved_seeds, [job.seeds for job in jobs], members)
-        return Job(_run_members, (jobs, members), seeds)
+        rows = np.empty_like(members)  # Each member's samples are taken in their order.
+        rows[members.argsort(kind="stable")] = ramp(np.bincount(members))[1]
+        return joined(jobs, Picks(members, rows))
 
     def _open(self, number: int, place: _Place) -> Plan:
         # Each lap is an epoch of its own to the member, so it has a new order.
@@ -281,15 +282,6 @@ class _MixturePlan(Plan):
             if (point := point - self._weights[number]) < 0:
                 break
         return number
-
-
-def _run_members(selection: tuple[list[Job], Array], seeds: Seeds, allocate: Allocate) -> Samples:
-    jobs, members = selection
-    return interleave(members, lambda member, _, allocate: jobs[member].run(allocate), allocate)
-
-
-def _interleaved_seeds(parts: list[Seeds], members: Array) -> Array:
-    return np.concatenate([seeds() for seeds in parts])[members.argsort(kind="stable").argsort()]
 
 
 def _draws(seed: int, first: int) -> Iterator[float]:

@@ -15,31 +15,20 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from ...codec import memory
-from ...codec.interface import Allocate, Array
+from ...codec.interface import Array
 from ...errors import TFRecordError
 from ...features.columns import Picks
-from ...features.seeds import Seeds, known_seeds, lazy_seeds
+from ...features.seeds import Seeds, known_seeds
 from ...plan.shuffle_buffer import ShuffleBuffer
 from ...records.records import Records, warn_of
 from ...storage.threads import Executor, Prefetch, raise_if_stopped
 from .. import bad_samples
 from ..batch.rows import Block
-from ..batch.samples import Samples, Transform, call_on_row, pick, transformed
-from .job import Batching, Job, Plan, defer_error, raise_deferred
+from ..batch.samples import Transform, call_on_row, transformed
+from .job import Batching, Job, Plan, defer_error, joined, raise_deferred
 
-
-@dataclass(eq=False, slots=True)
-class _Part:
-    """Some samples that were decoded together."""
-
-    block: Block
-    seeds: Seeds
-    positions: Sequence[Any]
-    """The position after each of the records that they were read among."""
-
-
-_Kept: TypeAlias = tuple[_Part, int, int]
-"""A sample that has passed: its part, its row in that, and its index in the part's `positions`."""
+_Kept: TypeAlias = tuple[Job, int, Sequence[Any], int]
+"""A sample that has passed: its job and row, and its block's positions and its index in those."""
 
 
 @dataclass(eq=False)
@@ -66,24 +55,19 @@ class FilterPlan(Plan):
         if not self.batching.is_item(count := min(wanted, len(self._waiting))):
             return False
         self._added += [self._waiting.popleft() for _ in range(count)]
-        part, _, record = self._added[-1]
-        self.position = part.positions[record]
+        _, _, positions, record = self._added[-1]
+        self.position = positions[record]
         return True
 
     def is_full(self) -> bool:
         return self.batching.size is not None or not self._waiting
 
     def cut(self) -> Job:
-        (owners, rows, _), self._added = zip(*self._added, strict=True), []
-        numbers = {part: number for number, part in enumerate(dict.fromkeys(owners))}
-        picks = Picks(np.array(list(map(numbers.get, owners))), np.array(rows))
-        seeds = lazy_seeds(_picked_seeds, [part.seeds for part in numbers], picks)
-        return Job(self._join, (list(numbers), picks), seeds)
-
-    def _join(self, kept: tuple[list[_Part], Picks], seeds: Seeds, allocate: Allocate) -> Samples:
-        parts, picks = kept
-        samples = [transformed(part.block, self.transform, part.seeds) for part in parts]
-        return pick(samples, picks, allocate)
+        (owners, rows, _, _), self._added = zip(*self._added, strict=True), []
+        numbers = {job: number for number, job in enumerate(dict.fromkeys(owners))}
+        return joined(
+            list(numbers), Picks(np.array(list(map(numbers.get, owners))), np.array(rows))
+        )
 
     def _take_block(self) -> bool:
         """Add the samples that the next block has kept to those waiting, unless there is none."""
@@ -109,30 +93,26 @@ class FilterPlan(Plan):
         records, positions = raise_deferred(block)
         everything = np.arange(len(records))
 
-        def decode(rows: Array) -> _Part:
+        def decode(rows: Array) -> tuple[Block, Seeds]:
             job = self.job_of(records[rows])
-            return _Part(cast(Block, job.run(memory.empty)), job.seeds, positions)
+            return cast(Block, job.run(memory.empty)), job.seeds
 
         return [
-            outcome if isinstance(outcome, TFRecordError) else self._kept(outcome, rows)
+            outcome if isinstance(outcome, TFRecordError) else self._kept(*outcome, positions, rows)
             for rows, outcome in bad_samples.split_at_bad(decode, everything, self.skips)
         ]
 
-    def _kept(self, part: _Part, numbers: Array) -> list[_Kept]:
-        block, rows = part.block, []
+    def _kept(self, block: Block, seeds: Seeds, positions: Any, numbers: Array) -> list[_Kept]:
+        rows = []
         for row in range(len(block)):
             raise_if_stopped()
-            if self.filter is None or call_on_row(self.filter, "filter", block, part.seeds, row):
+            if self.filter is None or call_on_row(self.filter, "filter", block, seeds, row):
                 rows.append(row)
         records = numbers[rows].tolist()
         if 0 < len(rows) <= len(block) // 8:  # Copied, so that a batch does not keep the rest.
             columns = block.columns.take(np.array(rows))
-            part.block = Block(len(rows), lambda _: columns, memory.empty, block.copies)
-            part.seeds, rows = known_seeds(part.seeds()[rows]), list(range(len(rows)))
-        return list(zip(repeat(part), rows, records))
-
-
-def _picked_seeds(parts: list[Seeds], picks: Picks) -> Array:
-    arrays = [seeds() for seeds in parts]
-    firsts = np.cumsum([0, *map(len, arrays)])
-    return np.concatenate(arrays)[firsts[picks.parts] + picks.rows]  # type: ignore[no-any-return]
+            block = Block(len(rows), lambda _: columns, memory.empty, block.copies)
+            seeds, rows = known_seeds(seeds()[rows]), list(range(len(rows)))
+        transform = self.transform  # A job that held this plan would make a cycle.
+        job = Job(lambda block, seeds, _: transformed(block, transform, seeds), block, seeds)
+        return list(zip(repeat(job), rows, repeat(positions), records))

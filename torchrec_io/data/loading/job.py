@@ -9,12 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from ...codec.interface import Allocate
-from ...features.seeds import Seeds
+import numpy as np
+
+from ...codec import memory
+from ...codec.interface import Allocate, Array
+from ...features.columns import Picks
+from ...features.seeds import Seeds, lazy_seeds
 from ...plan.sharding import Balance, Share
 from ...plan.state import Pass
 from ...storage.threads import Executor
-from ..batch.samples import Samples
+from ..batch.samples import Samples, pick
 from ..ranks import Ranks
 
 _T = TypeVar("_T")
@@ -38,18 +42,34 @@ class Batching(NamedTuple):
         return count == self.size or (count > 0 and not self.drop_last)
 
 
-class Job(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Job:
     """Some samples to read, check and decode: a batch, or a block of single samples."""
 
     source: Read
     selection: Any
-    """What `source` is to read: indices, records, or its members' jobs."""
+    """What `source` is to read: indices, records, or picks from other jobs."""
     seeds: Seeds
     """Per-sample seeds. The last one seeds the batch."""
 
     def run(self, allocate: Allocate) -> Samples:
         """Do the job. A sample is transformed when it is taken from the result."""
         return self.source(self.selection, self.seeds, allocate)
+
+
+def joined(jobs: list[Job], picks: Picks) -> Job:
+    """Return a job that does several, and gives the picked samples of them."""
+
+    def read(jobs: list[Job], seeds: Seeds, allocate: Allocate) -> Samples:
+        return pick([job.run(memory.empty) for job in jobs], picks, allocate)
+
+    return Job(read, jobs, lazy_seeds(_picked_seeds, [job.seeds for job in jobs], picks))
+
+
+def _picked_seeds(parts: list[Seeds], picks: Picks) -> Array:
+    arrays = [seeds() for seeds in parts]
+    firsts = np.cumsum([0, *map(len, arrays)])
+    return np.concatenate(arrays)[firsts[picks.parts] + picks.rows]  # type: ignore[no-any-return]
 
 
 Jobs: TypeAlias = Iterator[tuple[Job, Sequence[Any]]]

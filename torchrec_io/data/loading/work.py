@@ -91,7 +91,9 @@ class Work(IterableDataset[Any]):
         planned = None
         if isinstance(self.feed, SamplerFeed):  # Its order might differ from worker to worker.
             dataset = _Planned(replace(self, feed=self.feed.without_sampler()))
-            planned = ((job[1:], after) for job, after in self._jobs(0, Executor()))
+            planned = (
+                (job.selection, job.seeds, after) for job, after in self._jobs(0, Executor())
+            )
         loader = DataLoader(
             dataset,
             batch_size=None,
@@ -174,7 +176,7 @@ class _Planned(Dataset[Any]):
     work: Work
 
     def __getitem__(self, planned: Any) -> workers.Handover:
-        (selection, seeds), positions = planned
+        selection, seeds, positions = planned
         job = Job(self.work.feed.read, selection, seeds)  # type: ignore[attr-defined]
         (handover,) = self.work.handovers(0, iter([(job, positions)]))
         return handover
