@@ -201,12 +201,12 @@ class _MixturePlan(Plan):
         self._draws = _draws(seed, self._drawn)
         self._picks: list[Plan] = []  # The member that each item of the coming job is from.
 
-    def advance(self) -> bool:
-        wanted, drawn = self._feed.draws_an_item, 0
+    def advance(self) -> Any:
+        wanted, drawn, position = self._feed.draws_an_item, 0, None
         while drawn < wanted and self._draw():
             drawn += 1
-            self.position = self._drawn, tuple(self._places)
-        return self._feed.batching.is_item(drawn)
+            position = self._drawn, tuple(self._places)
+        return position if self._feed.batching.is_item(drawn) else None
 
     def is_full(self) -> bool:
         if self._feed.batch_size is not None or len(self._picks) >= BLOCK_RECORDS:
@@ -242,10 +242,10 @@ class _MixturePlan(Plan):
         while self._plans:
             self._drawn += 1
             number = self._choose(next(self._draws))
-            if self._plans[number].advance() or (self._stop == "never" and self._go_round(number)):
-                plan, (lap, _, shift) = self._plans[number], self._places[number]
-                self._places[number] = _Place(lap, plan.position, shift)
-                self._picks.append(plan)
+            if position := self._plans[number].advance() or self._go_round(number):
+                lap, _, shift = self._places[number]
+                self._places[number] = _Place(lap, position, shift)
+                self._picks.append(self._plans[number])
                 return True
             self._places[number] = None
             # With "shortest", another lap may draw other members before this one.
@@ -257,11 +257,13 @@ class _MixturePlan(Plan):
             self._total = math.fsum(self._weights[number] for number in self._plans)
         return False
 
-    def _go_round(self, number: int) -> bool:
+    def _go_round(self, number: int) -> Any:
         """Advance a member to its first item in a new lap, unless it can never give one.
 
         If this worker's share of the lap has none, it tries every other worker's share in turn.
         """
+        if self._stop != "never":
+            return None
         lap, position, _ = self._places[number]
         readers = self._pass.workers * self._feed.members[number].share.world_size
         tries = self._plans[number].tries if position is None else 0
@@ -269,12 +271,12 @@ class _MixturePlan(Plan):
             lap, shift = divmod(attempt, readers)
             place = self._places[number] = _Place(lap, None, shift)
             plan = self._plans[number] = self._open(number, place)
-            if plan.advance():
-                return True
+            if first := plan.advance():
+                return first
             tries += plan.tries
             if shift == readers - 1 and not 0 < tries < _PATIENCE:
                 break
-        return False
+        return None
 
     def _choose(self, draw: float) -> int:
         point = draw * self._total

@@ -48,16 +48,15 @@ class FilterPlan(Plan):
         self._added: list[_Kept] = []
         self._bad_in_a_row = 0
 
-    def advance(self) -> bool:
+    def advance(self) -> Any:
         wanted = self.batching.size or 1
         while len(self._waiting) < wanted and self._take_block():
             pass
         if not self.batching.is_item(count := min(wanted, len(self._waiting))):
-            return False
+            return None
         self._added += [self._waiting.popleft() for _ in range(count)]
         _, _, positions, record = self._added[-1]
-        self.position = positions[record]
-        return True
+        return positions[record]
 
     def is_full(self) -> bool:
         return self.batching.size is not None or not self._waiting

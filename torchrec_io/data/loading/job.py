@@ -73,20 +73,18 @@ def _picked_seeds(parts: list[Seeds], picks: Picks) -> Array:
 
 
 Jobs: TypeAlias = Iterator[tuple[Job, Sequence[Any]]]
-"""Each job, with the position after each of its items."""
+"""Each job, with the position after each of its items: nested tuples or lists of numbers."""
 
 
 class Plan(ABC):
     """One worker's order for an epoch. An item is a batch or, without a size, one sample."""
 
-    position: Any
-    """Where the pass stands after the last item: nested tuples of numbers, or lists from JSON."""
     tries = 0
     """How often chance may have decided whether there is a sample, as for each filtered record."""
 
     @abstractmethod
-    def advance(self) -> bool:
-        """Add the next item to the coming job. Returns False at the end."""
+    def advance(self) -> Any:
+        """Add the next item to the coming job. Return the position after it, or None at the end."""
 
     @abstractmethod
     def is_full(self) -> bool:
@@ -99,8 +97,8 @@ class Plan(ABC):
     def jobs(self, turn: int | None = None) -> Jobs:
         """Yield the jobs that are left. None reaches over a multiple of `turn` items."""
         positions: list[Any] = []
-        for items, _ in enumerate(iter(self.advance, False), 1):
-            positions.append(self.position)
+        for items, position in enumerate(iter(self.advance, None), 1):
+            positions.append(position)
             if self.is_full() or (turn and items % turn == 0):
                 yield self.cut(), positions
                 positions = []
@@ -134,6 +132,10 @@ class Feed(ABC):
     @abstractmethod
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         """Begin a worker's pass at a position, where None is the start."""
+
+    def jobs(self, this: Pass, position: Any, executor: Executor) -> Jobs:
+        """Yield a plan's jobs. It begins on the thread that asks for the first."""
+        yield from self.plan(this, position, executor).jobs()
 
     def others_go_on(self, position: Any) -> bool:
         """Whether another rank may have a step left, after this rank's last, at `position`."""

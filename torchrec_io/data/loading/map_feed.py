@@ -21,7 +21,7 @@ from .job import Feed, Job, Plan, Read
 _ORDER_AT_ONCE = 1 << 14
 
 
-Step = tuple[Any, Array, Any]
+_Step = tuple[Any, Array, Any]
 """One item of a worker's pass: its selection, its seeds, and the position after it."""
 
 
@@ -62,7 +62,7 @@ class _MapFeed(Feed):
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         size = 1 if self.batch_size else self.singles_a_job
-        return MapPlan(self._steps(this, position or 0), self.read, size)
+        return _MapPlan(self._steps(this, position or 0), self.read, size)
 
     def others_go_on(self, position: Any) -> bool:
         return self.share.is_uneven and (position or 0) < self._total()
@@ -74,7 +74,7 @@ class _MapFeed(Feed):
     def merge(self, position: Any, worker: int, place: Any, workers: int) -> Any:
         return place
 
-    def _steps(self, this: Pass, done: int) -> Iterator[Step]:
+    def _steps(self, this: Pass, done: int) -> Iterator[_Step]:
         share, total = self.share.shifted(this), self._total()
         stride = share.stride
         for block in share.positions(done, total, self._steps_at_once(share, this.workers)):
@@ -90,19 +90,18 @@ class _MapFeed(Feed):
             done += len(block) * stride
 
 
-class MapPlan(Plan):
+class _MapPlan(Plan):
     """Cuts a job for `read` from every `size` steps."""
 
-    def __init__(self, steps: Iterator[Step], read: Read, size: int) -> None:
+    def __init__(self, steps: Iterator[_Step], read: Read, size: int) -> None:
         self._steps, self._read, self._size = steps, read, size
-        self._added: list[Step] = []
+        self._added: list[_Step] = []
 
-    def advance(self) -> bool:
+    def advance(self) -> Any:
         if (step := next(self._steps, None)) is None:
-            return False
+            return None
         self._added.append(step)
-        self.position = step[-1]
-        return True
+        return step[-1]
 
     def is_full(self) -> bool:
         return len(self._added) >= self._size

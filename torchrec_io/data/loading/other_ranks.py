@@ -31,8 +31,8 @@ def on_this_rank(feed: Feed, passes: list[Pass], turn: int, positions: list[Any]
     turn, positions = 0, [None] * len(passes)
     while steps and plans:
         worker, plan = plans.popleft()
-        if plan.advance():
-            steps, turn, positions[worker] = steps - 1, (worker + 1) % len(passes), plan.position
+        if position := plan.advance():
+            steps, turn, positions[worker] = steps - 1, (worker + 1) % len(passes), position
             plans.append((worker, plan))
             if plan.is_full():
                 plan.cut()

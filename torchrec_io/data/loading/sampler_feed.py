@@ -20,13 +20,13 @@ from torch.utils import data
 
 from ...codec.interface import Allocate
 from ...errors import warn
-from ...features.seeds import Seeds, hash64, hashed
+from ...features.seeds import Seeds, hash64, hashed, known_seeds
 from ...plan.sharding import Share
 from ...plan.state import Pass
 from ...storage.threads import Executor
 from ..batch.samples import Lazy, Samples, as_list
-from .job import Plan
-from .map_feed import DatasetFeed, MapPlan, Step
+from .job import Job, Jobs
+from .map_feed import DatasetFeed
 
 _RANDOM = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
 _INDICES_A_CHUNK, _BATCHES_A_CHUNK = 1 << 14, 1 << 8  # Saved checksums depend on these.
@@ -89,9 +89,10 @@ class SamplerFeed(DatasetFeed):
     def split(self, position: Any, workers: int) -> list[tuple[int, Any]]:
         return [(0, position)] * workers
 
-    def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
+    def jobs(self, this: Pass, position: Any, executor: Executor) -> Jobs:
+        # This is no generator, so that the user's sampler starts on the loop's thread.
         order, self._checked = self._order_from(this.epoch, position), None
-        return MapPlan(self._own_steps(order, this.epoch), self.read, 1)
+        return self._own_jobs(order, this.epoch)
 
     def check(self, epoch: int, position: Any) -> None:
         """Raise unless a loaded position is in the sampler's order.
@@ -153,7 +154,7 @@ class SamplerFeed(DatasetFeed):
         start, size = share.of(count)
         return range(start, start + size)
 
-    def _own_steps(self, order: "_Order", epoch: int) -> Iterator[Step]:
+    def _own_jobs(self, order: "_Order", epoch: int) -> Jobs:
         share, rank = self.share, self._rank
         seed = hash64("sampled", self.seed, epoch, rank)
         while items := order.take(share.stride):
@@ -166,7 +167,8 @@ class SamplerFeed(DatasetFeed):
             seeds = hashed(numbers, seed)
             if self.gives_batches:
                 own, seeds = own[0], hashed(np.arange(len(own[0])), int(seeds[0]))
-            yield own, seeds, [order.count, order.checksum, order.has_more, rank]
+            position = [order.count, order.checksum, order.has_more, rank]
+            yield Job(self.read, own, known_seeds(seeds)), [position]
 
     def read(self, selection: Any, seeds: Seeds, allocate: Allocate) -> Samples:
         try:

@@ -153,11 +153,9 @@ class _StreamPlan(Plan):
     batching: Batching
     job_of: Callable[[Records], Job]
 
-    def advance(self) -> bool:
-        if not self.batching.is_item(self.buffer.advance(self.batching.size or 1)):
-            return False
-        self.position = self.buffer.position
-        return True
+    def advance(self) -> Any:
+        count = self.buffer.advance(self.batching.size or 1)
+        return self.buffer.position if self.batching.is_item(count) else None
 
     def is_full(self) -> bool:
         return self.batching.size is not None or self.buffer.is_full

@@ -25,7 +25,7 @@ from ..compat.torch import stop_workers
 from ..transfer import workers
 from ..transfer.device import Transfer
 from ..transfer.tensors import with_tensors
-from .job import Feed, Job, Jobs, Plan, defer_error, raise_deferred
+from .job import Feed, Job, Jobs, defer_error, raise_deferred
 from .sampler_feed import SamplerFeed
 from .threads import ThreadPool, keeping_interrupt
 
@@ -131,11 +131,7 @@ class Work(IterableDataset[Any]):
 
     def _jobs(self, turn: int, executor: Executor) -> Jobs:
         worker, position = self.starts[turn]
-        this = Pass(self.epoch, 0, worker, len(self.starts))
-        start = partial(self.feed.plan, this, position, executor)
-        if isinstance(self.feed, SamplerFeed):  # The user's sampler starts on the loop's thread.
-            return start().jobs()
-        return _when_asked(start)
+        return self.feed.jobs(Pass(self.epoch, 0, worker, len(self.starts)), position, executor)
 
     def _items(
         self, worker: int, job: Job, positions: Sequence[Any], allocate: Allocate
@@ -180,7 +176,3 @@ class _Planned(Dataset[Any]):
         job = Job(self.work.feed.read, selection, seeds)  # type: ignore[attr-defined]
         (handover,) = self.work.handovers(0, iter([(job, positions)]))
         return handover
-
-
-def _when_asked(start: Callable[[], Plan]) -> Jobs:
-    yield from start().jobs()
