@@ -76,7 +76,7 @@ class Mixture(Stream):
                 "Weights must be positive and cannot change, unless all members are map-style "
                 f'datasets and stop="never". They are {weights}.'
             )
-        self._mixing = Mixing(streams, first, operator.index(seed), stop, changes)
+        self._mixing = Mixing(streams, phases, operator.index(seed), stop)
         batchings = [stream._batching for stream in iterables if stream._batching]
         if len({batching.size is None for batching in batchings}) > 1:
             raise ValueError("Give batch_size to all of a Mixture's streams, or to none.")
@@ -105,7 +105,8 @@ class Mixture(Stream):
                 return member._feed(outer=batching)
             if isinstance(member, Stream):
                 return member._feed()
-            return BlendFeed(batching, None, Mixing([member], [1], self._mixing.seed, "longest"))
+            alone = Mixing([member], [(0, [1])], self._mixing.seed, "longest")
+            return BlendFeed(batching, None, alone)
 
         if self._is_map_style:
             return BlendFeed(batching, None, self._mixing)
@@ -191,7 +192,7 @@ class _MixturePlan(Plan):
 
     def __init__(self, feed: _MixtureFeed, this: Pass, position: Any, executor: Executor) -> None:
         self._feed, self._pass, self._executor = feed, this, executor
-        _, self._weights, self._seed, self._stop, _ = feed.mixing
+        _, [(_, self._weights)], self._seed, self._stop = feed.mixing
         self._drawn: int
         self._drawn, saved = position or (0, [_Place()] * len(feed.members))
         self._places = [place and _Place(*place) for place in saved]

@@ -1,7 +1,6 @@
 """Map-style data as feeds: one order an epoch, of which each rank takes its share."""
 
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +15,7 @@ from ...plan.state import Pass, as_lists
 from ...storage.threads import Executor
 from .. import indexed
 from ..batch.samples import Samples, interleave
-from .job import Feed, Job, Plan, Read
+from .job import Batching, Feed, Job, Plan, Read
 
 _ORDER_AT_ONCE = 1 << 14
 
@@ -26,30 +25,24 @@ _Step = tuple[Any, Array, Any]
 
 
 @dataclass
-class _MapFeed(Feed):
-    """A feed whose position is the number of samples that all ranks together have had.
+class DatasetFeed(Feed):
+    """A map-style dataset, in order or in one permutation an epoch. Subclasses have other orders.
 
-    Worker w makes the steps whose number is w modulo the number of workers.
+    A position is the number of samples that all ranks together have had. Worker w makes the steps
+    whose number is w modulo the number of workers.
     """
 
     given: Schema | None
     """The `features` of the plain `Collate` that will batch the samples, if one will."""
+    dataset: Any
+    shuffle: bool
+    seed: int
     _data: list[str] | None = field(default=None, init=False)
     singles_a_job: ClassVar[int] = 1
 
-    @abstractmethod
-    def _total(self) -> int: ...
-
-    @abstractmethod
-    def _steps_at_once(self, share: Share, workers: int) -> int:
-        """Return for how many steps to work out the order together."""
-
-    @abstractmethod
-    def _order(self, positions: Array, this: Pass) -> tuple[Array, Array]:
-        """Return what `read` takes for each of these positions, and each sample's seed."""
-
-    @abstractmethod
-    def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples: ...
+    def layout(self, workers: int) -> dict[str, Any]:
+        seed = self.seed if self.shuffle else None
+        return {"data": self._digests([self.dataset])[0], "shuffle": self.shuffle, "seed": seed}
 
     def _digests(self, datasets: list[Any]) -> list[str]:
         self._data = self._data or [f"{order.hash64(indexed.identity(d)):016x}" for d in datasets]
@@ -89,6 +82,24 @@ class _MapFeed(Feed):
                     yield selection[rows], seeds[rows], min(after, total)
             done += len(block) * stride
 
+    def _total(self) -> int:
+        return len(self.dataset)
+
+    def _steps_at_once(self, share: Share, workers: int) -> int:
+        """Return for how many steps to work out the order together."""
+        return workers * max(1, _ORDER_AT_ONCE // share.batch_size)
+
+    def _order(self, positions: Array, this: Pass) -> tuple[Array, Array]:
+        """Return what `read` takes for each of these positions, and each sample's seed."""
+        indices = positions
+        if self.shuffle:
+            seed = order.hash64("order", self.seed, this.epoch)
+            indices = order.permute(positions, len(self.dataset), seed)
+        return indices, hashed(indices, order.hash64("samples", self.seed, this.epoch))
+
+    def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
+        return indexed.read(self.dataset, self.given, selection, seeds, allocate)
+
 
 class _MapPlan(Plan):
     """Cuts a job for `read` from every `size` steps."""
@@ -113,74 +124,42 @@ class _MapPlan(Plan):
         return Job(self._read, np.concatenate(selections), known_seeds(np.concatenate(seeds)))
 
 
-@dataclass
-class DatasetFeed(_MapFeed):
-    """One dataset, in order or in one permutation an epoch."""
-
-    dataset: Any
-    shuffle: bool
-    seed: int
-
-    def layout(self, workers: int) -> dict[str, Any]:
-        seed = self.seed if self.shuffle else None
-        return {"data": self._digests([self.dataset])[0], "shuffle": self.shuffle, "seed": seed}
-
-    def _total(self) -> int:
-        return len(self.dataset)
-
-    def _steps_at_once(self, share: Share, workers: int) -> int:
-        return workers * max(1, _ORDER_AT_ONCE // share.batch_size)
-
-    def _order(self, positions: Array, this: Pass) -> tuple[Array, Array]:
-        indices = positions
-        if self.shuffle:
-            seed = order.hash64("order", self.seed, this.epoch)
-            indices = order.permute(positions, len(self.dataset), seed)
-        return indices, hashed(indices, order.hash64("samples", self.seed, this.epoch))
-
-    def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
-        return indexed.read(self.dataset, self.given, selection, seeds, allocate)
-
-
 class Mixing(NamedTuple):
     """The arguments of a `Mixture`."""
 
     members: list[Any]
-    weights: list[float]
+    phases: blending.Phases
     seed: int
     stop: str
-    changes: Sequence[tuple[int, list[float]]] = ()
-    """The rest of a schedule: after how many samples the weights change, and to what."""
 
     @property
     def layout(self) -> dict[str, Any]:
-        weights = [(0, self.weights), *self.changes] if self.changes else self.weights
+        weights = self.phases if len(self.phases) > 1 else self.phases[0][1]
         return {"weights": as_lists(weights), "seed": self.seed, "stop": self.stop}
 
 
-@dataclass
-class BlendFeed(_MapFeed):
-    """Several datasets, mixed by weight. A sample is selected by its member and its index."""
+class BlendFeed(DatasetFeed):
+    """A list of datasets, mixed by weight. A sample is selected by its member and its index."""
 
-    mixing: Mixing
-    is_shared: bool = False
-    """Whether one position stands for all ranks and workers, as a Loader's does."""
-    singles_a_job: ClassVar[int] = 16
+    singles_a_job = 16
 
-    def __post_init__(self) -> None:
-        self.datasets, weights, self.seed, self.stop, changes = self.mixing
-        self._sizes = list(map(len, self.datasets))
-        seed = order.hash64("mixture", self.seed)
-        self._blend = blending.Schedule(self._sizes, [(0, weights), *changes], self.stop, seed)
+    def __init__(
+        self, batching: Batching, given: Schema | None, mixing: Mixing, is_shared: bool = False
+    ) -> None:
+        """With `is_shared`, one position stands for all ranks and workers, as a Loader's does."""
+        members, phases, seed, stop = mixing
+        super().__init__(batching, given, members, True, seed)
+        self._mixing, self._is_shared, self._sizes = mixing, is_shared, list(map(len, members))
+        self._blend = blending.Schedule(self._sizes, phases, stop, order.hash64("mixture", seed))
 
     def length(self, workers: int) -> int:
-        if self.stop == "never":
+        if self._mixing.stop == "never":
             raise TypeError('A Mixture with stop="never" has no fixed length.')
         return super().length(workers)
 
     def layout(self, workers: int) -> dict[str, Any]:
-        own = {} if self.is_shared else {**self.share._asdict(), "workers": workers}
-        return {"data": self._digests(self.datasets), **own, **self.mixing.layout}
+        own = {} if self._is_shared else {**self.share._asdict(), "workers": workers}
+        return {"data": self._digests(self.dataset), **own, **self._mixing.layout}
 
     def _total(self) -> int:
         return self._blend.total
@@ -203,7 +182,7 @@ class BlendFeed(_MapFeed):
 
     def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
         def read_member(member: int, places: Array, allocate: Allocate) -> Samples:
-            dataset, indices = self.datasets[member], selection[places, 1]
+            dataset, indices = self.dataset[member], selection[places, 1]
             return indexed.read(dataset, self.given, indices, seeds_at(seeds, places), allocate)
 
         return interleave(selection[:, 0], read_member, allocate)
