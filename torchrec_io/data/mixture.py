@@ -192,7 +192,8 @@ class _MixturePlan(Plan):
 
     def __init__(self, feed: _MixtureFeed, this: Pass, position: Any, executor: Executor) -> None:
         self._feed, self._pass, self._executor = feed, this, executor
-        _, [(_, self._weights)], self._seed, self._stop = feed.mixing
+        _, phases, self._seed, self._stop = feed.mixing
+        _, self._weights = phases[0]  # With a stream, they never change.
         self._drawn: int
         self._drawn, saved = position or (0, [_Place()] * len(feed.members))
         self._places = [place and _Place(*place) for place in saved]
@@ -259,7 +260,7 @@ class _MixturePlan(Plan):
         return False
 
     def _go_round(self, number: int) -> Any:
-        """Advance a member to its first item in a new lap, unless it can never give one.
+        """In an endless mixture, `advance` a member in a new lap, unless it can never give an item.
 
         If this worker's share of the lap has none, it tries every other worker's share in turn.
         """

@@ -28,7 +28,7 @@ from ..batch.samples import Transform, call_on_row, transformed
 from .job import Batching, Job, Plan, defer_error, joined, raise_deferred
 
 _Kept: TypeAlias = tuple[Job, int, Sequence[Any], int]
-"""A sample that has passed: its job and row, and its block's positions and its index in those."""
+"""`(job, row, positions, record)` of a sample that has passed. It ends at `positions[record]`."""
 
 
 @dataclass(eq=False)
@@ -64,9 +64,8 @@ class FilterPlan(Plan):
     def cut(self) -> Job:
         (owners, rows, _, _), self._added = zip(*self._added, strict=True), []
         numbers = {job: number for number, job in enumerate(dict.fromkeys(owners))}
-        return joined(
-            list(numbers), Picks(np.array(list(map(numbers.get, owners))), np.array(rows))
-        )
+        parts = np.array(list(map(numbers.get, owners)))
+        return joined(list(numbers), Picks(parts, np.array(rows)))
 
     def _take_block(self) -> bool:
         """Add the samples that the next block has kept to those waiting, unless there is none."""
@@ -101,7 +100,9 @@ class FilterPlan(Plan):
             for rows, outcome in bad_samples.split_at_bad(decode, everything, self.skips)
         ]
 
-    def _kept(self, block: Block, seeds: Seeds, positions: Any, numbers: Array) -> list[_Kept]:
+    def _kept(
+        self, block: Block, seeds: Seeds, positions: Sequence[Any], numbers: Array
+    ) -> list[_Kept]:
         rows = []
         for row in range(len(block)):
             raise_if_stopped()

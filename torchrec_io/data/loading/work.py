@@ -91,9 +91,8 @@ class Work(IterableDataset[Any]):
         planned = None
         if isinstance(self.feed, SamplerFeed):  # Its order might differ from worker to worker.
             dataset = _Planned(replace(self, feed=self.feed.without_sampler()))
-            planned = (
-                (job.selection, job.seeds, after) for job, after in self._jobs(0, Executor())
-            )
+            jobs = self._jobs(0, Executor())
+            planned = ((job.selection, job.seeds, positions) for job, positions in jobs)
         loader = DataLoader(
             dataset,
             batch_size=None,
