@@ -32,33 +32,22 @@ class Pass(NamedTuple):
     """Reads the share of the rank so many after this one, whose own share has no samples."""
 
 
-class Saved(NamedTuple):
-    """Where a loop stood, and whose loop it was.
-
-    A state holds these in one value. `torch.distributed.checkpoint` takes each key of a state
-    from whichever rank it likes, so what differs between ranks must not be spread over several.
-    """
-
-    epoch: int
-    ranks: Any
-    """What `ranks_of` gives for the layout of the rank that saved it."""
-    position: Any
-
-
 def to_state(layout: Mapping[str, Any], epoch: int, position: Any) -> dict[str, Any]:
     """Return a state that shares no list or dict with its arguments, which a load may edit."""
-    saved = Saved(epoch, ranks_of(layout), position)
+    # `torch.distributed.checkpoint` takes each key of a state from whichever rank it likes, so what
+    # differs between ranks must not be spread over several.
+    saved = epoch, ranks_of(layout), position
     return as_lists({"version": VERSION, "layout": layout, "epoch": epoch, "position": saved})  # type: ignore[no-any-return]
 
 
-def from_state(state: Mapping[str, Any]) -> Saved:
-    """Read a state of any version. Its layout is left for `check_layout`."""
+def from_state(state: Mapping[str, Any]) -> tuple[int, list[Any], Any]:
+    """Return the epoch, the `ranks_of` its saver, and the position, of a state of any version."""
     if "version" not in state or "layout" not in state:
         raise ValueError("This is not a state that torchrec_io saved.")
     if (version := state["version"]) not in (1, VERSION):
         raise ValueError(f"This state has version {version}. Upgrade torchrec_io to load it.")
     first = state["epoch"], ranks_of(state["layout"]), state["position"]
-    return Saved(*as_lists(first if version == 1 else state["position"]))
+    return tuple(as_lists(first if version == 1 else state["position"]))
 
 
 def ranks_of(layout: Mapping[str, Any]) -> list[Any]:

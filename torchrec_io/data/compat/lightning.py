@@ -133,8 +133,8 @@ class LightningTracker(EpochTracker):
         stateful = [each for each in fit._combined_loader.flattened if hasattr(each, "state_dict")]
         unloaded = dict(zip(map(id, stateful), fit._combined_loader_states_to_load, strict=False))
         if "position" in (state := unloaded.get(id(loader), {})):
-            saved = from_state(state)
-            self.load(saved.epoch, saved.position)
+            epoch, _, position = from_state(state)
+            self.load(epoch, position)
         elif not self._was_loaded:  # `trainer.current_epoch` may still be one too low here.
             self.load(fit.epoch_progress.current.processed, None)
             if fit.restarting and not is_over and current.processed:
