@@ -172,11 +172,9 @@ def route(
         pieces, spares = by_files(spans, this.worker, this.workers), []
     else:
         pieces = by_records(spans, share, this.worker, this.workers, rotation)
-        spares = left_over(spans, share, this.worker, rotation)
+        spares = left_over(spans, share, this.worker, rotation) if options.skips else []
     repeats = options.skips and share.must_keep_step
-    quota = None
-    if repeats or (options.skips and spares):
-        quota = sum((piece.stop or 0) - piece.start for piece in pieces)
+    quota = sum((piece.stop or 0) - piece.start for piece in pieces) if repeats or spares else None
     interleave = max(1, min(options.interleave, len(pieces)))
     if options.shuffle:
         seed = order.hash64(
@@ -191,5 +189,4 @@ def route(
         size = sys.maxsize if batch_size else BLOCK_BYTES * interleave
     if repeats:  # Its own records again or, if none is sound, anyone's.
         spares = pieces + [Piece(*span) for span in selection.spans]
-    spares = [] if quota is None else spares
     return Route(pieces, interleave, records, size, seed, quota, spares, repeats)
