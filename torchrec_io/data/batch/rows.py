@@ -4,7 +4,6 @@ A stock DataLoader chooses how to batch by the type of the first sample, so each
 remembers the specs that it is batched by.
 """
 
-import copy
 import sys
 from collections import UserList
 from collections.abc import Callable, Iterator, MutableMapping
@@ -15,7 +14,6 @@ from operator import is_
 from typing import Any
 
 import numpy as np
-import torch
 
 from ...codec import memory
 from ...codec.interface import Allocate
@@ -24,7 +22,7 @@ from ...features.decoder import PAYLOADS
 from ...features.fields import Schema, nest
 from ...features.lists import is_text
 from ...features.values import row_of
-from ..compat.torch import StandIn, is_unedited
+from ..compat.torch import StandIn, TensorStandIn, is_unedited
 from ..transfer.tensors import plain_arrays, to_torch
 from ..transfer.workers import allocator
 
@@ -34,20 +32,10 @@ WIDE = 32
 _NO_SPECS = Schema([])
 
 
-class BareTensor(torch.Tensor):
-    """A tensor that remembers its spec. Whatever is computed from it is a plain tensor."""
+class BareTensor(TensorStandIn):
+    """A tensor that remembers its spec."""
 
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # type: ignore[assignment]
     schema: Schema
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(without_spec(self))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return without_spec, (without_spec(self),)
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return copy.deepcopy(without_spec(self), memo)
 
 
 class BareStrings(StandIn, list[Any], plain=list):
@@ -58,7 +46,7 @@ class BareStrings(StandIn, list[Any], plain=list):
 
 def without_spec(value: Any) -> Any:
     if type(value) is BareTensor:
-        return value.as_subclass(torch.Tensor)
+        return value.plain()
     return list(value) if type(value) is BareStrings else value
 
 

@@ -51,6 +51,24 @@ class StandIn:
         return self.plain, (self.plain(self),)
 
 
+class TensorStandIn(torch.Tensor):
+    """A tensor of ours that other code takes for a plain one, as its results and copies are."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def plain(self) -> torch.Tensor:
+        return self.as_subclass(torch.Tensor)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.plain())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.plain(), memo)
+
+
 def with_plain_containers(tree: Any) -> Any:
     """Rebuild nested containers, with each `StandIn` as its plain type."""
     return _pytree.tree_map(lambda leaf: leaf, tree)
@@ -107,19 +125,11 @@ class _Delivered(StandIn):
         return self.plain(self)
 
 
-class _DeliveredTensor(torch.Tensor):
+class _DeliveredTensor(TensorStandIn):
     """A tensor that `pin_memory=True` leaves alone, where its container cannot see to that."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def pin_memory(self, device: Any = None) -> torch.Tensor:
-        return self.as_subclass(torch.Tensor)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.pin_memory().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return copy.deepcopy(self.pin_memory(), memo)
+        return self.plain()
 
 
 _ON_DEVICE = {t: type(t.__name__, (_Delivered, t), {}, plain=t) for t in (dict, list, tuple)}
