@@ -184,11 +184,8 @@ def _by_feature(option: str, given: Any, fields: list[Field], default: Any = Non
     values = []
     for name, field in zip(names, fields, strict=True):
         item = field.spec._item  # type: ignore[attr-defined]
-        dtype = dtypes.DTYPES[item._dtype]
-        try:
-            if (value := by_name.get(name, default)) is None:
-                raise ValueError("it has none. Give one for each feature")
-            values.append(np.full((1, *item._shape), dtypes.exactly(value, dtype)))
-        except ValueError as error:
-            raise ValueError(f'Bad {option} for "{printable(name)}": {error}.') from None
+        label = f'{option} for "{printable(name)}"'
+        if (value := by_name.get(name, default)) is None:
+            raise ValueError(f"Bad {label}: it has none. Give one for each feature.")
+        values.append(np.full((1, *item._shape), dtypes.argument(label, value, item._dtype)))
     return values

@@ -112,6 +112,14 @@ def exactly(value: Any, dtype: np.dtype[Any]) -> Array:
     return result
 
 
+def argument(name: str, value: Any, dtype: str) -> Array:
+    """Like `exactly`, with an error that names the argument."""
+    try:
+        return exactly(value, DTYPES[dtype])
+    except ValueError as error:
+        raise ValueError(f"Bad {name}: {error}.") from None
+
+
 def for_writing(value: Any, dtype: np.dtype[Any]) -> Array:
     """Like `exactly`, but only floats may be rounded: an integer may be an id."""
     array = as_array(value)

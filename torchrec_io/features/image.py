@@ -80,20 +80,14 @@ class Image(Blob):
             raise ValueError(f"resample is one of {', '.join(FILTERS)}, not {self.resample!r}.")
         if self.mode == "P" and self.resample not in (None, "nearest"):
             raise ValueError(f'resample="{self.resample}" would blend class ids. Leave it out.')
-        self._set("fill", self._checked_fill())
-        super().__post_init__()
-
-    def _checked_fill(self) -> Any:
-        try:
-            fill = dtypes.exactly(self.fill, dtypes.DTYPES[self._dtype])
-        except ValueError as error:
-            raise ValueError(f"Bad fill: {error}.") from None
+        fill = dtypes.argument("fill", self.fill, self._dtype)
         if fill.shape not in ((), (_CHANNELS[self.mode],)):
             raise ValueError(
                 f"fill is one number, or one for each channel that mode={self.mode!r} names, not "
                 f"{self.fill!r}."
             )
-        return frozen(fill)
+        self._set("fill", frozen(fill))
+        super().__post_init__()
 
     @property
     def _dtype(self) -> str:

@@ -230,10 +230,7 @@ def checked_pad(pad: Any, dtype: str | None) -> Any:
     if isinstance(pad := frozen(pad), tuple | bytes | str):
         raise ValueError(f"pad must be one number, not {pad!r}.")
     if dtype is not None:
-        try:
-            dtypes.exactly(pad, dtypes.DTYPES[dtype])
-        except ValueError as error:
-            raise ValueError(f"Bad pad: {error}.") from None
+        dtypes.argument("pad", pad, dtype)
     return pad
 
 
