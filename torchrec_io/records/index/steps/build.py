@@ -5,7 +5,7 @@ of nesting at a time. Its parser is no help here, since that copies values out a
 where they were.
 """
 
-from typing import NamedTuple
+from contextlib import suppress
 
 import numpy as np
 
@@ -29,37 +29,12 @@ _FEWEST_STEPS = 64  # A list of numbers is taken to span at least this many step
 # How many numbers make one piece. A piece costs the index 17 bytes, and is read whole.
 _COPIED_NUMBERS, _NUMBERS_IN_PLACE = 64, 1024
 
+_FIELD = np.dtype([(name, np.int64) for name in ("owner", "number", "start", "end")])
+"""A protobuf field: `data[start:end]` is field `number` of the message `owner`."""
+
 
 class RareEncoding(Exception):
     """A record has unknown, merged or unpacked fields, and must be encoded again to be outlined."""
-
-
-class Fields(NamedTuple):
-    """Protobuf fields: `data[starts[i]:ends[i]]` is field `numbers[i]` of message `owners[i]`."""
-
-    owners: Array
-    numbers: Array
-    starts: Array
-    ends: Array
-
-    def where(self, chosen: Array) -> "Fields":
-        return Fields(*(column[chosen] for column in self))
-
-    def joined(self, other: "Fields") -> "Fields":
-        return Fields(*map(np.concatenate, zip(self, other, strict=True)))
-
-
-class Outline(NamedTuple):
-    """An entry for each key of each record. Its `Fields` have entries as owners."""
-
-    records: Array
-    keys: Array
-    kinds: Array
-    """For each entry, `1 << kind` for each kind that it holds."""
-    singles: Fields
-    """What becomes one piece each: a bytes value, or the list in one step of a feature list."""
-    packed: Fields
-    """The packed values of each feature that holds numbers, with their `Kind` in `numbers`."""
 
 
 def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes:
@@ -95,48 +70,46 @@ def _add_records(heap: bytearray, records: Records) -> Array:
             f"{records.place(error.record)}: the record is no Example or SequenceExample, so it "
             "has no steps. Read it with TFRecordDataset and features=bytes."
         ) from None
-    try:
-        found = outline(records.data, records.starts + HEADER, records.ends - FOOTER)
-    except RareEncoding:
-        if len(records) > 1:
-            singly = [_add_records(heap, records[i : i + 1]) for i in range(len(records))]
-            return np.concatenate(singly)
-        message = messages.SequenceExample.FromString(records.payload(0))
-        message.DiscardUnknownFields()
-        data = np.frombuffer(message.SerializeToString(), np.uint8)
-        return _add(heap, data, outline(data, np.array([0]), np.array([len(data)])), 1, None)
     offset = int(records.offsets[0] - records.starts[0])
-    return _add(heap, records.data, found, len(records), offset)
+    with suppress(RareEncoding):
+        return _add(heap, records.data, records.starts + HEADER, records.ends - FOOTER, offset)
+    if len(records) > 1:
+        return np.concatenate([_add_records(heap, records[i : i + 1]) for i in range(len(records))])
+    message = messages.SequenceExample.FromString(records.payload(0))
+    message.DiscardUnknownFields()
+    data = np.frombuffer(message.SerializeToString(), np.uint8)
+    return _add(heap, data, np.array([0]), np.array([len(data)]), None)
 
 
-def _add(heap: bytearray, data: Array, found: Outline, count: int, offset: int | None) -> Array:
-    """Add the values, tables and entries of `count` records. With no `offset`, copy all values."""
-    entries = np.zeros(len(found.keys), ENTRY)
-    entries["key"], entries["kinds"], entries["per_piece"] = found.keys, found.kinds, 1
-    singles, runs = found.singles, found.packed
-    entries["count"] = np.bincount(singles.owners, minlength=len(entries))
+def _add(heap: bytearray, data: Array, starts: Array, ends: Array, offset: int | None) -> Array:
+    """Add the values, tables and entries of these payloads. With no `offset`, copy all values."""
+    records, entries, steps, items = _outline(data, starts, ends)
+    runs = items.compress(items["number"] != Kind.BYTES)
+    if 0 in np.diff(runs["owner"]):
+        raise RareEncoding
 
+    def add_tables(parts: Array, is_large: Array) -> None:
+        """List a piece for each part, in the table of the entry that owns it."""
+        pieces = _pieces(data, parts["start"], parts["end"], offset or 0)
+        pieces["in_shard"] = is_large & (offset is not None)
+        small = np.flatnonzero(pieces["in_shard"] == 0)
+        pieces["offset"][small] = _copy(heap, data, parts.take(small), pieces["crc"][small])
+        firsts = parts["owner"].searchsorted(np.arange(len(entries) + 1))
+        own = np.flatnonzero(counts := np.diff(firsts))
+        entries["table"][own] = _append(heap, pieces) + PIECE.itemsize * firsts[own]
+        entries["count"][own] = counts[own]
+
+    for parts in (steps, items.compress(items["number"] == Kind.BYTES)):
+        add_tables(parts, parts["end"] - parts["start"] > _SMALL)
     # A list of numbers does not say how many steps it spans. The record's other keys give a hint.
-    steps = np.full(count, _FEWEST_STEPS)
-    np.maximum.at(steps, found.records, entries["count"])
-    is_large = runs.ends - runs.starts > _SMALL * steps[found.records[runs.owners]]
+    lengths = np.full(len(starts), _FEWEST_STEPS)
+    np.maximum.at(lengths, records, entries["count"])
+    is_large = runs["end"] - runs["start"] > _SMALL * lengths[records[runs["owner"]]]
     per_piece = np.where(is_large, _NUMBERS_IN_PLACE, _COPIED_NUMBERS)
     blocks, counts = _cut(data, runs, per_piece)
-    entries["count"][runs.owners], entries["per_piece"][runs.owners] = counts, per_piece
-
-    in_shard = np.concatenate([singles.ends - singles.starts > _SMALL, is_large[blocks.owners]])
-    parts = singles.joined(blocks._replace(owners=runs.owners[blocks.owners]))
-    order = parts.owners.argsort(kind="stable")
-    parts, in_shard = parts.where(order), in_shard[order] & (offset is not None)
-
-    pieces = _pieces(data, parts.starts, parts.ends, offset or 0)
-    pieces["in_shard"] = in_shard
-    pieces["offset"][~in_shard] = _copy(
-        heap, data, parts.where(~in_shard), pieces["crc"][~in_shard]
-    )
-    firsts = parts.owners.searchsorted(np.arange(len(entries)))
-    entries["table"] = _append(heap, pieces) + PIECE.itemsize * firsts
-    bounds = ENTRY.itemsize * found.records.searchsorted(np.arange(count + 1))
+    add_tables(blocks, is_large[runs["owner"].searchsorted(blocks["owner"])])
+    entries["count"][runs["owner"]], entries["per_piece"][runs["owner"]] = counts, per_piece
+    bounds = ENTRY.itemsize * records.searchsorted(np.arange(len(starts) + 1))
     return _pieces(entries.view(np.uint8), bounds[:-1], bounds[1:], _append(heap, entries))
 
 
@@ -148,93 +121,87 @@ def _pieces(data: Array, starts: Array, ends: Array, offset: int) -> Array:
     return pieces
 
 
-def _cut(data: Array, runs: Fields, per_piece: Array) -> tuple[Fields, Array]:
-    """Cut packed runs of numbers into blocks, owned by the runs. Also count each run's numbers."""
-    is_int = runs.numbers == Kind.INT64
-    counts = (runs.ends - runs.starts) // 4
+def _cut(data: Array, runs: Array, per_piece: Array) -> tuple[Array, Array]:
+    """Cut packed runs of numbers into blocks. Also count each run's numbers."""
+    is_int, sizes = runs["number"] == Kind.INT64, runs["end"] - runs["start"]
     # With the runs of varints end to end, varint i lies between bounds i and i + 1.
-    sizes = np.where(is_int, runs.ends - runs.starts, 0)
-    places = np.cumsum(sizes) - sizes
-    is_last_byte = gathered(data, runs.starts, runs.starts + sizes) < 128
+    places = np.cumsum(sizes * is_int) - sizes
+    is_last_byte = gathered(data, runs["start"][is_int], runs["end"][is_int]) < 128
     bounds = np.flatnonzero(np.concatenate([[True], is_last_byte]))
     firsts = bounds.searchsorted(places)
-    counts[is_int] = (bounds.searchsorted(places + sizes) - firsts)[is_int]
+    counts = np.where(is_int, bounds.searchsorted(places + sizes) - firsts, sizes // 4)
 
-    owners, numbers = ramp(-(-counts // per_piece))
-    is_int, ints = is_int[owners], owners[is_int[owners]]
-
-    def byte_of(values: Array) -> Array:
-        within = 4 * values
-        within[is_int] = bounds[firsts[ints] + values[is_int]] - places[ints]
-        return runs.starts[owners] + within  # type: ignore[no-any-return]
-
-    low = numbers * per_piece[owners]
-    high = np.minimum(low + per_piece[owners], counts[owners])
-    return Fields(owners, runs.numbers[owners], byte_of(low), byte_of(high)), counts
+    sources, numbers = ramp(-(-counts // per_piece))
+    blocks, before = runs.take(sources), numbers * per_piece[sources]
+    # Floats have no varint to look up, and do not use the result.
+    in_varints = bounds.take(firsts[sources] + before, mode="clip") - places[sources]
+    blocks["start"] += np.where(is_int[sources], in_varints, 4 * before)
+    later = np.flatnonzero(numbers)  # Each begins where the block before it ends.
+    blocks["end"][later - 1] = blocks["start"][later]
+    return blocks, counts
 
 
-def _copy(heap: bytearray, data: Array, parts: Fields, crcs: Array) -> Array:
+def _copy(heap: bytearray, data: Array, parts: Array, crcs: Array) -> Array:
     """Copy parts into the heap, and return their offsets. Equal neighbours share one copy."""
-    sizes = parts.ends - parts.starts
+    starts, ends, sizes = parts["start"], parts["end"], parts["end"] - parts["start"]
     alike = 1 + np.flatnonzero((crcs[1:] == crcs[:-1]) & (sizes[1:] == sizes[:-1]))
-    these, previous = (gathered(data, parts.starts[i], parts.ends[i]) for i in (alike, alike - 1))
+    these, previous = (gathered(data, starts[i], ends[i]) for i in (alike, alike - 1))
     is_new = np.ones(len(sizes), bool)
     is_new[alike] = not np.array_equal(these, previous)  # Equal checksums are no proof.
-    start = _append(heap, gathered(data, parts.starts[is_new], parts.ends[is_new]))
+    start = _append(heap, gathered(data, starts[is_new], ends[is_new]))
     return start + np.cumsum(sizes * is_new) - sizes  # type: ignore[no-any-return]
 
 
-def outline(data: Array, starts: Array, ends: Array) -> Outline:
-    """Outline well-formed payloads, or raise `RareEncoding`."""
+def _outline(data: Array, starts: Array, ends: Array) -> tuple[Array, Array, Array, Array]:
+    """Return the record and the `ENTRY` of each key in well-formed payloads, and their fields.
 
-    def split(messages: Fields, highest: int) -> Fields:
-        fields = codec.active().split_fields(data, messages.starts, messages.ends)
+    Those are the list in each step of a feature list, and the other features' items: bytes values
+    and runs of packed numbers. Entries own them, and their number is their `Kind`.
+    """
+
+    def split(starts: Array, ends: Array, highest: int) -> Array:
+        fields = codec.active().split_fields(data, starts, ends)
         if fields is None or (fields[:, 1] > highest).any():
             raise RareEncoding
-        return Fields(*fields.T)
+        return fields.view(_FIELD)[:, 0]
 
-    sections = split(Fields(starts, starts, starts, ends), 2)  # Features, and feature lists.
-    entries = split(sections, 1)
-    halves = split(entries, 2)
-    names = _one_each(halves.where(halves.numbers == 1), len(entries.owners))
-    values = _one_each(halves.where(halves.numbers == 2), len(entries.owners))
-    records, is_list = sections.owners[entries.owners], sections.numbers[entries.owners] == 2
+    def items_of(lists: Array) -> Array:
+        """Return the items of messages that only repeat one field, with their owner and number."""
+        items = split(lists["start"], lists["end"], 1)
+        items["number"] = lists["number"][items["owner"]]
+        items["owner"] = lists["owner"][items["owner"]]
+        return items
+
+    pairs = items_of(split(starts, ends, 2))  # Of the features, and of the feature lists.
+    records, is_list = pairs["owner"], pairs["number"] == 2
+    halves = split(pairs["start"], pairs["end"], 2)
+    names, bodies = (_one_each(halves.compress(halves["number"] == n), len(pairs)) for n in (1, 2))
     view = data.data
-    spans = zip(names.starts.tolist(), names.ends.tolist(), is_list.tolist(), strict=True)
+    spans = zip(names["start"].tolist(), names["end"].tolist(), is_list.tolist(), strict=True)
     keys = [key_id(bytes(view[start:end]), listed) for start, end, listed in spans]
     # Where a record has a key twice, the last one counts.
     last = dict(zip(zip(records.tolist(), keys, strict=True), range(len(keys)), strict=True))
-    kept = np.sort(np.fromiter(last.values(), np.int64))
-    values, is_list = values.where(kept)._replace(owners=np.arange(len(kept))), is_list[kept]
+    kept = np.fromiter(last.values(), np.int64)
+    entries, bodies, is_list = np.zeros(len(kept), ENTRY), bodies.take(kept), is_list[kept]
+    entries["key"], entries["per_piece"] = [key for _, key in last], 1
+    bodies["owner"] = np.arange(len(kept))
 
-    kinds = np.zeros(len(kept), np.uint8)
-
-    def lists_in(features: Fields) -> Fields:
-        lists = _one_each(split(features, max(Kind)), len(features.owners))
+    def lists_in(features: Array) -> Array:
+        lists = _one_each(split(features["start"], features["end"], max(Kind)), len(features))
+        lists["owner"] = features["owner"]
         for kind in Kind:
-            kinds[features.owners[lists.numbers == kind]] |= 1 << kind
-        return lists._replace(owners=features.owners)
+            entries["kinds"][lists["owner"][lists["number"] == kind]] |= 1 << kind
+        return lists
 
-    feature_lists = values.where(is_list)
-    steps = split(feature_lists, 1)
-    steps = lists_in(steps._replace(owners=feature_lists.owners[steps.owners]))
-    split(steps, 1)  # Raises for unpacked numbers, which the reader does not decode.
-
-    lists = lists_in(values.where(~is_list))
-    items = split(lists, 1)
-    items = items._replace(owners=lists.owners[items.owners], numbers=lists.numbers[items.owners])
-    is_bytes = items.numbers == Kind.BYTES
-    strings, packed = items.where(is_bytes), items.where(~is_bytes)
-    if (packed.owners[1:] == packed.owners[:-1]).any():
-        raise RareEncoding
-    key_ids = np.array(keys, np.uint64)[kept]
-    return Outline(records[kept], key_ids, kinds, steps.joined(strings), packed)
+    steps = lists_in(items_of(bodies.compress(is_list)))
+    split(steps["start"], steps["end"], 1)  # Unpacked numbers are rare here too.
+    return records[kept], entries, steps, items_of(lists_in(bodies.compress(~is_list)))
 
 
-def _one_each(fields: Fields, count: int) -> Fields:
+def _one_each(fields: Array, count: int) -> Array:
     """Return the only field of each of `count` messages, or an empty one with the number 0."""
-    if (fields.owners[1:] == fields.owners[:-1]).any():
+    if 0 in np.diff(fields["owner"]):
         raise RareEncoding
-    table = np.zeros((3, count), np.int64)
-    table[:, fields.owners] = fields[1:]
-    return Fields(np.arange(count), *table)
+    table = np.zeros(count, _FIELD)
+    table.put(fields["owner"], fields)
+    return table
