@@ -8,9 +8,11 @@ import numpy as np
 from ..codec import memory
 from ..codec.interface import Allocate, Array, Column, Key, Kind, Misfit, ParseError
 from ..errors import FeatureError, printable, warn
+from ..records.index.steps.format import StepIndex
 from ..records.index.steps.read import Chosen, Request, StepReader
 from ..records.reader import Reader
 from ..records.records import Records
+from ..storage.cache.retry import healing
 from . import explain, origin
 from .blob import Blob
 from .fields import Field
@@ -67,28 +69,35 @@ class Episodes:
         """The features that hold images, sounds or `Encoded` values, or that follow images."""
         self._scene = Scene([feature.field for feature in features.values()])
         self._reader, self._numbers = reader, numbers
-        self._steps = StepReader(reader, allow_damage=skips)
+        self._indexer = reader.indexer.for_kind(StepIndex, allow_damage=skips)
+        self._steps = StepReader(reader, self._indexer)
         self._per_step = [feature for feature in features.values() if feature.is_per_step]
-        self._keys = [key for f in features.values() for key in f.keys + f.field.sibling_keys]
         self.lengths = np.empty(len(reader if numbers is None else numbers), np.int64)
         for start in range(0, len(self.lengths), _EPISODES_AT_ONCE):
             part = self.lengths[start : start + _EPISODES_AT_ONCE]
             part[:] = self._count(self.records(start + np.arange(len(part))))
         if len(self.lengths) and not self.lengths.any():
-            self._warn_of_wrong_names()
+            first, keys = self.records(np.array([0])), [each.keys[0] for each in self._per_step]
+            entries, is_damaged = healing(lambda: self._steps.entries(first, keys), self._reopen)
+            if not is_damaged[0] and not entries["key"].any():  # The names may be wrong.
+                warn(f"No episode has any steps. {_lacking(first, self._per_step[0])}")
+
+    def _reopen(self, is_last: bool) -> None:
+        self._steps = StepReader(self._reader, self._indexer)
 
     def records(self, episodes: Array) -> Records:
         return self._reader.locate(episodes if self._numbers is None else self._numbers[episodes])
 
     def _count(self, records: Records) -> Array:
         """Return each record's count of steps, on which its features must agree."""
+        keys = [key for f in self.features.values() for key in f.keys + f.field.sibling_keys]
         try:
-            entries, is_damaged = self._steps.entries(records, self._keys)
+            entries, is_damaged = healing(lambda: self._steps.entries(records, keys), self._reopen)
         except ParseError as error:
             raise explain.parse_error(records, error) from None
         for row in np.flatnonzero(is_damaged).tolist():
             warn(f"{records.place(row)}: the episode is damaged, so it gives no steps.")
-        per_step, stored = self._per_step, dict(zip(self._keys, entries["count"].T, strict=True))
+        per_step, stored = self._per_step, dict(zip(keys, entries["count"].T, strict=True))
         counts = np.empty((len(per_step), len(records)), np.int64)
         for feature, own in zip(per_step, counts, strict=True):
             with explain.naming(records, feature.field):
@@ -102,14 +111,6 @@ class Episodes:
                 records[row : row + 1], per_step[number], counts[number, row], longest, lengths[row]
             )
         return lengths
-
-    def _warn_of_wrong_names(self) -> None:
-        """Warn if the first episode has no per-step key. Called when no episode has a step."""
-        first = self.records(np.zeros(1, np.int64))
-        entries, is_damaged = self._steps.entries(first, [each.keys[0] for each in self._per_step])
-        if not is_damaged[0] and not entries["key"].any():
-            lacking = _lacking(first, self._per_step[0])
-            warn(f"No episode has any steps. {lacking}")
 
     def decode(
         self, records: Records, wanted: Wanted, seeds: Seeds, allocate: Allocate
@@ -127,7 +128,8 @@ class Episodes:
             requests |= {key.name: Request(key) for key in feature.field.sibling_keys}
             rest = chosen, spec._step_width, _for_stored(spec, allocate)
             requests |= {(name, i): Request(key, *rest) for i, key in enumerate(feature.keys)}
-        columns = dict(zip(requests, self._steps.read(records, [*requests.values()]), strict=True))
+        read = healing(lambda: self._steps.columns(records, [*requests.values()]), self._reopen)
+        columns = dict(zip(requests, read, strict=True))
         images, rows = {}, np.arange(len(records))
         for name in wanted:
             if (path := self.features[name].field.path) in self._scene.images:

@@ -13,7 +13,7 @@ from ....codec import memory
 from ....codec.framing import Spans
 from ....codec.interface import NO_DATA, Allocate, Array, Column, Key, Kind, ParseError
 from ....errors import CorruptRecordError, printable
-from ....storage.cache.retry import CacheGone, healing
+from ....storage.cache.retry import CacheGone
 from ...reader import IndexFiles, Reader
 from ...records import Records
 from ...spans import as_column, gathered, ramp
@@ -41,48 +41,29 @@ class Request(NamedTuple):
     """With None, bytes values are not copied end to end, but stay in the read buffer."""
 
 
-class _Indexes(IndexFiles):
-    """The step indexes, and for each the offsets of its sections."""
-
-    def __init__(self, indexer: Indexer) -> None:
-        self.opened = [index for index in indexer.ensure_local() if isinstance(index, StepIndex)]
-        super().__init__(self.opened)
-        self.episodes_at = np.array([index.episodes_at for index in self.opened], np.int64)
-        self.heap_at = np.array([index.heap_at for index in self.opened], np.int64)
-
-
-class _Damaged(Exception):
-    """A piece in a shard fails its checksum. `args[0]` is its position among those fetched."""
-
-
-class StepReader:
-    """Reads values by the step indexes of a reader's shards.
+class StepReader(IndexFiles):
+    """Reads values by the step indexes of a reader's shards. After `CacheGone`, make a new one.
 
     It keeps nothing of the indexes in memory, so workers and ranks share the page cache's copy.
     """
 
-    def __init__(self, reader: Reader, allow_damage: bool) -> None:
-        self._reader, self._indexer = reader, reader.indexer.for_kind(StepIndex, allow_damage)
+    def __init__(self, reader: Reader, indexer: Indexer) -> None:
+        self._reader, self._indexer = reader, indexer
+        self._indexes = [index for index in indexer.ensure_local() if isinstance(index, StepIndex)]
+        super().__init__(self._indexes)
+        self._episodes_at = np.array([index.episodes_at for index in self._indexes], np.int64)
+        self._heap_at = np.array([index.heap_at for index in self._indexes], np.int64)
         self._intact: set[int] = set()
-        self._indexes = _Indexes(self._indexer)
-
-    def _reopen(self, is_last: bool) -> None:
-        self._indexes = _Indexes(self._indexer)
 
     def entries(self, records: Records, keys: Sequence[Key]) -> tuple[Array, Array]:
         """Return `[records, keys]` entries, empty for a missing key, and which records are damaged.
 
         Raises `ParseError` for a key that holds another kind.
         """
-        return healing(lambda: self._entries(self._indexes, records, keys), self._reopen)
-
-    def _entries(
-        self, indexes: _Indexes, records: Records, keys: Sequence[Key]
-    ) -> tuple[Array, Array]:
         files = records.files
-        positions = indexes.episodes_at[files] + PIECE.itemsize * records.numbers
+        positions = self._episodes_at[files] + PIECE.itemsize * records.numbers
         places, inverse = np.unique(files << _POSITION_BITS | positions, return_inverse=True)
-        pieces, found = self._fetch(indexes, places, None)
+        pieces, found, _ = self._fetch(places, None)
         listed = gathered(*found).view(ENTRY)
         owners, _ = ramp((found.ends - found.starts) // ENTRY.itemsize)
         wanted = np.array([key_id(key.name.encode(), key.is_list) for key in keys], np.uint64)
@@ -96,50 +77,41 @@ class StepReader:
             raise ParseError(row, keys[column], Kind(int(others[row, column]).bit_length() - 1))
         return entries, pieces["in_shard"][inverse] != 0
 
-    def read(self, records: Records, requests: Sequence[Request]) -> list[Column]:
+    def columns(self, records: Records, requests: Sequence[Request]) -> list[Column]:
         """Return a column for each request."""
-        self._indexes.usage.mark()
-        return healing(lambda: self._read(self._indexes, records, requests), self._reopen)
-
-    def _read(
-        self, indexes: _Indexes, records: Records, requests: Sequence[Request]
-    ) -> list[Column]:
-        entries, _ = self._entries(indexes, records, [request.key for request in requests])
-        heaps = records.files << _POSITION_BITS | indexes.heap_at[records.files]
+        self.usage.mark()
+        entries, _ = self.entries(records, [request.key for request in requests])
+        heaps = records.files << _POSITION_BITS | self._heap_at[records.files]
         lookups = list(map(_Lookup, requests, entries.T, repeat(heaps)))
         places = np.concatenate([np.empty(0, np.int64), *(lookup.places for lookup in lookups)])
         bounds = np.cumsum([0, *(len(lookup.places) for lookup in lookups)]).tolist()
         # Requests for one key get the same spans, by which their images share a decode.
         places, uses = np.unique(places, return_inverse=True)
-        try:
-            _, found = self._fetch(indexes, places, np.unique(records.files))
-        except _Damaged as damaged:
-            use = int((uses == damaged.args[0]).argmax())
-            number = int(np.searchsorted(bounds, use, "right")) - 1
-            raise self._damage(records, lookups[number], use - bounds[number]) from None
+        _, found, damaged = self._fetch(places, np.unique(records.files))
+        if len(damaged):
+            raise self._damage(records, lookups, places[damaged[0]])
         parts = [found.where(uses[start:end]) for start, end in pairwise(bounds)]
         return list(map(_Lookup.column, lookups, parts))
 
-    def _fetch(self, indexes: _Indexes, places: Array, shards: Array | None) -> tuple[Array, Spans]:
-        """Read and verify the pieces listed at these places. `CacheGone` blames an index.
+    def _fetch(self, places: Array, shards: Array | None) -> tuple[Array, Spans, Array]:
+        """Return the pieces listed at these sorted places, their bytes, and which are damaged.
 
         Pieces in a shard are read only if `shards` is given. Those must all be unchanged.
+        Damage to anything but a shard raises `CacheGone`.
         """
         files, positions = places >> _POSITION_BITS, places & ((1 << _POSITION_BITS) - 1)
-        order = places.argsort()  # So that each file is opened once, and neighbours are one read.
-        files, listed = files[order], np.empty(len(places), PIECE)
-        sizes = np.full(len(places), PIECE.itemsize)
-        indexes.read(files, positions[order], sizes, listed.view(np.uint8))
+        listed = np.empty(len(places), PIECE)
+        self.read(files, positions, np.full(len(places), PIECE.itemsize), listed.view(np.uint8))
 
         in_shard, sizes = listed["in_shard"] != 0, listed["size"].astype(np.int64)
-        offsets = np.where(in_shard, listed["offset"], listed["offset"] + indexes.heap_at[files])
-        in_reach = 0 if shards is None else indexes.content_sizes[files]
-        limits = np.where(in_shard, in_reach, indexes.table.stamps[files, 1])
+        offsets = np.where(in_shard, listed["offset"], listed["offset"] + self._heap_at[files])
+        in_reach = 0 if shards is None else self.content_sizes[files]
+        limits = np.where(in_shard, in_reach, self.table.stamps[files, 1])
         if (outside := (offsets < 0) | (offsets > limits - sizes)).any():
-            raise self._blame(indexes, files[outside.argmax()])
+            raise self.gone(files[outside.argmax()])
         # Zeros, as a crash leaves them, pass for an empty piece at the start of the heap.
         for file in set(files[(listed["offset"] | sizes | in_shard) == 0].tolist()) - self._intact:
-            self._vet(indexes, file)
+            self._vet(file)
             self._intact.add(file)
 
         # The buffer has the pieces of the indexes first, and then those of the shards.
@@ -148,7 +120,7 @@ class StepReader:
         ends = np.empty_like(sizes)
         ends[layout] = np.cumsum(sizes[layout])
         data, middle = memory.empty_bytes(int(sizes.sum())), int(sizes[heap_pieces].sum())
-        indexes.read(files[heap_pieces], offsets[heap_pieces], sizes[heap_pieces], data[:middle])
+        self.read(files[heap_pieces], offsets[heap_pieces], sizes[heap_pieces], data[:middle])
         if shards is not None:
             # Reading nothing of a shard still shows whether it has changed.
             unread = np.setdiff1d(shards, files[shard_pieces])
@@ -157,34 +129,33 @@ class StepReader:
             rest = np.concatenate([ranges, empty], axis=1)
             self._reader.read_ranges(rest[0], rest[1], rest[2], data[middle:])
 
-        bad = np.flatnonzero(codec.active().checksums(data, ends - sizes, ends) != listed["crc"])
-        if len(bad) and shards is not None and in_shard[bad[0]]:
-            self._vet(indexes, int(files[bad[0]]))
+        found = Spans(data, ends - sizes, ends)
+        if len(bad := np.flatnonzero(codec.active().checksums(*found) != listed["crc"])):
+            if shards is None or not in_shard[bad[0]]:
+                raise self.gone(files[bad[0]])
+            self._vet(files[bad[0]])
             self._reader.sources.vet(int(files[bad[0]]), int(offsets[bad[0]]), int(sizes[bad[0]]))
-            raise _Damaged(int(order[bad[0]]))
-        if len(bad):
-            raise self._blame(indexes, files[bad[0]])
-        back = order.argsort()
-        return listed[back], Spans(data, ends - sizes, ends).where(back)
+        return listed, found, bad
 
-    def _vet(self, indexes: _Indexes, file: int) -> None:
+    def _vet(self, file: int) -> None:
         """Raise `CacheGone` unless an index passes its checksum, which covers all its pieces."""
         with suppress(OSError, CorruptRecordError):
-            if indexes.opened[file].is_intact():
+            if self._indexes[file].is_intact():
                 return
-        raise self._blame(indexes, file)
+        raise self.gone(file)
 
-    def _blame(self, indexes: _Indexes, file: int) -> CacheGone:
-        self._indexer.suspects.add(indexes.opened[file].file.name)
-        return indexes.gone(file)
+    def gone(self, file: int) -> CacheGone:
+        self._indexer.suspects.add(self._indexes[file].file.name)
+        return super().gone(file)
 
-    def _damage(self, records: Records, lookup: "_Lookup", piece: int) -> CorruptRecordError:
-        key, (row, first) = lookup.request.key, lookup.origin(piece)
+    def _damage(self, records: Records, lookups: "list[_Lookup]", place: int) -> CorruptRecordError:
+        lookup = next(each for each in lookups if place in each.places)
+        key, (row, first) = lookup.request.key, lookup.origin(place)
         return CorruptRecordError(
             f"{records.place(row)}: {'step' if key.is_list else 'value'} {first:,} of feature "
             f'"{printable(key.name)}" fails its checksum. Restore the file, or pass '
             'on_error="replace" to the dataset. If `torchrec-io verify` finds no damage, delete '
-            f"the index {self._indexes.table.path(records.files[row])}."
+            f"the index {self.table.path(records.files[row])}."
         )
 
 
@@ -207,9 +178,9 @@ class _Lookup:
         places = (heaps + entries["table"])[rows[self._runs]] + PIECE.itemsize * self._numbers
         self.places, self._uses = np.unique(places, return_inverse=True)
 
-    def origin(self, piece: int) -> tuple[int, int]:
-        """Return the record that a piece belongs to, and the number of its first value."""
-        use = int((self._uses == piece).argmax())
+    def origin(self, place: int) -> tuple[int, int]:
+        """Return the record that owns the piece at a place, and the number of its first value."""
+        use = int((self.places[self._uses] == place).argmax())
         run = self._runs[use]
         return int(self._rows[run]), int(self._numbers[use] * self._per_piece[run])
 
