@@ -43,6 +43,7 @@ class Feature:
         """The spec that batches a sample's value."""
         self.has_default = getattr(self.item, "default", None) is not None
         self.needs_media = spec._is_media or spec._follows is not None
+        """Whether it holds images, sounds or `Encoded` values, or follows images."""
 
     def count_steps(self, counts: Mapping[Key, Array]) -> Array:
         """Return each record's count of steps, given its count of values under each key."""
@@ -56,6 +57,8 @@ class Feature:
 
 Wanted: TypeAlias = Mapping[str, Chosen | None]
 """For each feature to read, some of its steps or, with None, all its values."""
+Decoded: TypeAlias = tuple[Records, dict[str, Values], dict[str, Array]]
+"""The records, the features' values and, for steps with a default, which have their own value."""
 
 
 class Episodes:
@@ -65,8 +68,6 @@ class Episodes:
         self, reader: Reader, numbers: Array | None, features: Mapping[str, Feature], skips: bool
     ) -> None:
         self.features = features
-        self.media = {name for name, each in features.items() if each.needs_media}
-        """The features that hold images, sounds or `Encoded` values, or that follow images."""
         self._scene = Scene([feature.field for feature in features.values()])
         self._reader, self._numbers = reader, numbers
         self._indexer = reader.indexer.for_kind(StepIndex, allow_damage=skips)
@@ -112,15 +113,11 @@ class Episodes:
             )
         return lengths
 
-    def decode(
-        self, records: Records, wanted: Wanted, seeds: Seeds, allocate: Allocate
-    ) -> tuple[dict[str, Values], dict[str, Array]]:
-        """Read and decode a value for each wanted step, or else for each episode.
-
-        For steps with a default, it also returns whether each has a value of its own.
-        """
+    def decode(self, episodes: Array, wanted: Wanted, seeds: Seeds, allocate: Allocate) -> Decoded:
+        """Read and decode a value for each wanted step, or else for each episode."""
+        records = self.records(episodes)
         if not wanted:
-            return {}, {}
+            return records, {}, {}
         requests: dict[tuple[str, int] | str, Request] = {}  # A sibling's is shared by features.
         for name, chosen in wanted.items():
             feature = self.features[name]
@@ -150,7 +147,7 @@ class Episodes:
                 found[name] = _decode(feature, column, chosen, context)
             if chosen and feature.has_default:
                 is_stored[name] = _has_value(feature.spec, column)
-        return found, is_stored
+        return records, found, is_stored
 
 
 def _for_stored(spec: Spec, allocate: Allocate) -> Allocate | None:

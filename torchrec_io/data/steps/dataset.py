@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,11 +14,10 @@ from ...features.columns import Columns
 from ...features.explain import unknown_name_error
 from ...features.fields import Field, Schema, flatten
 from ...features.seeds import Seeds, zero_seeds
-from ...features.steps import STACKED, Episodes, Feature, Wanted
+from ...features.steps import STACKED, Episodes, Feature
 from ...features.values import Values, joined, row_of
 from ...plan import steps as plan
 from ...records.index.steps.read import Chosen
-from ...records.records import Records
 from ..batch.samples import Transform
 from ..dataset import TFRecordDataset, records_of
 from ..indexed import Indexed, identity
@@ -94,14 +92,14 @@ class Steps(Indexed):
         self._episodes = Episodes(dataset._reader, numbers, features, self._replaces)
 
         whole, lengths = WholeEpisodes(self._episodes), self._episodes.lengths
-        self._prepared: Prepared | None = None
+        self._decoder: Episodes | Prepared = self._episodes
         read = partial(whole.read, np.flatnonzero(lengths), self._replaces)
-        if prepare is not None and (found := next(read(), None)):
-            first = next(iter(found.items()))
-            self._prepared = Prepared(whole, prepare, partial(_in_group, group), first)
-            self._leaves = _with_media(self._prepared.leaves, features)
+        seen = read()
+        if prepare is not None and (some := next(read(), None)):
+            self._decoder = prepared = Prepared(whole, prepare, partial(_in_group, group), some)
+            self._leaves = _with_media(prepared.leaves, features)
             self._check_names(group, features)
-        seen = (self._prepared.run(some)[0] if self._prepared else some for some in read())
+            seen = (prepared.run(some)[0] for some in seen)
         kept = None if keep is None else kept_steps(keep, whole, seen)
         self._selection = StepSelection(lengths, self._windows, kept, trim, per_episode)
         self._schema = Schema(self._describe())
@@ -157,23 +155,21 @@ class Steps(Indexed):
             >>> steps.column("steps/action").mean(0).shape
             torch.Size([2])
         """
-        media = self._episodes.media
-        if name in media:
+        if (leaf := self._leaves.get(name)) is None:
+            small = [other for other, each in self._leaves.items() if not each.needs_media]
+            raise unknown_name_error("There is no column", name, small)
+        if leaf.needs_media:
             raise ValueError(
                 f'"{name}" holds images or other encoded values, or follows them. A column is for '
                 "small features."
             )
-        if name not in self._leaves:
-            small = [other for other in self._leaves if other not in media]
-            raise unknown_name_error("There is no column", name, small)
-        if self._selection.per_episode and self._leaves[name].is_per_step:
+        if self._selection.per_episode and leaf.is_per_step:
             raise ValueError(
                 f'With per_episode=, samples draw their steps anew, so "{name}" has no column. '
                 "Take it from a Steps without per_episode=."
             )
-        bounds = pairwise([*range(0, len(self), _STEPS_AT_ONCE), len(self)])
-        parts = [self._column(name, np.arange(start, stop)) for start, stop in bounds]
-        spec = self._leaves[name].spec
+        parts = [self._column(name, start) for start in range(0, len(self), _STEPS_AT_ONCE)]
+        spec = leaf.spec
         if not parts:
             return to_torch(spec._no_items() if spec._stacks else [])
         try:
@@ -183,20 +179,21 @@ class Steps(Indexed):
             records, misfit.row = self._episodes.records(episode), 0
             raise explain.misfit_error(records, Field((name,), name, spec), misfit) from None
 
-    def _column(self, name: str, indices: Array) -> Values:
+    def _column(self, name: str, start: int) -> Values:
+        indices = np.arange(start, min(start + _STEPS_AT_ONCE, len(self)))
         episodes, steps = self._selection.locate(indices, zero_seeds(len(indices)))
         steps = self._selection.stored(episodes, steps)
         episodes, rows = np.unique(episodes, return_inverse=True)
         chosen = Chosen(rows, steps) if self._leaves[name].is_per_step else None
-        records, seeds = self._episodes.records(episodes), zero_seeds(len(episodes))
-        values = self._read(episodes, records, {name: chosen}, seeds, np.empty)[0][name]
+        seeds = zero_seeds(len(episodes))
+        values = self._decoder.decode(episodes, {name: chosen}, seeds, np.empty)[1][name]
         if chosen is not None:
             return values
         return values[rows] if isinstance(values, np.ndarray) else [row_of(values, r) for r in rows]
 
     def _decode(self, indices: Array, seeds: Seeds, allocate: Allocate) -> Columns:
         episodes, steps = self._selection.locate(indices, seeds)
-        records, lengths = self._episodes.records(episodes), self._selection.lengths[episodes]
+        lengths = self._selection.lengths[episodes]
         offsets = self._windows.offsets(steps, lengths, seeds)
         own_step = Chosen(np.arange(len(steps)), self._selection.stored(episodes, steps))
         wanted = {name: own_step if f.is_per_step else None for name, f in self._leaves.items()}
@@ -206,26 +203,16 @@ class Steps(Indexed):
             rows = own_step.rows.repeat(nearest.shape[1])
             stored = self._selection.stored(episodes[rows], nearest.ravel())
             wanted[name] = Chosen(rows, stored)
-        found, is_stored = self._read(episodes, records, wanted, seeds, allocate)
-        for (name, leaf), field in zip(self._leaves.items(), self._schema.fields, strict=False):
-            if (inside := masks.get(name)) is not None:
-                with explain.naming(records, field):
-                    found[name] = arrange(found[name], inside, leaf.spec, self._windows.edges[name])
-                if name in is_stored:
-                    inside &= is_stored[name].reshape(inside.shape)
+        records, found, is_stored = self._decoder.decode(episodes, wanted, seeds, allocate)
+        for name, inside in masks.items():
+            leaf = self._leaves[name]
+            with explain.naming(records, leaf.field):
+                found[name] = arrange(found[name], inside, leaf.spec, self._windows.edges[name])
+            if name in is_stored:
+                inside &= is_stored[name].reshape(inside.shape)
         columns = [*map(found.__getitem__, self._leaves), episodes, steps, lengths]
         columns += masks.values() or [[{} for _ in steps]]
         return Columns(self._schema, columns, records)
-
-    def _read(
-        self, episodes: Array, records: Records, wanted: Wanted, seeds: Seeds, allocate: Allocate
-    ) -> tuple[dict[str, Values], dict[str, Array]]:
-        if self._prepared is None:
-            return self._episodes.decode(records, wanted, seeds, allocate)
-        stored = {name: wanted[name] for name in filter(self._prepared.needs_stored, wanted)}
-        found, is_stored = self._episodes.decode(records, stored, seeds, allocate)
-        self._prepared.apply(episodes, wanted, found)
-        return found, is_stored
 
     def _identity(self) -> object:
         return "steps", self._source, self._selection.digest()

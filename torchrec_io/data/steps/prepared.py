@@ -3,7 +3,7 @@
 A shuffled batch touches as many episodes as it has samples, so no small cache would hold the next
 batch's. An episode is therefore prepared when first needed, and a `Memo` keeps what changed:
 
-    the size of the extras | each array in `_arrays`, for all steps | the extras, pickled
+    each array in `_arrays`, for all steps | the extras, pickled, or else a zero byte
 
 A later sample reads just its steps of those arrays. The extras are a dict of any other changed
 values, such as strings. Usually there are none.
@@ -29,9 +29,9 @@ from ...codec.interface import NO_DATA, Allocate, Array, Misfit
 from ...errors import TFRecordError, printable, warn
 from ...features.fields import Field, Path, name_of, nest, unnest
 from ...features.raw import Raw
-from ...features.seeds import zero_seeds
+from ...features.seeds import Seeds, zero_seeds
 from ...features.spec import derived
-from ...features.steps import Episodes, Feature, Wanted
+from ...features.steps import Decoded, Episodes, Feature, Wanted
 from ...features.values import Values, form_of, offsets_of, row_of, rows_of, stack
 from ...records.index.steps.read import Chosen
 from ...records.spans import gathered, ramp
@@ -42,7 +42,6 @@ Episode: TypeAlias = dict[Path, Any]
 """Arrays, strings and lists, by their place in the nested dicts."""
 
 _BYTES_AT_ONCE = 1 << 23
-_SIZE = np.dtype("<i8")
 
 
 class WholeEpisodes:
@@ -50,7 +49,7 @@ class WholeEpisodes:
 
     def __init__(self, episodes: Episodes) -> None:
         self.episodes = episodes
-        self.features = {n: f for n, f in episodes.features.items() if n not in episodes.media}
+        self.features = {n: f for n, f in episodes.features.items() if not f.needs_media}
         self._groups = {feature.field.path[:-1] for feature in episodes.features.values()}
         self._steps_at_once = 0  # Until the first episode has shown how large a step is.
 
@@ -68,10 +67,9 @@ class WholeEpisodes:
 
     def _read(self, numbers: Array) -> dict[int, Episode]:
         lengths = self.episodes.lengths[numbers]
-        every = Chosen(*ramp(lengths))
+        every, bounds = Chosen(*ramp(lengths)), offsets_of(lengths).tolist()
         wanted = {name: every if f.is_per_step else None for name, f in self.features.items()}
-        records, bounds = self.episodes.records(numbers), offsets_of(lengths).tolist()
-        found, _ = self.episodes.decode(records, wanted, zero_seeds(len(numbers)), memory.empty)
+        _, found, _ = self.episodes.decode(numbers, wanted, zero_seeds(len(numbers)), memory.empty)
         whole: list[Episode] = [{} for _ in numbers]
         for name, feature in self.features.items():
             values, spec = found[name], feature.spec
@@ -213,12 +211,12 @@ class Prepared:
         whole: WholeEpisodes,
         prepare: Callable[[Any], Any],
         in_group: Callable[[str], bool],
-        first: tuple[int, Episode],
+        some: dict[int, Episode],
     ) -> None:
         self._whole, self._prepare = whole, prepare
         self._lengths = whole.episodes.lengths
         self._memo = Memo(len(self._lengths))
-        number, stored = first
+        number, stored = next(iter(some.items()))
         prepared = self._call(number, stored)
         self.leaves = {name_of(path): self._leaf(path, v, in_group) for path, v in prepared.items()}
         self._check(number, prepared)
@@ -229,6 +227,8 @@ class Prepared:
             is_array = leaf.is_per_step and isinstance(value, np.ndarray)
             if is_array and self._is_changed(name, value, stored):
                 self._arrays[name] = np.empty_like(value[0, ...], order="C")
+        features = whole.episodes.features.items()
+        self._still_read = {n for n, f in features if n not in self._arrays or f.has_default}
 
     def _leaf(self, path: Path, value: Any, in_group: Callable[[str], bool]) -> Feature:
         name, is_array = name_of(path), isinstance(value, np.ndarray)
@@ -291,31 +291,27 @@ class Prepared:
             else:  # Its shape or dtype is not the first episode's, so zeros hold its place.
                 arrays.append(bytes(length * step.nbytes))
                 extras[name] = value
-        pickled = pickle.dumps(extras, pickle.HIGHEST_PROTOCOL) if extras else b""
-        return b"".join([np.array(len(pickled), _SIZE).tobytes(), *arrays, pickled])
+        pickled = pickle.dumps(extras, pickle.HIGHEST_PROTOCOL) if extras else b"\0"
+        return b"".join([*arrays, pickled])
 
-    def needs_stored(self, name: str) -> bool:
-        """Whether `apply` has to be given this feature as it is stored."""
-        feature = self._whole.episodes.features.get(name)
-        return feature is not None and (name not in self._arrays or feature.has_default)
-
-    def apply(self, episodes: Array, wanted: Wanted, values: dict[str, Values]) -> None:
-        """Put into the stored `values` of these episodes what `prepare` changed or added."""
+    def decode(self, episodes: Array, wanted: Wanted, seeds: Seeds, allocate: Allocate) -> Decoded:
+        """Like `Episodes.decode`, but with what `prepare` changed or added."""
+        stored = {name: chosen for name, chosen in wanted.items() if name in self._still_read}
+        records, values, is_stored = self._whole.episodes.decode(episodes, stored, seeds, allocate)
         data, at = self._memo.get(episodes, self._contents)
-        sizes, at = gathered(data, at, at + _SIZE.itemsize).view(_SIZE), at + _SIZE.itemsize
         for name, step in self._arrays.items():
             if chosen := wanted.get(name):
                 starts = at[chosen.rows] + chosen.steps * step.nbytes
                 found = gathered(data, starts, starts + step.nbytes)
                 values[name] = found.view(step.dtype).reshape(len(starts), *step.shape)
             at = at + self._lengths[episodes] * step.nbytes
-        if sizes.any():
-            spans = list(zip(at.tolist(), (at + sizes).tolist(), strict=True))
-            loaded: dict[Any, Any]
-            loaded = {(a, b): pickle.loads(data[a:b].data) if a < b else {} for a, b in set(spans)}
+        if data[at].any():  # No pickle begins with a zero, and each marks its own end.
+            loaded: dict[int, Any]
+            loaded = {a: pickle.loads(data[a:].data) if data[a] else {} for a in set(at.tolist())}
+            extras = [loaded[a] for a in at.tolist()]
             for name in {name for each in loaded.values() for name in each}.intersection(wanted):
-                extras = list(map(loaded.__getitem__, spans))
                 values[name] = _patched(values.get(name), name, wanted[name], extras)
+        return records, values, is_stored
 
     def _contents(self, numbers: Array) -> dict[int, bytes]:
         return {n: b for some in self._whole.read(numbers) for n, b in self.run(some)[1].items()}
