@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...codec.interface import Array
-from ...features.seeds import Seeds, hash64, hashed, uniform
+from ...features.seeds import Seeds, hash64, hashed, uniform, zero_seeds
 from ...features.values import offsets_of
 from ...plan.steps import Numbering
 from .prepared import Episode, WholeEpisodes
@@ -33,8 +33,8 @@ class StepSelection:
         if self._trimmed is not None:
             lengths, kept = np.diff(remaining.bounds), None
         self.lengths, self.per_episode = lengths, per_episode
-        if lengths.any():
-            windows.learn_sizes(int(lengths.max()))
+        if lengths.any():  # Call each function, so that all workers expect as many offsets of it.
+            windows.offsets(np.array([0]), lengths.max(keepdims=True), zero_seeds(1))
         self._numbering = _numbering(lengths, windows, kept)
         self._with_samples = np.flatnonzero(np.diff(self._numbering.bounds))
         with_steps = np.count_nonzero(np.diff(remaining.bounds))
@@ -117,13 +117,9 @@ def _numbering(lengths: Array, windows: StepWindows, kept: Array | None) -> Numb
     firsts, counts = np.full_like(lengths, -reach.min()), np.maximum(lengths - np.ptp(reach), 0)
     if kept is None and not windows.dropping_functions:
         return Numbering(firsts, counts)
-    starts, bounds = offsets_of(lengths), offsets_of(counts)
-    mask = np.ones(bounds[-1], bool)
+    starts, masks = offsets_of(lengths), [np.empty(0, bool)]
     for number in np.flatnonzero(counts).tolist():
         steps = firsts[number] + np.arange(counts[number])
-        own = mask[bounds[number] : bounds[number + 1]]
-        if kept is not None:
-            own &= kept[starts[number] + steps]
-        if windows.dropping_functions:
-            own &= windows.stay_inside(steps, lengths[number])
-    return Numbering(firsts, counts, mask)
+        own = np.ones(len(steps), bool) if kept is None else kept[starts[number] + steps]
+        masks.append(windows.stay_inside(steps, lengths[number], own))
+    return Numbering(firsts, counts, np.concatenate(masks))

@@ -10,7 +10,7 @@ import numpy as np
 from ...codec.interface import Allocate, Array, Misfit
 from ...features.explain import unknown_name_error
 from ...features.fixed import Fixed
-from ...features.seeds import Seeds, zero_seeds
+from ...features.seeds import Seeds
 from ...features.spec import Spec
 from ...features.steps import LISTED
 from ...features.values import Values, nested, rows_of, stack
@@ -43,7 +43,7 @@ class StepWindows:
         self.names = list(windows)
         self.fixed = {name: _checked(name, w) for name, w in windows.items() if not callable(w)}
         self._functions = {name: w for name, w in windows.items() if callable(w)}
-        self._sizes: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}  # How many offsets each function gave at first.
         for value in edge.values() if isinstance(edge, Mapping) else [edge]:
             if value not in _EDGES:
                 raise ValueError(f'edge must be "repeat", "zero" or "drop", not {value!r}.')
@@ -55,11 +55,6 @@ class StepWindows:
                 )
         self.edges = dict.fromkeys(windows, "repeat") | dict(edges)
         self.dropping_functions = [name for name in self._functions if self.edges[name] == "drop"]
-
-    def learn_sizes(self, length: int) -> None:
-        """Call each function once, so that all workers require the same number of offsets of it."""
-        found = self.offsets(np.array([0]), np.array([length]), zero_seeds(1))
-        self._sizes = {name: offsets.shape[-1] for name, offsets in found.items()}
 
     def offsets(self, steps: Array, lengths: Array, seeds: Seeds) -> dict[str, Array]:
         """Return each window's offsets: `[W]`, or `[B, W]` from a function.
@@ -74,29 +69,25 @@ class StepWindows:
 
     def _call(self, name: str, steps: Array, lengths: Array, seeds: Seeds) -> Array:
         function, purpose = self._functions[name], f'window of "{name}"'
-        places = list(zip(steps.tolist(), lengths.tolist(), strict=True))
-        results = [
-            _checked(name, randomness.call(function, seeds, row, purpose, step, length))
-            for row, (step, length) in enumerate(places)
-        ]
-        size = self._sizes.get(name, len(results[0]))
-        for (step, length), offsets in zip(places, results, strict=True):
-            if len(offsets) != size:
+        results = []
+        for row, (step, length) in enumerate(zip(steps.tolist(), lengths.tolist(), strict=True)):
+            offsets = _checked(name, randomness.call(function, seeds, row, purpose, step, length))
+            if len(offsets) != (size := self._sizes.setdefault(name, len(offsets))):
                 raise ValueError(
                     f"The {purpose} gave {len(offsets)} offsets for step {step} of {length}, but "
                     f"{size} for another. Always give as many: those outside the episode are "
                     "marked as not valid."
                 )
+            results.append(offsets)
         return np.stack(results)
 
-    def stay_inside(self, steps: Array, length: int) -> Array:
-        """Return for which steps of an episode the functions with edge="drop" stay inside it."""
-        inside = np.ones(len(steps), bool)
-        lengths = np.full_like(steps, length)
+    def stay_inside(self, steps: Array, length: int, kept: Array) -> Array:
+        """Narrow `kept` to the steps where functions with edge="drop" stay inside the episode."""
         for name in self.dropping_functions:
+            lengths = np.full_like(steps, length)
             offsets = self._call(name, steps, lengths, partial(_refuse_random, name))
-            inside &= window(steps, lengths, offsets)[1].all(axis=1)
-        return inside
+            kept = kept & window(steps, lengths, offsets)[1].all(axis=1)
+        return kept
 
 
 def _refuse_random(name: str) -> Array:
