@@ -129,6 +129,14 @@ def test_a_column_has_a_row_for_each_sample(tmp_path, monkeypatch):
         steps.column("action")
 
 
+@pytest.mark.parametrize("at_once", [2, 100])
+def test_a_column_that_cannot_be_stacked_names_the_episode(tmp_path, monkeypatch, at_once):
+    monkeypatch.setattr("torchrec_io.data.steps.dataset._STEPS_AT_ONCE", at_once)
+    steps = tio.Steps(dataset(tmp_path, [3, 0, 0, 2], SMALL), prepare=tokenised)
+    with pytest.raises(tio.FeatureError, match=r'part-002, record 1 .* "ids" has shape \(4,\)'):
+        steps.column("ids")
+
+
 def shorten_the_last(whole):
     whole["steps"]["action"] = whole["steps"]["action"][: 3 if whole["id"] < 2 else -1]
     return whole

@@ -228,6 +228,18 @@ def test_an_rlds_folder_gives_windows_of_its_episodes(engine):
     check(tio.Steps(episodes, windows, edge="zero"), cut(plain(list(episodes)), windows, "zero"))
 
 
+@pytest.mark.parametrize("name", ["nested", "deep", "free"])
+@pytest.mark.parametrize("edge", ["repeat", "zero"])
+def test_steps_that_can_only_be_decoded_together_have_windows(name, edge):
+    episodes = tio.TFRecordDataset.from_tfds(FIXTURES / "tfds/sequence", "train", select=[name])
+    wholes, windows = [{"steps": plain(whole)} for whole in episodes], {f"steps/{name}": [-1, 0]}
+    expected = [sample["steps"][name] for sample in cut(wholes, windows, edge)]
+    steps = tio.Steps(episodes, {name: [-1, 0]}, group=None, edge=edge)
+    assert len(expected) >= 3 and [plain(sample[name]) for sample in steps] == expected
+    assert plain(steps[::-1][name]) == expected[::-1]
+    assert plain(steps.column(name)) == [window[1] for window in expected]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
