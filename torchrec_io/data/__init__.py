@@ -9,5 +9,5 @@ from .mixture import Mixture as Mixture
 from .packed import Packed as Packed
 from .ragged import Ragged as Ragged
 from .samplers import BucketSampler as BucketSampler
-from .steps import Steps as Steps
+from .steps.dataset import Steps as Steps
 from .stream import TFRecordStream as TFRecordStream

@@ -20,7 +20,7 @@ from .. import indexed
 from ..base import TFRecords
 from ..mixture import Mixture
 from ..packed import Packed
-from ..steps import Steps
+from ..steps.dataset import Steps
 from ..stream import TFRecordStream
 
 _FOR_IMAGES, _FOR_OTHERS = 32, 8

@@ -1,5 +1,1 @@
 """Episodes as a dataset of steps."""
-
-from .dataset import Steps
-
-__all__ = ["Steps"]

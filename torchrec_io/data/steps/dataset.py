@@ -16,7 +16,6 @@ from ...features.fields import Field, Schema, flatten
 from ...features.seeds import Seeds, zero_seeds
 from ...features.steps import STACKED, Episodes, Feature
 from ...features.values import Values, joined, row_of
-from ...plan import steps as plan
 from ...records.index.steps.read import Chosen
 from ..batch.samples import Transform
 from ..dataset import TFRecordDataset, records_of
@@ -24,7 +23,7 @@ from ..indexed import Indexed, identity
 from ..transfer.tensors import to_torch
 from .prepared import Prepared, WholeEpisodes
 from .selection import StepSelection, kept_steps
-from .windows import EmptyGroup, Offsets, StepWindows, arrange, window_spec
+from .windows import EmptyGroup, Offsets, StepWindows, arrange, window, window_spec
 
 Group: TypeAlias = str | Sequence[str] | None
 
@@ -199,7 +198,7 @@ class Steps(Indexed):
         wanted = {name: own_step if f.is_per_step else None for name, f in self._leaves.items()}
         masks = {}
         for name in self._windows.names:
-            nearest, masks[name] = plan.window(steps, lengths, offsets[name])
+            nearest, masks[name] = window(steps, lengths, offsets[name])
             rows = own_step.rows.repeat(nearest.shape[1])
             stored = self._selection.stored(episodes[rows], nearest.ravel())
             wanted[name] = Chosen(rows, stored)

@@ -14,7 +14,6 @@ from ...features.seeds import Seeds
 from ...features.spec import Spec
 from ...features.steps import LISTED
 from ...features.values import Values, nested, rows_of, stack
-from ...plan.steps import window
 from .. import randomness
 
 Offsets: TypeAlias = Iterable[int] | Callable[[int, int], Iterable[int]]
@@ -88,6 +87,16 @@ class StepWindows:
             offsets = self._call(name, steps, lengths, partial(_refuse_random, name))
             kept = kept & window(steps, lengths, offsets)[1].all(axis=1)
         return kept
+
+
+def window(steps: Array, lengths: Array, offsets: Array) -> tuple[Array, Array]:
+    """Return the `[B, W]` steps at `offsets`, and which lie inside their episodes.
+
+    `offsets` is `[W]` or `[B, W]`. Outside an episode, the nearest step stands in.
+    """
+    wanted = steps[:, None] + offsets
+    nearest = np.minimum(np.maximum(wanted, 0), lengths[:, None] - 1)
+    return nearest, nearest == wanted
 
 
 def _refuse_random(name: str) -> Array:

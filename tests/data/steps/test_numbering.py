@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchrec_io.plan.steps import Numbering, window
+from torchrec_io.data.steps.selection import Numbering
+from torchrec_io.data.steps.windows import window
 
 
 @given(st.data(), st.lists(st.tuples(st.integers(0, 5), st.integers(0, 150)), max_size=6))
