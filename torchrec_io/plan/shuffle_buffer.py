@@ -37,14 +37,6 @@ class Mark(NamedTuple):
     """The number of each open piece, and its cursor's position."""
 
 
-class Position(NamedTuple):
-    """A place in a pass."""
-
-    mark: Mark = Mark()
-    handed_out: int = 0
-    """How many records from there on. It may be more than that window holds."""
-
-
 class Route(NamedTuple):
     """All that decides one reader's order."""
 
@@ -61,27 +53,40 @@ class Route(NamedTuple):
 
 
 @dataclass
-class Positions(Sequence[Position]):
-    """The positions at which some counts of a window's records have been handed out, lazily."""
+class Positions(Sequence[tuple[Mark, int]]):
+    """The positions at which some counts of a window's records have been handed out, lazily.
+
+    A position is a mark and a count of records from there on, which may be more than a window's.
+    """
 
     start: Mark
     end: Mark
     size: int
-    handed_out: range
+    handed_out: Sequence[int]
 
     def __len__(self) -> int:
         return len(self.handed_out)
 
     def __getitem__(self, row: Any) -> Any:
-        count = self.handed_out[row]
-        return Position(self.start, count) if count < self.size else Position(self.end)
+        count: Any = self.handed_out[row]
+        if type(row) is slice:
+            return replace(self, handed_out=count)
+        return (self.start, count) if count < self.size else (self.end, 0)
 
 
-class _Filler:
-    """Fills windows from the cursors in turn. The executor reads ahead for the coming turns."""
+class ShuffleBuffer:
+    """Gives a pass's records in their order, from a position on, and copies none of them.
 
-    def __init__(self, shards: Shards, route: Route, start: Mark, executor: Executor) -> None:
-        self._shards, self._route, self._executor = shards, route, executor
+    It fills windows from the cursors in turn. The executor reads ahead for the coming turns.
+    """
+
+    def __init__(self, shards: Shards, route: Route, position: Any, executor: Executor) -> None:
+        mark, handed_out = position or (Mark(), 0)
+        start = Mark(*mark)
+        self._handed_out: int = handed_out
+        self._shards, self._route = shards, route
+        self._is_remote = any(shard.location.is_remote for shard in shards.selection.shards)
+        self._executor = RequestExecutor(executor.stopped) if self._is_remote else executor
         self._pieces = route.pieces + route.spares
         self._opened = start.pieces_opened
         self._cursors = deque((n, Cursor(shards, self._pieces[n], at)) for n, at in start.cursors)
@@ -91,13 +96,37 @@ class _Filler:
         self._read = start.records_read
         self._begin(start.window)
 
+    def blocks(self, size: int, is_batch: bool) -> Iterator[tuple[Records, Positions, range]]:
+        """Yield each block's window, the position after each of its records, and the block's rows.
+
+        A block has up to `size` records and, unless it `is_batch`, about `BLOCK_BYTES` at most.
+        """
+        first, is_shuffled = self._handed_out, self._route.shuffle_seed is not None
+        if is_shuffled and self._is_remote:
+            self._fill_first_remote()
+        # Of a window that was partly handed out, only the rest is read again.
+        while window := self._next_window(is_lazy=first > 0):
+            records, positions = window
+            count = len(records)
+            while first < count:
+                stop = min(first + size, count)
+                if not is_batch:
+                    ends = records.sizes[first:stop].cumsum()
+                    stop = min(stop, first + int(ends.searchsorted(BLOCK_BYTES)) + 1)
+                yield records, positions, range(first, stop)
+                # The next window fills as this one drains, so that the loop never waits for it all.
+                if is_shuffled and stop < count:
+                    self._fill(stop / count, is_lazy=False)
+                first = stop
+            first -= count
+
     def _begin(self, window: int) -> None:
         cursors = tuple((piece, cursor.position) for piece, cursor in self._cursors)
         self._start = Mark(window, self._read, self._opened, cursors)
         self._turns: list[list[Records]] = []
         self._count = self._bytes = 0
 
-    def fill(self, fraction: float, is_lazy: bool) -> None:
+    def _fill(self, fraction: float, is_lazy: bool) -> None:
         """Read on until the coming window is this full. `is_lazy` leaves its bytes for the jobs."""
         route = self._route
         most, most_bytes = route.window_records, route.window_bytes
@@ -112,7 +141,7 @@ class _Filler:
             if not cursor.ended:
                 self._cursors.append((piece, cursor))
             # A local read is best parsed by the core that made it.
-            if isinstance(self._executor, RequestExecutor):
+            if self._is_remote:
                 self._read_ahead(self._executor.width, is_lazy)
             self._turns.append(parts)
             for part in parts:
@@ -152,7 +181,7 @@ class _Filler:
         self._opened = own
         return self._open_cursors()
 
-    def fill_first_remote(self) -> None:
+    def _fill_first_remote(self) -> None:
         """Fill the first window from remote shards, with a progress bar: it can take a minute.
 
         Its order depends only on its records' sizes, so large ones are taken by their headers.
@@ -160,20 +189,20 @@ class _Filler:
         route = self._route
         with Progress("Filling the shuffle buffer", route.window_bytes) as bar:
             for percent in range(1, 101):
-                self.fill(percent / 100, is_lazy=True)
+                self._fill(percent / 100, is_lazy=True)
                 expected = self._bytes * route.window_records // max(self._count, 1)
                 bar.total = total = min(route.window_bytes, expected)
                 bar.update(min(self._bytes, total) - bar.n)
 
-    def next(self, is_lazy: bool) -> tuple[Records, Positions] | None:
-        """Return the next window's records in their order, and all its positions."""
-        self.fill(1, is_lazy)
+    def _next_window(self, is_lazy: bool) -> tuple[Records, Positions] | None:
+        """Return the next window's records in their order, and the position after each."""
+        self._fill(1, is_lazy)
         parts = [part for turn in self._turns for part in turn]
         if not parts:
             return None
         records, start = self._in_order(Records.join(parts)), self._start
         self._begin(start.window + 1)
-        return records, Positions(start, self._start, len(records), range(len(records) + 1))
+        return records, Positions(start, self._start, len(records), range(1, len(records) + 1))
 
     def _in_order(self, records: Records) -> Records:
         if (seed := self._route.shuffle_seed) is not None:
@@ -183,82 +212,3 @@ class _Filler:
         # The first of each shard's turn, then the second, ...
         places = [np.arange(sum(map(len, turn))) for turn in self._turns]
         return records[np.concatenate(places).argsort(kind="stable")]
-
-
-class ShuffleBuffer:
-    """Hands out a pass's records in their order, from a position on, and copies none of them."""
-
-    def __init__(
-        self, shards: Shards, route: Route, position: Any, executor: Executor, block_records: int
-    ) -> None:
-        self._block_records = block_records
-        self._is_remote = any(shard.location.is_remote for shard in shards.selection.shards)
-        if self._is_remote:
-            executor = RequestExecutor(executor.stopped)
-        mark, handed_out = position or Position()
-        self._filler = _Filler(shards, route, Mark(*mark), executor)
-        self._fills_early = route.shuffle_seed is not None
-        self._size = 0  # Of the window; 0 before the first.
-        # The window's records that have been handed out since the last cut.
-        self._first = self._handed_out = handed_out
-        self._records: Records
-        self._positions: Positions
-        self._parts: list[Records] = []  # Earlier windows' records since the last cut.
-        self._block_end = 0
-
-    @property
-    def position(self) -> Position:
-        return self._positions[self._handed_out]  # type: ignore[no-any-return]
-
-    @property
-    def is_full(self) -> bool:
-        """Whether what has been handed out since the last `cut` makes a block."""
-        if self._block_end <= self._first:
-            sizes = self._records.sizes[self._first : self._first + self._block_records]
-            count = min(len(sizes), int(sizes.cumsum().searchsorted(BLOCK_BYTES)) + 1)
-            self._block_end = self._first + count
-        return self._handed_out >= self._block_end
-
-    def advance(self, count: int) -> int:
-        """Hand out `count` records, or all that are left. Returns how many."""
-        if self._fills_early and self._first == self._handed_out < self._size:
-            # The next window fills as this one drains, so that the loop never waits for it all.
-            self._filler.fill(self._handed_out / self._size, is_lazy=False)
-        left = count
-        while left and (self._handed_out < self._size or self._next_window()):
-            taken = min(left, self._size - self._handed_out)
-            self._handed_out += taken
-            left -= taken
-        return count - left
-
-    def blocks(self) -> Iterator[tuple[Records, Positions]]:
-        """Hand out all that is left, a block at a time."""
-        while self.advance(1):
-            if not self.is_full:
-                self._handed_out = self._block_end
-            counts = range(self._first + 1, self._handed_out + 1)
-            yield self.cut(), replace(self._positions, handed_out=counts)
-
-    def cut(self) -> Records:
-        """Return the records that were handed out since the last call."""
-        self._set_aside()
-        parts, self._parts, self._block_end = self._parts, [], 0
-        return Records.join(parts)
-
-    def _set_aside(self) -> None:
-        if self._size and self._first < self._handed_out:
-            self._parts.append(self._records[self._first : self._handed_out])
-            self._first = self._handed_out
-
-    def _next_window(self) -> bool:
-        self._set_aside()
-        if not self._size and self._fills_early and self._is_remote:
-            self._filler.fill_first_remote()
-        while self._handed_out >= self._size:
-            # Of a window that was partly handed out, only the rest is read again.
-            if (window := self._filler.next(is_lazy=self._handed_out > self._size)) is None:
-                return False
-            self._first = self._handed_out = self._handed_out - self._size
-            self._records, self._positions = window
-            self._size, self._block_end = len(self._records), 0
-        return True

@@ -7,6 +7,7 @@ the work, on any thread and several at once.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -104,6 +105,70 @@ class Plan(ABC):
                 positions = []
         if positions:
             yield self.cut(), positions
+
+
+Blocks: TypeAlias = Iterator[tuple[Any, Sequence[Any], range]]
+"""For each block: a table of samples, the position after each row, and the block's rows in it.
+
+Blocks of one table follow each other without a gap. A generator of them may return its `tries`.
+"""
+Parts: TypeAlias = list[tuple[Any, Any]]
+"""Tables, each with some of its rows."""
+
+
+class BlockPlan(Plan):
+    """Cuts blocks into items, of so many rows as `batching` says."""
+
+    def __init__(self, blocks: Blocks, batching: Batching, job_of: Callable[[Parts], Job]) -> None:
+        self._blocks, self._batching, self._job_of = blocks, batching, job_of
+        self._table, self._block = None, range(0)
+        self._positions: Sequence[Any] = ()
+        self._first = self._next = 0  # The table's rows that were added since the last cut.
+        self._parts: Parts = []  # Those of earlier tables.
+
+    def advance(self) -> Any:
+        left = wanted = self._batching.size or 1
+        while left and (self._next < self._block.stop or self._next_block()):
+            taken = min(left, self._block.stop - self._next)
+            self._next += taken
+            left -= taken
+        return self._positions[self._next - 1] if self._batching.is_item(wanted - left) else None
+
+    def is_full(self) -> bool:
+        if self._batching.size or self._next - self._first >= len(self._block):
+            return True
+        return self._next == len(self._positions)
+
+    def cut(self) -> Job:
+        self._set_aside()
+        parts, self._parts = self._parts, []
+        return self._job_of(parts)
+
+    def jobs(self, turn: int | None = None) -> Jobs:
+        if self._batching.size or turn:
+            return super().jobs(turn)
+        return starmap(self._whole, self._blocks)  # Much quicker than a row at a time.
+
+    def _whole(self, table: Any, positions: Sequence[Any], block: range) -> tuple[Job, Any]:
+        rows = slice(block.start, block.stop)
+        return self._job_of([(table, rows)]), positions[rows]
+
+    def _set_aside(self) -> None:
+        if self._first < self._next:
+            self._parts.append((self._table, slice(self._first, self._next)))
+            self._first = self._next
+
+    def _next_block(self) -> bool:
+        try:
+            table, self._positions, self._block = next(self._blocks)
+        except StopIteration as end:
+            self.tries += end.value or 0
+            return False
+        if table is not self._table:
+            self._set_aside()
+            self._table = table
+            self._first = self._next = self._block.start
+        return True
 
 
 @dataclass

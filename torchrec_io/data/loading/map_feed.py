@@ -1,6 +1,5 @@
 """Map-style data as feeds: one order an epoch, of which each rank takes its share."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,13 +14,9 @@ from ...plan.state import Pass, as_lists
 from ...storage.threads import Executor
 from .. import indexed
 from ..batch.samples import Samples, interleave
-from .job import Batching, Feed, Job, Plan, Read
+from .job import Batching, BlockPlan, Blocks, Feed, Job, Parts, Plan
 
 _ORDER_AT_ONCE = 1 << 14
-
-
-_Step = tuple[Any, Array, Any]
-"""One item of a worker's pass: its selection, its seeds, and the position after it."""
 
 
 @dataclass
@@ -49,13 +44,11 @@ class DatasetFeed(Feed):
         return list(self._data)
 
     def length(self, workers: int) -> int:
-        share = self.share
-        whole, rest = divmod(self._total(), share.stride)
-        return whole + share.steps(rest)
+        return self.share.steps(self._total())
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
-        size = 1 if self.batch_size else self.singles_a_job
-        return _MapPlan(self._steps(this, position or 0), self.read, size)
+        steps = self.batching._replace(size=None, drop_last=False)  # Each row is a whole step.
+        return BlockPlan(self._blocks(this, position or 0), steps, self._job_of)
 
     def others_go_on(self, position: Any) -> bool:
         return self.share.is_uneven and (position or 0) < self._total()
@@ -67,20 +60,30 @@ class DatasetFeed(Feed):
     def merge(self, position: Any, worker: int, place: Any, workers: int) -> Any:
         return place
 
-    def _steps(self, this: Pass, done: int) -> Iterator[_Step]:
+    def _blocks(self, this: Pass, done: int) -> Blocks:
+        """Yield a worker's steps. Their table is what `_order` returns."""
         share, total = self.share.shifted(this), self._total()
-        stride = share.stride
-        for block in share.positions(done, total, self._steps_at_once(share, this.workers)):
+        stride, size = share.stride, 1 if self.batch_size else self.singles_a_job
+        for steps in share.positions(done, total, self._steps_at_once(share, this.workers)):
             step = -(-done // stride)
-            first = (this.worker - step) % this.workers
-            own, size = block[first :: this.workers], block.shape[1]
+            own = np.arange((this.worker - step) % this.workers, len(steps), this.workers)
             if len(own):
-                selection, seeds = self._order(own.ravel(), this)
-                for i in range(len(own)):
-                    rows = slice(i * size, (i + 1) * size)
-                    after = done + (first + i * this.workers + 1) * stride
-                    yield selection[rows], seeds[rows], min(after, total)
-            done += len(block) * stride
+                table = self._order(steps[own].ravel(), this)
+                after = np.minimum(done + (own + 1) * stride, total).tolist()
+                for first in range(0, len(own), size):
+                    yield table, after, range(first, min(first + size, len(own)))
+            done += len(steps) * stride
+
+    def _job_of(self, parts: Parts) -> Job:
+        size = self.batch_size or 1
+        selections, seeds = [], []
+        for (selection, own_seeds), steps in parts:
+            rows = slice(steps.start * size, steps.stop * size)
+            selections.append(selection[rows])
+            seeds.append(own_seeds[rows])
+        if len(parts) == 1:
+            return Job(self.read, selections[0], known_seeds(seeds[0]))
+        return Job(self.read, np.concatenate(selections), known_seeds(np.concatenate(seeds)))
 
     def _total(self) -> int:
         return len(self.dataset)
@@ -99,29 +102,6 @@ class DatasetFeed(Feed):
 
     def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
         return indexed.read(self.dataset, self.given, selection, seeds, allocate)
-
-
-class _MapPlan(Plan):
-    """Cuts a job for `read` from every `size` steps."""
-
-    def __init__(self, steps: Iterator[_Step], read: Read, size: int) -> None:
-        self._steps, self._read, self._size = steps, read, size
-        self._added: list[_Step] = []
-
-    def advance(self) -> Any:
-        if (step := next(self._steps, None)) is None:
-            return None
-        self._added.append(step)
-        return step[-1]
-
-    def is_full(self) -> bool:
-        return len(self._added) >= self._size
-
-    def cut(self) -> Job:
-        (selections, seeds, _), self._added = zip(*self._added, strict=True), []
-        if len(seeds) == 1:
-            return Job(self._read, selections[0], known_seeds(seeds[0]))
-        return Job(self._read, np.concatenate(selections), known_seeds(np.concatenate(seeds)))
 
 
 class Mixing(NamedTuple):

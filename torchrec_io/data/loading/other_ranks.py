@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, cast
 
-from ...plan.shuffle_buffer import Mark, Position
+from ...plan.shuffle_buffer import Mark
 from ...plan.state import Pass
 from ...storage.threads import Executor
 from .job import Feed
@@ -69,4 +69,4 @@ def _as_counts(layout: Mapping[str, Any], position: Any) -> Any:
         ]
     mark, handed_out = position
     records, size = Mark(*mark).records_read + handed_out, layout["batch_size"] or 1
-    return Position(Mark(), -(-records // size) * size)  # Round up a short last batch.
+    return Mark(), -(-records // size) * size  # Round up a short last batch.

@@ -1,7 +1,6 @@
 """A `TFRecordStream` as a feed."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -23,8 +22,8 @@ from ...storage.threads import Executor, Prefetch
 from .. import bad_samples
 from ..base import TFRecords
 from ..batch.samples import Samples, Transform, decoded
-from .filtering import FilterPlan
-from .job import Batching, Feed, Job, Jobs, Plan, Read
+from .filtering import Filter, job_of_kept
+from .job import BlockPlan, Feed, Job, Parts, Plan, Read
 
 _STAND_INS, _STAND_IN_BYTES = 256, 1 << 24
 _DECODED_BLOCK_BYTES = 1 << 23
@@ -114,29 +113,32 @@ class StreamFeed(Feed):
         skips_values = skips and any(spec._is_encoded for spec in self.stream._specs)
         if self.filter is not None or (skips_values and not share.must_keep_step):
             job_of = partial(_job_of, partial(self._read, None), seed)
-            return FilterPlan(buffer, batching, job_of, executor, skips, self.filter, transform)
+            chooser = Filter(job_of, executor, skips, self.filter, transform)
+            kept = chooser.kept(buffer.blocks(self._block_size(), is_batch=False))
+            return BlockPlan(kept, batching, job_of_kept)
         read = partial(self._read, transform)
         if skips_values:
             stand_ins = Prefetch(partial(self._stand_ins, own), Executor())
             read = partial(_read_in_step, read, stand_ins)
-        return _StreamPlan(buffer, batching, partial(_job_of, read, seed))
+        blocks = buffer.blocks(batching.size or self._block_size(), is_batch=bool(batching.size))
+        return BlockPlan(blocks, batching, partial(_job_of, read, seed))
 
     def _open(self, route: Route, position: Any, executor: Executor) -> ShuffleBuffer:
         indexes, limit = self._found_indexes(), self.indexer.limit
         shards = Shards(self.selection, indexes, limit, self.options.skips, self.verify)
-        # A block is bounded by the bytes that it holds once decoded, and by the size of a batch.
+        return ShuffleBuffer(shards, route, position, executor)
+
+    def _block_size(self) -> int:
+        """Bound a block by the bytes that it holds once decoded, and by the size of a batch."""
         size = sum(_decoded_bytes(spec) for spec in self.stream._specs if spec._is_encoded)
         most = min(BLOCK_RECORDS, _DECODED_BLOCK_BYTES // max(size, 1) or 1)
-        block_records = min(most, max(self.batch_size or most, _MIN_BLOCK_RECORDS))
-        return ShuffleBuffer(shards, route, position, executor, block_records)
+        return min(most, max(self.batch_size or most, _MIN_BLOCK_RECORDS))
 
     def _stand_ins(self, own: Route) -> Records:
         """Return the first of a worker's records, to repeat in place of ones that are bad."""
         first = Route(own.spares, 1, _STAND_INS, _STAND_IN_BYTES, None, None, [], repeats=False)
-        buffer = self._open(first, None, Executor())
-        while buffer.advance(1) and buffer.position.handed_out:  # To the end of one window.
-            pass
-        return buffer.cut()
+        window, _, _ = next(self._open(first, None, Executor()).blocks(_STAND_INS, is_batch=True))
+        return window
 
     def _read(
         self, transform: Transform | None, records: Records, seeds: Seeds, allocate: Allocate
@@ -145,29 +147,6 @@ class StreamFeed(Feed):
             records.pending = Check.PAYLOADS
         decode = self.stream._decoder.decode
         return decoded(decode, records, seeds, allocate, transform, self.batch_size is None)
-
-
-@dataclass(eq=False)
-class _StreamPlan(Plan):
-    buffer: ShuffleBuffer
-    batching: Batching
-    job_of: Callable[[Records], Job]
-
-    def advance(self) -> Any:
-        count = self.buffer.advance(self.batching.size or 1)
-        return self.buffer.position if self.batching.is_item(count) else None
-
-    def is_full(self) -> bool:
-        return self.batching.size is not None or self.buffer.is_full
-
-    def cut(self) -> Job:
-        return self.job_of(self.buffer.cut())
-
-    def jobs(self, turn: int | None = None) -> Jobs:
-        if self.batching.size or turn:
-            return super().jobs(turn)
-        blocks = self.buffer.blocks()  # Much quicker than advancing by one sample at a time.
-        return ((self.job_of(records), positions) for records, positions in blocks)
 
 
 def _read_in_step(
@@ -191,7 +170,8 @@ def _decoded_bytes(spec: Spec) -> int:
     return _UNKNOWN_BYTES if shape is None or None in shape else int(math.prod(shape))
 
 
-def _job_of(read: Read, seed: int, records: Records) -> Job:
+def _job_of(read: Read, seed: int, parts: Parts) -> Job:
+    records = Records.join([window[rows] for window, rows in parts])
     # Seeds outlive their job, so they must not keep its buffer from being reused while it is hot.
     files, numbers = records.files, records.numbers
     return Job(read, records, lazy_seeds(lambda: hashed(files << 40 | numbers, seed)))
