@@ -23,7 +23,6 @@ from .batch.rows import Row, release_block
 from .batch.samples import Samples
 from .compat import accelerate
 from .loading.job import Batching, Feed, Jobs
-from .loading.other_ranks import on_this_rank
 from .transfer.workers import allocator
 
 _SLOTS = 255
@@ -150,7 +149,7 @@ class StreamIterator(Iterator[Any]):
         self._epochs.count(self._pass)
         if position is not None and ranks != states.ranks_of(layout):
             planned = _planned(self._pass, self._turn)
-            _, (position,) = on_this_rank(self._feed, [planned], 0, [position])
+            _, (position,) = self._feed.on_this_rank([planned], 0, [position])
         self._go_to(position)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -176,6 +177,34 @@ class _MixtureFeed(Feed):
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         return _MixturePlan(self, this, position, executor)
+
+    def on_this_rank(self, passes: list[Pass], turn: int, positions: list[Any]) -> Any:
+        if self.stays_in_step():
+            return super().on_this_rank(passes, turn, positions)
+        # Its members and workers run out at other times on each rank, so replay its steps.
+        # Each draw has given an item, unless the member had ended.
+        items = [drawn - places.count(None) for drawn, places in filter(None, positions)]
+        steps = sum(-(-own // self.draws_an_item) for own in items)
+        plans = deque(enumerate(self.plan(this, None, Executor()) for this in passes))
+        turn, positions = 0, [None] * len(passes)
+        while steps and plans:
+            worker, plan = plans.popleft()
+            if position := plan.advance():
+                steps, turn, positions[worker] = steps - 1, (worker + 1) % len(passes), position
+                plans.append((worker, plan))
+                if plan.is_full():
+                    plan.cut()
+        return turn, positions
+
+    def as_counts(self, position: Any) -> Any:
+        drawn, places = position
+        return drawn, [
+            place and (place[0], place[1] and member.as_counts(place[1]), *place[2:])
+            for member, place in zip(self.members, places, strict=True)
+        ]
+
+    def stays_in_step(self) -> bool:
+        return all(member.stays_in_step() for member in self.members)
 
 
 class _Place(NamedTuple):

@@ -220,6 +220,21 @@ class Feed(ABC):
         places[worker] = place
         return (worker + 1) % workers, places
 
+    def on_this_rank(self, passes: list[Pass], turn: int, positions: list[Any]) -> Any:
+        """Given whose turn it is and each worker's position on another rank, return this rank's.
+
+        Trainers save only one rank's. The others read other records, but as many items.
+        """
+        return turn, [position and self.as_counts(position) for position in positions]
+
+    def as_counts(self, position: Any) -> Any:
+        """Return a position as counts of items, which are the same on all ranks. Reads nothing."""
+        return position
+
+    def stays_in_step(self) -> bool:
+        """Whether every rank has the same number of items."""
+        return self.batching.balance != "none"
+
 
 def defer_error(items: Iterable[_T]) -> Iterator[_T | Exception]:
     """Yield the items and then, as one more, any error that ends them.

@@ -26,7 +26,6 @@ from ..transfer.gpu import Device
 from ..transfer.tensors import with_tensors
 from .job import Batching, Feed, defer_error, raise_deferred
 from .map_feed import BlendFeed, DatasetFeed
-from .other_ranks import on_this_rank
 from .sampler_feed import SamplerFeed
 from .thread_count import default_threads
 from .threads import ThreadPool
@@ -165,7 +164,7 @@ class Loader:
             self._feed.check(epoch, position)
         if position is not None and ranks != states.ranks_of(layout):
             passes = [states.Pass(epoch, 0, worker, workers) for worker in range(workers)]
-            position = on_this_rank(self._feed, passes, *position)
+            position = self._feed.on_this_rank(passes, *position)
         self._synced_tracker().load(epoch, states.as_lists(position))
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from ...features.seeds import Seeds, hashed, lazy_seeds, seeds_at
 from ...features.spec import Spec
 from ...plan import order
 from ...plan.sharding import Share, StreamOptions, route
-from ...plan.shuffle_buffer import BLOCK_RECORDS, Route, ShuffleBuffer
+from ...plan.shuffle_buffer import BLOCK_RECORDS, Mark, Route, ShuffleBuffer
 from ...plan.state import Pass
 from ...records.cursor import Shards
 from ...records.index.find import Indexer
@@ -97,6 +97,23 @@ class StreamFeed(Feed):
             **self.options._asdict(),
             **({} if self.filter is None else {"filter": True}),
         }
+
+    def on_this_rank(self, passes: list[Pass], turn: int, positions: list[Any]) -> Any:
+        if self.filter is not None or (self.options.skips and not self.stays_in_step()):
+            raise ValueError(
+                "This state is another rank's. Each rank of this stream leaves out samples of its "
+                "own and makes up for none, so it says nothing of the others. Load each rank's own "
+                'state, or read the stream through Mixture([stream], [1], stop="never").'
+            )
+        return super().on_this_rank(passes, turn, positions)
+
+    def as_counts(self, position: Any) -> Any:
+        mark, handed_out = position
+        records, size = Mark(*mark).records_read + handed_out, self.batch_size or 1
+        return Mark(), -(-records // size) * size  # Round up a short last batch.
+
+    def stays_in_step(self) -> bool:
+        return self.filter is None and super().stays_in_step()
 
     def plan(self, this: Pass, position: Any, executor: Executor) -> Plan:
         options, batching, share = self.options, self.batching, self.share.shifted(this)
