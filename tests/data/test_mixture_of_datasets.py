@@ -2,6 +2,7 @@ import json
 from itertools import islice
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, Subset
 
 import torchrec_io as tio
@@ -151,3 +152,11 @@ def test_a_state_loads_under_any_schedule_that_agrees_so_far():
 def test_a_bad_schedule_is_refused(weights, stop, message):
     with pytest.raises(ValueError, match=message):
         tio.Mixture([range(3), range(3)], weights, stop=stop)
+
+
+def test_a_batch_spans_the_stretches_in_which_a_long_members_order_is_worked_out(paths):
+    long = [{"id": torch.tensor(n)} for n in range(101, 20_000)]
+    mixture = tio.Mixture([tio.TFRecordStream(paths, ID), long], [1, 1])
+    seen = ids(tio.Loader(mixture, 3000, threads=0))
+    assert sorted(seen) == list(range(20_000))
+    assert seen == ids(tio.Loader(mixture, 4096, threads=0))

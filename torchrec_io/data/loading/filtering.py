@@ -30,6 +30,8 @@ from .job import Blocks, Job, Parts, defer_error, joined, raise_deferred
 
 @dataclass
 class Filter:
+    """Decodes blocks of records on the executor, and chooses among their samples."""
+
     job_of: Callable[[Parts], Job]
     executor: Executor
     skips: bool
