@@ -62,7 +62,7 @@ def _from_columns(columns: Columns, allocate: Allocate, given: Schema | None) ->
     """Have each spec pad or stack its column, which most need not."""
     schema = columns.schema.completed_by(given)
     if schema.is_stacked and set(map(type, columns.values)) == {np.ndarray}:
-        return FlatBatch.of_columns(schema.nest(columns.values))
+        return FlatBatch.of(schema.nest(columns.values), np.ndarray)
     batch: list[Values] = []
     for field, values in zip(schema.fields, columns.values, strict=True):
         try:
@@ -72,8 +72,8 @@ def _from_columns(columns: Columns, allocate: Allocate, given: Schema | None) ->
             raise explain.misfit_error(record, field, misfit) from None
     tree = schema.nest(batch)
     if type(tree) is list and not are_strings(tree):
-        return workers.Collated(with_tensors(FlatBatch.of_columns(tree)))
-    return FlatBatch.of_columns(tree)
+        return workers.Collated(with_tensors(FlatBatch.of(tree, np.ndarray)))
+    return FlatBatch.of(tree, np.ndarray)
 
 
 def _can_join(rows: Sequence[Row], given: Schema | None) -> bool:

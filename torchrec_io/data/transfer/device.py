@@ -94,7 +94,7 @@ class Transfer:
         self.allocate = self._pinned.empty
 
     def stage(self, batch: Any) -> tuple[FlatBatch, Buffers]:
-        flat = batch if type(batch) is FlatBatch else FlatBatch.of_tensors(batch)
+        flat = batch if type(batch) is FlatBatch else FlatBatch.of(batch, torch.Tensor)
         packed = pack(flat.arrays, self._pinned)
         flat.arrays = []  # What was copied can be reused now.
         return flat, packed

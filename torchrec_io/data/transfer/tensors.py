@@ -118,47 +118,28 @@ class FlatBatch:
     """A finished batch whose tensors have not been made yet. Batches travel in this form."""
 
     arrays: list[Array]
-    template: Any
-    """The batch, with a slot in place of each array."""
-    is_flat_dict: bool = False
-    """Whether the template is a dict of slots alone, which is quicker to fill."""
+    names: list[Any] | None = None
+    """The keys, if the batch is a dict of the arrays alone, which is quicker to fill."""
+    template: Any = None
+    """Any other batch, with a slot in place of each array."""
     has_other_tensors: bool = False
     """Whether the template still holds tensors: sparse ones, say, or ones on a device."""
 
     @staticmethod
-    def of_columns(tree: Any) -> "FlatBatch":
-        """Flatten a batch whose values are columns."""
-        if type(tree) is dict and set(map(type, tree.values())) == {np.ndarray}:
-            return FlatBatch(list(tree.values()), dict.fromkeys(tree, _Slot), is_flat_dict=True)
-        arrays = []
+    def of(tree: Any, kind: type) -> "FlatBatch":
+        """Flatten a batch whose values are of this `kind`: the arrays of columns, or tensors."""
+        to_arrays: Callable[[list[Any]], Any] = plain_arrays if kind is torch.Tensor else list
+        is_flat_dict = type(tree) is dict and set(map(type, tree.values())) == {kind}
+        if is_flat_dict and (arrays := to_arrays(list(tree.values()))):
+            return FlatBatch(arrays, list(tree))
+        flat = FlatBatch([])
 
         def take(leaf: Any) -> Any:
-            if not isinstance(leaf, np.ndarray):
-                return leaf
-            arrays.append(leaf)
-            return _Slot
-
-        return FlatBatch(arrays, map_leaves(take, tree))
-
-    @staticmethod
-    def of_flat_dict(tree: Any) -> "FlatBatch | None":
-        """Flatten a dict of plain tensors, as most batches are. Anything else gives None."""
-        if type(tree) is dict and (arrays := plain_arrays(list(tree.values()))):
-            return FlatBatch(arrays, dict.fromkeys(tree, _Slot), is_flat_dict=True)
-        return None
-
-    @staticmethod
-    def of_tensors(tree: Any) -> "FlatBatch":
-        """Flatten whatever the user's code has returned."""
-        if batch := FlatBatch.of_flat_dict(tree):
-            return batch
-        flat = FlatBatch([], None)
-
-        def take(leaf: Any) -> Any:
-            if arrays := plain_arrays([leaf]):
-                flat.arrays += arrays
-                return _Slot
-            flat.has_other_tensors |= isinstance(leaf, torch.Tensor)
+            if isinstance(leaf, kind):
+                if arrays := to_arrays([leaf]):
+                    flat.arrays += arrays
+                    return _Slot
+                flat.has_other_tensors = True
             return leaf
 
         flat.template = map_leaves(take, tree)
@@ -166,8 +147,8 @@ class FlatBatch:
 
     def filled(self, tensors: list[torch.Tensor]) -> Any:
         """Return the batch, with one of these tensors in place of each array."""
-        if self.is_flat_dict:
-            return dict(zip(self.template, tensors, strict=True))
+        if self.names:
+            return dict(zip(self.names, tensors, strict=True))
         rest = iter(tensors)
         return map_leaves(lambda leaf: next(rest) if leaf is _Slot else leaf, self.template)
 

@@ -112,15 +112,15 @@ def _in_turn(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _pack(content: Any) -> tuple[Any, ...]:
     """Return the arguments of `_unpack`."""
-    flat = content if type(content) is FlatBatch else FlatBatch.of_flat_dict(content)
-    if flat is not None and flat.is_flat_dict:
-        names, arrays = list(flat.template), flat.arrays
+    names = None
+    if type(content) is dict and (arrays := plain_arrays(list(content.values()))):
+        names = list(content)
+    elif type(content) is FlatBatch and content.names:
+        names, arrays = content.names, content.arrays
     else:  # The rest of the batch may be large too, so its pickle travels as the last array.
         pickler = _Pickler(file := io.BytesIO())
-        if flat is not None:
-            content, pickler.arrays = FlatBatch([], flat.template), flat.arrays
         pickler.dump(content)
-        names, arrays = None, [*pickler.arrays, np.frombuffer(file.getbuffer(), np.uint8)]
+        arrays = [*pickler.arrays, np.frombuffer(file.getbuffer(), np.uint8)]
     layout, shared, large, axes = pack(arrays, slabs.pool())
     return names, layout.forms, axes, slabs.pool().send([shared, *large])
 
@@ -132,11 +132,7 @@ def _unpack(
     arrays = layout_of(forms).arrays(shared, large)
     for i, order in axes.items():
         arrays[i] = arrays[i].transpose(order)
-    if names is not None:
-        return _arrive(FlatBatch.of_columns(dict(zip(names, arrays, strict=True))), arrival)
-    content = pickle.loads(arrays.pop().data, buffers=arrays)
-    if type(content) is FlatBatch:
-        content.arrays = arrays
+    content = FlatBatch(arrays, names) if names else pickle.loads(arrays.pop().data, buffers=arrays)
     return _arrive(content, arrival)
 
 
@@ -154,6 +150,9 @@ class _Pickler(ForkingPickler):
         if type(value) is torch.Tensor and (arrays := plain_arrays([value])):
             self.arrays += arrays
             return to_torch, (_PLACEHOLDER,)
+        if type(value) is FlatBatch:
+            self.arrays += value.arrays
+            return FlatBatch, ([_PLACEHOLDER] * len(value.arrays), value.names, value.template)
         is_plain_batch = isinstance(value, _Marked) and value.arrival is None
         return value.__reduce__() if is_plain_batch else NotImplemented
 
