@@ -6,8 +6,9 @@ batch's labels does not keep its images. The small arrays are copied into one sh
 
 import functools
 import math
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -20,29 +21,19 @@ from ...features.columns import memory_order
 
 Forms: TypeAlias = tuple[tuple[np.dtype[Any], tuple[int, ...]], ...]
 """The dtype and shape of each array of a batch."""
-Axes: TypeAlias = dict[int, list[int]]
-"""For each array that is not contiguous, the permutation that restores its memory format."""
+Axes: TypeAlias = tuple[tuple[int, tuple[int, ...]], ...]
+"""The number of each array that is not contiguous, and the axes that restore its memory format."""
 
 _ALIGNMENT = 256  # As CUDA aligns its own blocks. Some kernels round by alignment.
 _PADDING = np.zeros(_ALIGNMENT, np.uint8)
 _form = attrgetter("dtype", "shape")
 
 
-class Pool(Protocol):
-    """Memory that a process or a device can read."""
-
-    def reserve(self, size: int) -> Array:
-        """Return `size` bytes of this pool."""
-
-    def adopt(self, array: Array) -> bool:
-        """Return whether an array lies in this pool already, and can travel where it is."""
-
-
 class Layout:
     """Where arrays of some forms lie. Batches mostly have the same forms, and so share one."""
 
-    def __init__(self, forms: Forms) -> None:
-        self.forms = forms
+    def __init__(self, forms: Forms, axes: Axes) -> None:
+        self.forms, self.axes = forms, axes
         sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in forms]
         self.large = [i for i, size in enumerate(sizes) if size >= memory.SMALL]
         self.small = [i for i, size in enumerate(sizes) if size < memory.SMALL]
@@ -64,7 +55,7 @@ class Layout:
         sources = [*map(arrays.__getitem__, self.small), _PADDING]
         codec.active().collect(sources, *self._spans, shared, 1)
 
-    def arrays(self, shared: Any, large: list[Array]) -> list[Array]:
+    def arrays(self, shared: Any, *large: Array) -> list[Array]:
         """Return the batch's arrays. The small ones are copied out of the shared buffer."""
         arrays: list[Any] = [None] * len(self.forms)
         for i, offset in zip(self.small, self._offsets, strict=True):
@@ -73,9 +64,11 @@ class Layout:
         for i, buffer in zip(self.large, large, strict=True):
             dtype, shape = self.forms[i]
             arrays[i] = np.ndarray(shape, dtype, buffer)
+        for i, order in self.axes:
+            arrays[i] = arrays[i].transpose(order)
         return arrays
 
-    def tensors(self, shared: torch.Tensor, large: list[torch.Tensor]) -> list[torch.Tensor]:
+    def tensors(self, shared: torch.Tensor, *large: torch.Tensor) -> list[torch.Tensor]:
         """Return the batch's tensors, given copies of its buffers on a device.
 
         Nearly every torch call lets go of the GIL, so one split makes all the views of a dtype.
@@ -91,6 +84,8 @@ class Layout:
             for i, piece in piece_of.items():
                 shape = self.forms[i][1]
                 tensors[i] = pieces[piece] if len(shape) == 1 else pieces[piece].view(shape).data
+        for i, order in self.axes:
+            tensors[i] = tensors[i].permute(order).data
         return tensors
 
     def _plan_splits(self) -> dict[torch.dtype, tuple[list[int], dict[int, int]]]:
@@ -112,32 +107,29 @@ class Layout:
 layout_of = functools.lru_cache(16)(Layout)
 
 
-class Buffers(NamedTuple):
-    """A batch's arrays, in a pool's memory."""
+def pack(
+    arrays: list[Array], adopt: Callable[[Array], bool], reserve: Callable[[int], Array]
+) -> tuple[Layout, list[Array]]:
+    """Return arrays as buffers in a pool that a process or a device can read, the shared one first.
 
-    layout: Layout
-    shared: Array
-    large: list[Array]
-    axes: Axes
-
-
-def pack(arrays: list[Array], pool: Pool) -> Buffers:
-    """Put arrays into a pool, copying only those that are small or lie elsewhere."""
-    arrays, axes = list(arrays), {}
+    `adopt` says whether a large array lies in the pool already, and can travel where it is. All
+    others are copied into bytes that `reserve` gives.
+    """
+    arrays, axes = list(arrays), []
     for i, array in enumerate(arrays):
         if not array.flags.c_contiguous:  # As `Tensor.to` does, keep any memory format.
             order = memory_order(array)
             arrays[i] = np.ascontiguousarray(array.transpose(order))
-            axes[i] = np.argsort(order).tolist()
-    layout, large = layout_of(tuple(map(_form, arrays))), []
+            axes.append((i, tuple(np.argsort(order).tolist())))
+    layout, large = layout_of(tuple(map(_form, arrays)), tuple(axes)), []
     for array in map(arrays.__getitem__, layout.large):
-        if pool.adopt(array):
+        if adopt(array):
             large.append(array)
         else:
-            large.append(np.ndarray(array.shape, array.dtype, pool.reserve(array.nbytes)))
+            large.append(np.ndarray(array.shape, array.dtype, reserve(array.nbytes)))
             large[-1][...] = array
-    layout.fill(shared := pool.reserve(layout.size), arrays)
-    return Buffers(layout, shared, large, axes)
+    layout.fill(shared := reserve(layout.size), arrays)
+    return layout, [shared, *large]
 
 
 def address_of(array: Array) -> int:

@@ -18,7 +18,7 @@ import torch
 from ...codec import memory
 from ...codec.interface import Array
 from . import gpu
-from .buffers import Buffers, address_of, pack
+from .buffers import Layout, address_of, pack
 from .gpu import Link
 from .tensors import FlatBatch, map_leaves, view_as_tensor
 
@@ -93,25 +93,22 @@ class Transfer:
         self._pinned = PinnedPool(self._link)
         self.allocate = self._pinned.empty
 
-    def stage(self, batch: Any) -> tuple[FlatBatch, Buffers]:
+    def stage(self, batch: Any) -> tuple[FlatBatch, Layout, list[Array]]:
         flat = batch if type(batch) is FlatBatch else FlatBatch.of(batch, torch.Tensor)
-        packed = pack(flat.arrays, self._pinned)
+        layout, buffers = pack(flat.arrays, self._pinned.adopt, self._pinned.reserve)
         flat.arrays = []  # What was copied can be reused now.
-        return flat, packed
+        return flat, layout, buffers
 
-    def send(self, staged: tuple[FlatBatch, Buffers]) -> Sent:
+    def send(self, staged: tuple[FlatBatch, Layout, list[Array]]) -> Sent:
         if torch.is_inference_mode_enabled():  # The loop's mode is not the batch's.
             with torch.inference_mode(False):
                 return self.send(staged)
-        flat, (layout, shared, large, axes) = staged
-        buffers = [shared, *large]
+        flat, layout, buffers = staged
         copies, event = self._link.copy(list(map(view_as_tensor, buffers)))
         if event is not None:
             self._pinned.hold_until(event, buffers)
-        tensors = layout.tensors(copies[0], copies[1:])
-        for i, order in axes.items():
-            tensors[i] = tensors[i].permute(order).data
-        return Sent(flat.filled(tensors), copies, event, flat.has_other_tensors)
+        batch = flat.filled(layout.tensors(*copies))
+        return Sent(batch, copies, event, flat.has_other_tensors)
 
     def receive(self, sent: Sent) -> Any:
         """Return the batch, ready for the stream that is current."""

@@ -121,17 +121,15 @@ def _pack(content: Any) -> tuple[Any, ...]:
         pickler = _Pickler(file := io.BytesIO())
         pickler.dump(content)
         arrays = [*pickler.arrays, np.frombuffer(file.getbuffer(), np.uint8)]
-    layout, shared, large, axes = pack(arrays, slabs.pool())
-    return names, layout.forms, axes, slabs.pool().send([shared, *large])
+    pool = slabs.pool()
+    layout, buffers = pack(arrays, pool.adopt, pool.reserve)
+    return names, layout.forms, layout.axes, pool.send(buffers)
 
 
 def _unpack(
     arrival: Arrival, names: list[Any] | None, forms: Forms, axes: Axes, parcel: slabs.Parcel
 ) -> Any:
-    shared, *large = slabs.receive(parcel)
-    arrays = layout_of(forms).arrays(shared, large)
-    for i, order in axes.items():
-        arrays[i] = arrays[i].transpose(order)
+    arrays = layout_of(forms, axes).arrays(*slabs.receive(parcel))
     content = FlatBatch(arrays, names) if names else pickle.loads(arrays.pop().data, buffers=arrays)
     return _arrive(content, arrival)
 
