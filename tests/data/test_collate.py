@@ -109,7 +109,11 @@ def test_asking_for_cuda_without_it_fails_at_once(dataset, monkeypatch):
 
 def test_a_wrapped_collate_still_delivers_or_warns(dataset):
     collate = tio.Collate("meta")
-    for wrap in (lambda s: collate(s) | {"n": 1}, lambda s: collate(s).copy()):
+    for wrap in (
+        lambda s: collate(s) | {"n": 1},
+        lambda s: {"n": 1} | collate(s),
+        lambda s: collate(s).copy(),
+    ):
         assert next(iter(DataLoader(dataset, 3, collate_fn=wrap, num_workers=1)))["int"].is_meta
 
     def take_apart(samples):

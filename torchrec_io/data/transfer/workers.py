@@ -23,7 +23,7 @@ from . import slabs
 from .buffers import Axes, Forms, layout_of, pack
 from .tensors import FlatBatch, plain_arrays, to_torch, with_tensors
 
-Arrival = Callable[[Any], Any] | None
+Arrival = Callable[[Any], Any]
 """Runs in the main process on a batch that has arrived there, which may be a `FlatBatch`."""
 
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
@@ -34,43 +34,42 @@ def allocator() -> Allocate:
     return slabs.pool().allocate if slabs.AVAILABLE and get_worker_info() else memory.empty
 
 
-def for_main_process(batch: Any, arrival: Arrival = None) -> Any:
+def for_main_process(batch: Any, arrival: Arrival = with_tensors) -> Any:
     """Mark a finished batch to be handed over; or, outside a worker, let it arrive at once."""
     if get_worker_info() is None:
-        return _arrive(batch, arrival)
+        return arrival(batch)
     if marked := _MARKED.get(type(batch := with_tensors(batch))):
-        batch = marked(batch)
-        batch.arrival = arrival
-        return batch
-    return Handover(batch, arrival) if arrival else batch
+        return marked.of(batch, arrival)
+    return batch if arrival is with_tensors else Handover(batch, arrival)
 
 
 class _Marked(StandIn):
     """A batch that the worker's queue hands over our way. To all other code, a plain container."""
 
-    arrival: Arrival = None
+    arrival: Arrival = staticmethod(with_tensors)
 
     @property
     def content(self) -> Any:
         return self.plain(self)
 
-    def like(self, content: Any) -> Any:
-        clone: Any = type(self)(content)  # type: ignore[call-arg]
-        clone.arrival = self.arrival
-        return clone
+    @classmethod
+    def of(cls, content: Any, arrival: Arrival) -> Any:
+        batch: Any = cls(content)  # type: ignore[call-arg]
+        batch.arrival = arrival
+        return batch
 
     def copy(self) -> Any:
-        return self.like(self)
+        return self.of(self, self.arrival)
 
     __copy__ = copy
 
 
 class _Dict(_Marked, dict[Any, Any], plain=dict):
     def __or__(self, other: Any) -> Any:
-        return self.like({**self, **other})
+        return self.of({**self, **other}, self.arrival)
 
     def __ror__(self, other: Any) -> Any:
-        return self.like({**other, **self})
+        return self.of({**other, **self}, self.arrival)
 
 
 class _Tuple(_Marked, tuple[Any, ...], plain=tuple):
@@ -88,13 +87,13 @@ _MARKED |= {_Dict: _Dict, Collated: Collated}
 class Handover:
     """A wrapper that has any value handed over as a batch is. Only its content arrives."""
 
-    def __init__(self, content: Any, arrival: Arrival = None) -> None:
+    def __init__(self, content: Any, arrival: Arrival) -> None:
         self.content, self.arrival = content, arrival
 
 
 def _reduce(batch: _Marked | Handover) -> tuple[Any, ...]:
     if not slabs.AVAILABLE:
-        return _in_turn, (_arrive, with_tensors(batch.content), batch.arrival)
+        return _in_turn, (batch.arrival, with_tensors(batch.content))
     try:
         return _in_turn, (_unpack, batch.arrival, *_pack(batch.content))
     except Exception:
@@ -131,7 +130,7 @@ def _unpack(
 ) -> Any:
     arrays = layout_of(forms, axes).arrays(*slabs.receive(parcel))
     content = FlatBatch(arrays, names) if names else pickle.loads(arrays.pop().data, buffers=arrays)
-    return _arrive(content, arrival)
+    return arrival(content)
 
 
 class _Pickler(ForkingPickler):
@@ -151,12 +150,8 @@ class _Pickler(ForkingPickler):
         if type(value) is FlatBatch:
             self.arrays += value.arrays
             return FlatBatch, ([_PLACEHOLDER] * len(value.arrays), value.names, value.template)
-        is_plain_batch = isinstance(value, _Marked) and value.arrival is None
+        is_plain_batch = isinstance(value, _Marked) and value.arrival is with_tensors
         return value.__reduce__() if is_plain_batch else NotImplemented
-
-
-def _arrive(content: Any, arrival: Arrival) -> Any:
-    return (arrival or with_tensors)(content)
 
 
 for _kind in (_Dict, _Tuple, Collated, Handover):
