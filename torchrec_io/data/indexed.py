@@ -22,7 +22,7 @@ from ..features.fields import Schema
 from ..features.seeds import Seeds, seeds_at
 from . import bad_samples, randomness
 from .batch.batcher import batch_for_main_process
-from .batch.rows import as_dict, with_spec
+from .batch.rows import with_spec, without_spec
 from .batch.samples import Lazy, Samples, Transform, as_list, decoded, interleave
 from .transfer import workers
 
@@ -56,7 +56,7 @@ class Indexed(Dataset[Any], ABC):
             index = np.arange(*index.indices(len(self)))
         if isinstance(index, Sequence) or np.ndim(index):
             return batch_for_main_process(self._get(index, workers.allocator()))
-        return as_dict(self._get([operator.index(index)], memory.empty)[0])
+        return without_spec(self._get([operator.index(index)], memory.empty)[0])
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         """Read, check and parse many records at once. A DataLoader calls this for each batch."""
@@ -151,7 +151,7 @@ def _read_concatenated(
                 return samples
         else:
             samples = one_by_one(member, own.tolist(), own_seeds, _turn_at(base))
-        return Lazy(lambda row: as_dict(samples[row]), len(own))
+        return Lazy(lambda row: without_spec(samples[row]), len(own))
 
     return interleave(np.searchsorted(firsts[1:], indices, "right"), read_member, allocate)
 

@@ -44,12 +44,6 @@ class BareStrings(StandIn, list[Any], plain=list):
     schema: Schema
 
 
-def without_spec(value: Any) -> Any:
-    if type(value) is BareTensor:
-        return value.plain()
-    return list(value) if type(value) is BareStrings else value
-
-
 class Block:
     """Some samples, decoded together into columns. `block[row]` is a lazy sample."""
 
@@ -82,10 +76,6 @@ class Block:
         """Materialise a whole sample."""
         return self.schema.nest(self._cell(column, row) for column in self.columns.values)
 
-    def sample_for_user(self, row: int) -> Any:
-        """Return what a transform or a filter is given: a real dict, unless that would be slow."""
-        return Row(self, row) if len(self.schema.names) > WIDE else self.sample(row)
-
     def value(self, row: int, name: str) -> Any:
         """Materialise one key of a sample, which may be a group of features."""
         values, paths = self.columns.values, self.schema.paths
@@ -107,6 +97,9 @@ class Row(StandIn, MutableMapping[str, Any], plain=dict):
     """
 
     __slots__ = ("block", "loaded", "names", "number", "schema")
+    # For collators that test `isinstance(sample, dict)`. A real subclass would pass too, but C code
+    # would then read its storage, and silently find it empty.
+    __class__ = dict  # type: ignore[assignment]
 
     def __init__(self, source: Any, number: int | None = None) -> None:
         """Take a block's row; or a mapping, since collate functions call `type(sample)(...)`."""
@@ -119,12 +112,6 @@ class Row(StandIn, MutableMapping[str, Any], plain=dict):
         else:
             self.block, self.number, self.schema = source, number, source.schema
             self.loaded, self.names = {}, source.schema.names
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # For collators that test `isinstance(sample, dict)`. A real subclass would pass too, but
-        # C code would then read its storage, and silently find it empty.
-        return dict
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.loaded:
@@ -215,14 +202,18 @@ def with_spec(sample: Any, schema: Schema) -> Any:
     return sample
 
 
+def without_spec(sample: Any) -> Any:
+    """Return a sample as a plain dict or a plain bare value."""
+    if type(sample) is BareTensor:
+        return sample.plain()
+    return sample.plain(sample) if type(sample) in (Sample, Row, BareStrings) else sample
+
+
 def as_sample(sample: Any) -> Any:
-    """Materialise a lazy row. The result still remembers its specs."""
-    return Sample(sample, sample.schema) if type(sample) is Row else without_spec(sample)
-
-
-def as_dict(sample: Any) -> Any:
-    """Return a sample as a plain dict or a plain bare value, with no specs."""
-    return dict(sample) if type(sample) in (Row, Sample) else without_spec(sample)
+    """Materialise a lazy row. A dict still remembers its specs."""
+    if type(sample) is Row:
+        return Sample(sample, sample.schema)
+    return sample if type(sample) is Sample else without_spec(sample)
 
 
 def release_block(rows: list[Any]) -> None:
@@ -241,14 +232,13 @@ def release_block(rows: list[Any]) -> None:
 class Rows(StandIn, UserList[Any], plain=list):
     """A list of a block's rows, which is only built if more than the first is asked for."""
 
+    # As for `Row`. It also has `+`, `*` and slices give real lists.
+    __class__ = list  # type: ignore[assignment]
+
     def __init__(self, block: Block) -> None:
         self._block = block
         self._first = Row(block, 0)  # All that `default_collate` looks at.
         self._list: list[Any] | None = None
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return list  # As for `Row`. It also has `+`, `*` and slices give real lists.
 
     @property
     def data(self) -> list[Any]:

@@ -77,7 +77,9 @@ def transformed(block: Block, transform: Transform | None, seeds: Seeds) -> Samp
 def call_on_row(function: Transform, purpose: str, block: Block, seeds: Seeds, row: int) -> Any:
     """Call a user's function on one sample. If it fails, a note names the record."""
     try:
-        return randomness.call(function, seeds, row, purpose, block.sample_for_user(row))
+        # It gets a real dict, unless that would be slow.
+        sample = Row(block, row) if len(block.schema.names) > WIDE else block.sample(row)
+        return randomness.call(function, seeds, row, purpose, sample)
     except Exception as error:
         error.add_note(f"The {purpose} raised this for {block.columns.record(row).place(0)}.")
         raise
