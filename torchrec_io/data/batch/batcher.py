@@ -42,9 +42,8 @@ def collate(samples: Samples, allocate: Allocate, given: Schema | None = None) -
 
     If all the values are still in columns, it is a `FlatBatch`, whose tensors are yet to be made.
     """
-    block = samples.whole_block() if isinstance(samples, Rows | BareRows) else samples
-    if isinstance(block, Block):
-        return _from_columns(block.give_away(), allocate, given)
+    if isinstance(samples, Block | Rows | BareRows) and (columns := samples.give_away()):
+        return _from_columns(columns, allocate, given)
     if not len(samples := as_list(samples)):
         raise ValueError("A batch needs at least one sample.")
     kinds = set(map(type, samples))

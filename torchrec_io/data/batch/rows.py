@@ -8,7 +8,6 @@ import sys
 from collections import UserList
 from collections.abc import Callable, Iterator, MutableMapping
 from copy import deepcopy
-from functools import partial
 from itertools import repeat
 from operator import is_
 from typing import Any
@@ -250,10 +249,10 @@ class Rows(StandIn, UserList[Any], plain=list):
     def data(self, rows: list[Any]) -> None:
         self._list = rows
 
-    def whole_block(self) -> Block | None:
-        """Return the block, if this is still exactly its rows."""
+    def give_away(self) -> Columns | None:
+        """Let the block's columns become a batch, if this is still exactly its rows."""
         is_touched = self._first.loaded or self._first.names is not self._block.schema.names
-        return self._block if self._list is None and not is_touched else None
+        return self._block.give_away() if self._list is None and not is_touched else None
 
     def __len__(self) -> int:
         return len(self._block if self._list is None else self._list)
@@ -274,12 +273,11 @@ class BareRows(StandIn, list[Any], plain=list):
         super().__init__(map(block.__getitem__, range(len(block))))
         self._block, self._made = block, tuple(self)
 
-    def whole_block(self) -> Block | None:
-        """Return a copy of the block, if this is still exactly its tensors."""
+    def give_away(self) -> Columns | None:
+        """Return a copy of the block's columns, if this is still exactly its tensors."""
         if len(self) != len(self._made) or not all(map(is_, self, self._made)):
             return None
         if not all(map(is_unedited, self)):
             return None
         rows = np.arange(len(self))
-        copy = partial(Columns.join, [self._block.columns], Picks(np.zeros_like(rows), rows))
-        return Block(len(self), copy, allocator(), copies=False)
+        return Columns.join([self._block.columns], Picks(np.zeros_like(rows), rows), allocator())
