@@ -20,7 +20,7 @@ from ...features.sequences import FeatureList, VarLen
 from ...features.spec import Spec, fits
 from ...features.tfds.specs import StepImages
 from ...features.values import Values, stack
-from ..compat.torch import collate_with, collate_without
+from ..compat.torch import collate_with, note_collate_errors
 from ..transfer import workers
 from ..transfer.tensors import FlatBatch, are_strings, plain_arrays, to_torch, with_tensors
 from .rows import WIDE, BareRows, BareStrings, BareTensor, Block, Row, Rows, Sample, without_spec
@@ -120,15 +120,6 @@ def batch_for_main_process(samples: Samples) -> Any:
     return workers.for_main_process(collate(samples, workers.allocator()))
 
 
-def _collate_none(samples: Sequence[Any]) -> Any:
-    """Do as `default_collate` would without us, and add advice if that fails."""
-    try:
-        return collate_without(NoneType, samples)
-    except TypeError as error:  # PyTorch's own, which others may rely on.
-        error.add_note(f"If these samples are from torchrec_io: {_RETURNED_NONE}")
-        raise
-
-
 def _merge(values: list[Any], path: Path, specs: dict[Path, Spec], allocate: Allocate) -> Any:
     """Batch what the samples have at `path` value by value, by that path's spec if there is one."""
     first, spec = values[0], specs.get(path)
@@ -182,4 +173,4 @@ def _pick(samples: list[Any], path: Path, specs: dict[Path, Spec]) -> list[Any]:
 
 
 collate_with(batch_for_main_process, *_WITH_SPECS)
-collate_with(_collate_none, NoneType)
+note_collate_errors(NoneType, f"If these samples are from torchrec_io: {_RETURNED_NONE}")

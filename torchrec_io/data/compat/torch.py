@@ -20,10 +20,18 @@ def collate_with(function: Callable[[Any], Any], *kinds: type) -> None:
         default_collate_fn_map.setdefault(kind, lambda batch, **options: function(batch))
 
 
-def collate_without(kind: type, samples: Any) -> Any:
-    """Do what `default_collate` would if nothing were registered for exactly this type."""
-    others = {key: found for key, found in default_collate_fn_map.items() if key is not kind}
-    return collate(samples, collate_fn_map=others)
+def note_collate_errors(kind: type, note: str) -> None:
+    """Have `default_collate` do as it would for exactly this type, and add a note if that fails."""
+
+    def collate_or_note(samples: Any, **options: Any) -> Any:
+        others = {key: found for key, found in default_collate_fn_map.items() if key is not kind}
+        try:
+            return collate(samples, collate_fn_map=others)
+        except TypeError as error:  # PyTorch's own, which others may rely on.
+            error.add_note(note)
+            raise
+
+    default_collate_fn_map.setdefault(kind, collate_or_note)
 
 
 class StandIn:
