@@ -113,21 +113,21 @@ def read(
 
     If a plain `Collate` will batch them, `given` is its `features`, which may be empty.
     """
-    if type(dataset) is Subset:
-        indices = [dataset.indices[index] for index in _as_list(indices)]
-        return read(dataset.dataset, given, indices, seeds, allocate)
-    if type(indices) is list and (type(dataset) is ConcatDataset or is_ours(dataset)):
-        if indices and (isinstance(indices[0], slice) or np.ndim(indices[0])):  # Each is a batch.
-            return one_by_one(dataset, indices, seeds)
-        indices = in_range(indices, len(dataset))
-    if type(dataset) is ConcatDataset:
-        return _read_concatenated(dataset, given, indices, seeds, allocate)
-    if is_ours(dataset):
+    if type(dataset) is ConcatDataset or is_ours(dataset):
+        if type(indices) is list:
+            if indices and (isinstance(indices[0], slice) or np.ndim(indices[0])):
+                return one_by_one(dataset, indices, seeds)  # Each is a batch.
+            indices = in_range(indices, len(dataset))
+        if type(dataset) is ConcatDataset:
+            return _read_concatenated(dataset, given, indices, seeds, allocate)
         return dataset._samples(indices, seeds, allocate)  # type: ignore[no-any-return]
+    indices = indices if isinstance(indices, list) else indices.tolist()
+    if type(dataset) is Subset:
+        return read(dataset.dataset, given, [dataset.indices[i] for i in indices], seeds, allocate)
     if getattr(type(dataset), "__getitems__", None) in (None, Indexed.__getitems__):
-        return one_by_one(dataset, _as_list(indices), seeds, _turn_at(dataset))
+        return one_by_one(dataset, indices, seeds, _turn_at(dataset))
     with _turn_at(dataset):
-        return randomness.call(dataset.__getitems__, seeds, None, "dataset", _as_list(indices))  # type: ignore[no-any-return]
+        return randomness.call(dataset.__getitems__, seeds, None, "dataset", indices)  # type: ignore[no-any-return]
 
 
 def _read_concatenated(
@@ -173,10 +173,6 @@ def _batches_alike(own: Schema, given: Schema | None) -> bool:
     They can if that changes no batch. Plain dicts are batched by `given`, or else stacked.
     """
     return given is not None and (own.matches(given) if given.fields else own.is_dense)
-
-
-def _as_list(indices: Any) -> list[Any]:
-    return indices if isinstance(indices, list) else indices.tolist()  # type: ignore[no-any-return]
 
 
 def under_subsets(dataset: Any) -> Any:
