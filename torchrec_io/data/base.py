@@ -6,7 +6,7 @@ from typing import Any, Self, TypeAlias
 
 from .. import codec
 from ..features import tfds
-from ..features.decoder import BareDecoder, SpecDecoder
+from ..features.decoder import SpecDecoder
 from ..features.spec import Features, Spec
 from ..features.stored import StoredDecoder
 from ..storage.discovery.patterns import Selection
@@ -28,11 +28,9 @@ class TFRecords:
         apply_cache_option(selection.shards, cache)
         self.transform, self._selection = transform, selection
         self.class_names: dict[str, list[str]] = {}
-        self._decoder: SpecDecoder | BareDecoder | StoredDecoder
+        self._decoder: SpecDecoder | StoredDecoder
         if features is None:
             self._decoder = StoredDecoder(selection.shards)
-        elif features is bytes or isinstance(features, Spec):
-            self._decoder = BareDecoder(features)
         else:
             self._decoder = SpecDecoder(_copied(features, dict))
         # Without specs, asking for the schema would read records.

@@ -15,10 +15,10 @@ from .columns import Columns
 from .explain import SpellingCheck
 from .fields import Field, Schema, flatten, is_optional
 from .fixed import Fixed
-from .origin import Origin, places
+from .origin import places
 from .scene import Scene
 from .seeds import Seeds
-from .spec import Context, Features, first_filled
+from .spec import Context, first_filled
 from .values import Values
 
 PAYLOADS = Schema([Field((), "", Fixed(bytes))])
@@ -26,15 +26,17 @@ PAYLOADS = Schema([Field((), "", Fixed(bytes))])
 
 
 class SpecDecoder:
-    """Decodes Examples by a dict of specs."""
+    """Decodes Examples by a dict of specs, or bare records by one spec or as `bytes`."""
 
-    def __init__(self, features: Features, *, as_stored: bool = False, only: str = "") -> None:
+    def __init__(self, features: Any, *, as_stored: bool = False, only: str = "") -> None:
         """`as_stored` says that the names come from records, which may be SequenceExamples.
 
         `only` is the full path of the one feature to decode.
         """
-        self.fields = [field for field in flatten(features) if only in ("", field.name)]
-        self.features, self.schema = features, Schema(self.fields)
+        self.features, self.schema = features, PAYLOADS
+        if features is not bytes:
+            self.schema = Schema([field for field in flatten(features) if only in ("", field.name)])
+        self.fields = self.schema.fields
         self._scene = Scene(self.fields)
         stored_boxes.warn_if_left_behind(self.fields, stored_boxes.object_detection_api)
         keys: dict[tuple[str, bool], Key] = {}
@@ -56,7 +58,8 @@ class SpecDecoder:
         self._sources = [(position, uses[position] > 1) for position in positions]
         pairs = zip(positions, self.fields, strict=True)
         optional = {at: field for at, field in pairs if at is not None and is_optional(field)}
-        self._spelling = SpellingCheck(optional, keys) if optional and not as_stored else None
+        may_misspell = optional and not (as_stored or self.schema.is_bare)
+        self._spelling = SpellingCheck(optional, keys) if may_misspell else None
 
     def decode(self, records: Records, seeds: Seeds, allocate: Allocate) -> Columns:
         """Read, check and decode records. One that does not fit is a `FeatureError`."""
@@ -76,6 +79,10 @@ class SpecDecoder:
         if self.fields and not self._query.keys:  # An Origin alone does not need an Example.
             records.load()
             return Parsed([], has_others=False)
+        if self.schema.is_bare:
+            records.load()
+            column = payloads(records, None if self.features is bytes else allocate)
+            return Parsed([column], has_others=False)
         return records.parse(self._query, allocate)
 
     def from_parsed(
@@ -87,9 +94,10 @@ class SpecDecoder:
             found = [columns[self._positions[key, False]] for key in field.siblings[name]]
             return first_filled(found)
 
-        owners = np.arange(len(records))
-        images = {path: (columns[position], owners) for path, position in self._images.items()}
-        views = self._scene.decode(images, seeds, allocate) if images else {}
+        owners, views = np.arange(len(records)), {}
+        if self._images and not self.schema.is_bare:  # A bare image has nothing to share.
+            images = {path: (columns[position], owners) for path, position in self._images.items()}
+            views = self._scene.decode(images, seeds, allocate)
         context = Context(allocate, seeds, owners, sibling)
         decoded: list[Values] = []
         for field, (position, shared) in zip(self.fields, self._sources, strict=True):
@@ -108,25 +116,6 @@ class SpecDecoder:
             except Misfit as misfit:
                 raise explain.misfit_error(records, field, misfit) from misfit.__cause__
         return Columns(self.schema, decoded, records)
-
-
-class BareDecoder:
-    """Decodes records that are one bare value: by one spec, or as `bytes`."""
-
-    def __init__(self, features: Any) -> None:
-        self.features = features
-        self.schema = PAYLOADS if features is bytes else Schema(flatten(features))
-
-    def decode(self, records: Records, seeds: Seeds, allocate: Allocate) -> Columns:
-        records.load()
-        (field,) = self.schema.fields
-        if isinstance(field.spec, Origin):
-            column = places(records, allocate)
-        else:
-            column = payloads(records, None if self.features is bytes else allocate)
-        with explain.naming(records, field):
-            values = field.spec._decode(column, Context(allocate, seeds, np.arange(len(records))))
-        return Columns(self.schema, [values], records)
 
 
 def payloads(records: Records, allocate: Allocate | None) -> Column:
