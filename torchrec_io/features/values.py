@@ -90,10 +90,7 @@ def stack(values: Values, pad: Any, allocate: Allocate) -> Array:
         return values
     if isinstance(values, Flat):
         return _pad_flat(values, pad, allocate)
-    shape = _common_shape(values, pad, 0)
-    out = allocate((len(values), *shape), values[0].dtype)
-    if any(array.shape != shape for array in values):
-        out[...] = _padding(pad, out)
+    out = _canvas(values, pad, 0, allocate)
     for i, array in enumerate(values):
         if array.size:
             out[i, ...][tuple(map(slice, array.shape))] = array
@@ -107,11 +104,8 @@ def concatenate(values: Values, pad: Any, allocate: Allocate) -> Flat:
     if isinstance(values, np.ndarray):
         rows, length, *shape = values.shape
         return Flat(values.reshape(rows * length, *shape), np.arange(rows + 1) * length)
-    shape = list(_common_shape(values, pad, 1)[1:])
+    out = _canvas(values, pad, 1, allocate)
     offsets = offsets_of([len(array) for array in values])
-    out = allocate((int(offsets[-1]), *shape), _first_filled(values).dtype)
-    if any(list(array.shape[1:]) != shape for array in values if len(array)):
-        out[...] = _padding(pad, out)
     for array, (start, end) in zip(values, pairwise(offsets.tolist()), strict=True):
         if array.size:
             out[(slice(start, end), *map(slice, array.shape[1:]))] = array
@@ -123,18 +117,14 @@ def form_of(array: Any) -> object:
     return (array.shape, array.dtype) if isinstance(array, np.ndarray) else None
 
 
-def _first_filled(arrays: list[Array]) -> Array:
-    return next((array for array in arrays if len(array)), arrays[0])
-
-
-def _common_shape(arrays: list[Any], pad: Any, free: int) -> tuple[int, ...]:
-    """Return a shape that holds each array. The first `free` dimensions may differ unpadded."""
+def _canvas(arrays: list[Any], pad: Any, free: int, allocate: Allocate) -> Array:
+    """Return padded room to stack arrays in or, if `free` is 1, to join their first dimensions."""
     for row, array in enumerate(arrays):
         if not isinstance(array, np.ndarray) or array.ndim < free:
             raise Misfit(row, f"is {array!r:.40}, which cannot be batched as its spec says.")
     # A sequence without items says nothing about their shape or type.
-    model = _first_filled(arrays) if free else arrays[0]
-    shapes = []
+    model = next(filter(len, arrays), arrays[0]) if free else arrays[0]
+    shapes = {model.shape[free:]}
     for row, array in enumerate(arrays):
         if free and not len(array):
             continue
@@ -142,7 +132,8 @@ def _common_shape(arrays: list[Any], pad: Any, free: int) -> tuple[int, ...]:
             found, first = dtypes.name_of(array.dtype), dtypes.name_of(model.dtype)
             advice = "Give them one dtype, in their specs or in a transform."
             raise Misfit(row, f"is {found}, but another is {first}. {advice}")
-        if array.ndim != model.ndim or (pad is None and array.shape[free:] != model.shape[free:]):
+        shapes.add(array.shape[free:])
+        if array.ndim != model.ndim or (pad is None and len(shapes) > 1):
             raise Misfit(
                 row,
                 f"has shape {array.shape[free:]}, but another has {model.shape[free:]}, so they "
@@ -150,8 +141,11 @@ def _common_shape(arrays: list[Any], pad: Any, free: int) -> tuple[int, ...]:
                 "takes pad=value to pad to the largest, or stack=False for a list, and an Image "
                 "size=(h, w).",
             )
-        shapes.append(array.shape)
-    return tuple(map(max, zip(*shapes or [model.shape], strict=True)))
+    rows = sum(map(len, arrays)) if free else len(arrays)
+    out = allocate((rows, *map(max, zip(*shapes, strict=True))), model.dtype)
+    if len(shapes) > 1:
+        out[...] = _padding(pad, out)
+    return out
 
 
 def _padding(pad: Any, out: Array) -> Array:
