@@ -229,6 +229,15 @@ def test_raw_takes_its_shape_from_siblings(tmp_path):
     assert [tuple(array.shape) for array in listed[[0, 0]]["im/data"]] == [(1, 2), (1, 2)]
 
 
+def test_one_sibling_may_vary_while_another_does_not(tmp_path):
+    records = [example(x=strings(bytes(2 * n)), h=ints(2), w=ints(n)) for n in (1, 3)]
+    path = write(tmp_path / "data", [*records, example(x=strings(b"ab"), h=ints(2))])
+    dataset = tio.TFRecordDataset(path, {"x": tio.Raw("uint8", ("h", 1, "w"), stack=False)})
+    assert [array.shape for array in dataset[:2]["x"]] == [(2, 1, 1), (2, 1, 3)]
+    with pytest.raises(tio.FeatureError, match=r'record 2 .* from "w", which is missing'):
+        dataset[:]
+
+
 @pytest.mark.parametrize("sibling", [ints(), ints(-1), ints(1, 1), ints(2**62)])
 def test_a_bad_sibling_is_an_error(read, sibling):
     with pytest.raises(tio.FeatureError, match='feature "x"'):

@@ -8,7 +8,7 @@ from ..codec.interface import Array, Column, Misfit, common_count
 from . import dtypes
 from .blob import MAX_RANK, Blob, from_buffer
 from .spec import Context, as_shape, derived
-from .values import Values, offsets_of
+from .values import Values, split
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,30 +84,11 @@ class Raw(Blob):
 
     def _stored_shapes(self, context: Context) -> list[list[int]]:
         """Return each row's shape with the names filled in, or the one that all rows have."""
-        whole = isinstance(self.shape, str)
-        dims = [self.shape] if whole else self.shape
-        columns = {name: context.sibling(name) for name in self._siblings}
-        if all(map(_is_constant, columns.values())):
-            records, offsets = [0], {name: [0, c.width] for name, c in columns.items()}
-        else:
-            records = context.owners.tolist()
-            offsets = {name: offsets_of(c.counts).tolist() for name, c in columns.items()}
-        shapes: list[list[int]] = []
-        for row, record in enumerate(records):
-            shapes.append([])
-            for dim in dims:
-                if isinstance(dim, int):
-                    shapes[-1].append(dim)
-                    continue
-                start, end = offsets[dim][record], offsets[dim][record + 1]
-                found = columns[dim].values[start:end].tolist()
-                if not found or len(found) > (MAX_RANK if whole else 1) or min(found) < 0:
-                    has = f"holds {found!r:.60}" if found else "is missing or empty"
-                    if len(found) > MAX_RANK:
-                        has = f"holds over {MAX_RANK} dimensions, the limit"
-                    raise Misfit(row, f'takes its shape from "{dim}", which {has}. Correct shape=.')
-                shapes[-1] += found
-        return shapes
+        if isinstance(self.shape, str):
+            return _stored_sizes(self.shape, MAX_RANK, context)
+        axes = [_stored_sizes(n, 1, context) if isinstance(n, str) else [[n]] for n in self.shape]
+        rows = range(max(map(len, axes), default=1))
+        return [[sizes[row % len(sizes)][0] for sizes in axes] for row in rows]
 
     def _fit(self, shape: list[int], size: int, row: int) -> tuple[int, ...]:
         """Return the shape with any -1 worked out, if it accounts for exactly `size` bytes."""
@@ -155,6 +136,19 @@ def _is_dimension(dim: object) -> bool:
     return isinstance(dim, str) or (isinstance(dim, int) and dim >= -1)
 
 
-def _is_constant(column: Column) -> bool:
-    first = column.values[: column.width].tobytes()
-    return column.width is not None and column.values.tobytes() == first * len(column.counts)
+def _stored_sizes(name: str, most: int, context: Context) -> list[list[int]]:
+    """Return the sizes that each row's record holds under `name`, or those that all hold."""
+    column = context.sibling(name)
+    first = column.values[: column.width]
+    if column.width is not None and column.values.tobytes() == first.tobytes() * len(column.counts):
+        rows = [first.tolist()]
+    else:
+        by_record = split(column.values.tolist(), column.counts)
+        rows = [by_record[record] for record in context.owners.tolist()]
+    for row, found in enumerate(rows):
+        if not found or len(found) > most or min(found) < 0:
+            has = f"holds {found!r:.60}" if found else "is missing or empty"
+            if len(found) > MAX_RANK:
+                has = f"holds over {MAX_RANK} dimensions, the limit"
+            raise Misfit(row, f'takes its shape from "{name}", which {has}. Correct shape=.')
+    return rows
