@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -50,11 +50,6 @@ class Blob(Spec):
     def _one_of_many(self, column: Column, row: int) -> "Blob":
         """Return the spec to suggest for each of the several values that a row holds."""
         return self
-
-    def _as_step(self, pad: Any) -> "Blob | None":
-        """Return `_step` for a sequence of these blobs that has this `pad`."""
-        takes_pad = pad is not None and self.pad is None and self._shape != ()
-        return replace(self, pad=pad) if takes_pad else self
 
     def _decode_one(self, blob: Array) -> Array:
         """Decode a blob that belongs to no record, or raise ValueError."""

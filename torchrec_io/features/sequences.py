@@ -19,7 +19,7 @@ from .values import Flat, Values, concatenate, nested, offsets_of, owner, rows_o
 class Container(Spec):
     """A spec that arranges what another spec, its `_item`, reads."""
 
-    _item: ClassVar[Spec]
+    _item: ClassVar[Spec] = derived(lambda self: self.spec)
     _kind = derived(lambda self: self._item._kind)
     _buckets = derived(lambda self: self._item._buckets)
     _siblings = derived(lambda self: self._item._siblings)
@@ -50,8 +50,10 @@ class _Sequence(Container):
 
     @derived
     def _step(self) -> Spec | None:
-        item = self._item
-        return item._as_step(self.pad) if isinstance(item, Blob) else item
+        item, pad = self._item, self.pad
+        if pad is not None and isinstance(item, Blob) and item.pad is None and item._shape != ():
+            return replace(item, pad=pad)
+        return item
 
     @property
     def _item_pad(self) -> Any:
@@ -185,7 +187,6 @@ class FeatureList(_Sequence):
     spec: Spec
 
     _is_list = True
-    _item = derived(lambda self: self.spec)
 
     def __post_init__(self) -> None:
         if not isinstance(self.spec, Fixed | VarLen | Blob):

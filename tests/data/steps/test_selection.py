@@ -146,6 +146,13 @@ def test_a_tfds_video_gives_clips():
         assert torch.equal(clip["video"], videos[e]["video"][t : t + 2])
 
 
+def test_a_tfds_step_has_its_own_stored_shape():
+    episodes = tio.TFRecordDataset.from_tfds(FIXTURES / "tfds/sequence", "train", select=["free"])
+    expected = [step.tolist() for episode in episodes for step in episode["free"]]
+    steps = tio.Steps(episodes, group=["free"])
+    assert [step["free"].tolist() for step in steps] == expected != []
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -107,10 +107,6 @@ class EncodedTensor(Blob):
     _is_encoded = True
     _siblings = derived(lambda self: (self.shape_key,) if self.shape_key else ())
 
-    def _as_step(self, pad: Any) -> Blob | None:
-        # A tensor's shape is found by its position among all of the record's tensors.
-        return None if self.shape_key else super()._as_step(pad)
-
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         owners = context.owners
         places = np.arange(len(spans)) - owners.searchsorted(owners)  # Within each record.
@@ -158,24 +154,18 @@ def _inflate(blob: Array, limit: int) -> bytearray:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Wrapper(Container):
-    spec: Spec
-
-    _item = derived(lambda self: self.spec)
-    _is_dense = derived(lambda self: self._stacks and self.spec._is_dense)
-    _step_width = derived(lambda self: self.spec._step_width)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Viewed(_Wrapper):
+class Viewed(Container):
     """Reinterprets what `spec` reads as `dtype`, and reshapes it to any `shape`, with one None."""
 
+    spec: Spec
     dtype: str
     shape: tuple[int | None, ...] | None = None
 
     _stacks = derived(lambda self: self.shape is None)
+    _is_dense = derived(lambda self: self._stacks and self.spec._is_dense)
     _is_sequence = derived(lambda self: self.shape is None and self.spec._is_sequence)
     _step = derived(lambda self: self.spec._step and Viewed(self.spec._step, self.dtype))
+    _step_width = derived(lambda self: self.spec._step_width)
 
     def _decode(self, column: Column, context: Context) -> Values:
         values, dtype = self.spec._decode(column, context), dtypes.DTYPES[self.dtype]
@@ -196,15 +186,18 @@ class Viewed(_Wrapper):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Nested(_Wrapper):
+class Nested(Container):
     """Sequences of sequences, as lists. `spec` reads the items, and `lengths` cut them up."""
 
+    spec: Spec
     lengths: tuple[str, ...]
 
     _is_sequence = True
     _stacks = False
     _siblings = derived(lambda self: self.spec._siblings + self.lengths)
-    _step = derived(lambda self: None if self.lengths else self.spec._step)
+    # An item's place or shape is found in a sibling, by its position among all of the record's.
+    _step = derived(lambda self: None if self._siblings else self.spec._step)
+    _step_width = derived(lambda self: self.spec._step_width)
 
     def _decode(self, column: Column, context: Context) -> Values:
         values = self.spec._decode(column, context)
