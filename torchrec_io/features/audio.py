@@ -1,7 +1,7 @@
 """The `Audio` spec, which decodes sound files with soundfile and resamples them with soxr."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -62,7 +62,6 @@ class Audio(Encoded):
     _shape = derived(lambda self: (None,) if self.channels == 1 else (None, self.channels))
     _is_ragged = derived(lambda self: self.pad is None)
     _is_dense = derived(lambda self: self.pad is not None)
-    _frozen_default = Blob._frozen_default
 
     def __post_init__(self) -> None:
         self._set("max_length", positive("max_length", self.max_length))
@@ -74,7 +73,7 @@ class Audio(Encoded):
             raise ValueError("crop= needs max_length=, the number of samples to cut to.")
         for name in ("soundfile", "soxr") if self.sample_rate else ("soundfile",):
             sounds.library(name)
-        Blob.__post_init__(self)  # There is no `decode` to check.
+        Blob.__post_init__(self)  # There is no `decode` to check, and any samples are a default.
 
     def _decode_value(self, encoded: Any) -> Array:
         with sounds.opened(encoded) as sound:
@@ -128,8 +127,8 @@ class Audio(Encoded):
             return np.empty((0, *self._shape[1:]), np.float32)
         return super()._default()[: self.max_length]
 
-    def _collect(self, arrays: Iterator[Array], count: int, context: Context) -> Values:
-        return list(arrays)
+    def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
+        return list(self._each((data[start:end].data for start, end in spans.tolist()), context))
 
     def _batch(self, values: Values, allocate: Allocate) -> Values:
         if self._is_ragged:

@@ -30,15 +30,12 @@ class Blob(Spec):
     def __post_init__(self) -> None:
         """Check the shared arguments. A subclass must have normalised its own by now."""
         super().__post_init__()
-        self._set("default", self._frozen_default())
+        if self._dtype:  # Without one, a default of numbers must stay an array to tell its own.
+            self._set("default", frozen(self.default))
         self._set("pad", checked_pad(self.pad, self._dtype))
         if self.pad is not None and not self.stack:
             raise ValueError("Give pad= or stack=False, not both.")
         check_default(self)
-
-    def _frozen_default(self) -> Any:
-        """Return the default in a form that its giver can no longer change."""
-        return frozen(self.default)
 
     @abstractmethod
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:

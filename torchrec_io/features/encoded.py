@@ -42,17 +42,14 @@ class Encoded(Blob):
     def __post_init__(self) -> None:
         if not callable(self.decode):
             raise TypeError(f"decode must be a function of bytes, not {self.decode!r:.60}.")
+        if not (self.default is None or isinstance(self.default, bytes)):
+            if (array := _as_array(self.default)) is None:
+                raise TypeError(
+                    f"default must be bytes, a tensor or an array, not {self.default!r:.60}: only "
+                    "those tell its dtype and shape."
+                )
+            self._set("default", array.copy())
         super().__post_init__()
-
-    def _frozen_default(self) -> Any:
-        if self.default is None or isinstance(self.default, bytes):
-            return self.default
-        if (array := _as_array(self.default)) is None:
-            raise TypeError(
-                f"default must be bytes, a tensor or an array, not {self.default!r:.60}: only "
-                "those tell its dtype and shape."
-            )
-        return array.copy()
 
     def _default(self) -> Any:
         return self.default if isinstance(self.default, np.ndarray) else super()._default()
@@ -62,7 +59,9 @@ class Encoded(Blob):
 
     def _decode_blobs(self, data: Array, spans: Array, context: Context) -> Values:
         values = (data[start:end].data for start, end in spans.tolist())
-        return self._collect(self._each(values, context), len(spans), context)
+        # Each is copied, since the decoder may reuse its memory. Padding will copy them again.
+        allocate = context.allocate if self.stack and self.pad is None else memory.empty
+        return collect(self._each(values, context), len(spans), allocate)
 
     def _each(self, values: Iterable[Any], context: Context) -> Iterator[Array]:
         """Decode each value, with its sample's random numbers."""
@@ -83,11 +82,6 @@ class Encoded(Blob):
                     "tensor or array of numbers. For several, read the key with a spec for each.",
                 )
             yield array
-
-    def _collect(self, arrays: Iterator[Array], count: int, context: Context) -> Values:
-        # Each is copied, since the decoder may reuse its memory. Padding will copy them again.
-        is_final = self.stack and self.pad is None
-        return collect(arrays, count, context.allocate if is_final else memory.empty)
 
     def _encode(self, value: Any, siblings: dict[str, list[int]]) -> list[bytes]:
         if not isinstance(value, bytes | bytearray | memoryview):
