@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..codec.interface import Array
+from ..features.values import offsets_of
 from ..records.spans import ramp
 
 _AT_ONCE = 1 << 20
@@ -28,9 +29,7 @@ class Joined:
     """The records end to end, cut into rows of `size`."""
 
     def __init__(self, lengths: Array, size: int) -> None:
-        self._size, self._bounds = size, np.zeros(len(lengths) + 1, np.int64)
-        self._bounds[1:] = lengths
-        np.cumsum(self._bounds, out=self._bounds)
+        self._size, self._bounds = size, offsets_of(lengths)
         self.rows = -(-int(self._bounds[-1]) // size)
 
     def pieces(self, rows: Array) -> Pieces:
@@ -64,7 +63,7 @@ class BestFit:
     def __init__(self, lengths: Array, size: int) -> None:
         self._size, self._lengths, self._bits = size, lengths, len(lengths).bit_length()
         self._long = np.flatnonzero(lengths >= size)
-        self._whole_bounds = np.concatenate([[0], np.cumsum(lengths[self._long] // size)])
+        self._whole_bounds = offsets_of(lengths[self._long] // size)
         # Each record's number, with its rest in the bits above. This sorts in place.
         self._by_size = np.arange(len(lengths))
         for at in range(0, len(lengths), _AT_ONCE):
@@ -75,7 +74,7 @@ class BestFit:
         firsts, counts = np.array([group[:2] for group in groups], np.int64).reshape(-1, 2).T
         self._group_ends = self._whole_bounds[-1] + np.cumsum(counts)
         self._shifts = firsts + counts - self._group_ends  # From a row to its number in its group.
-        self._slot_bounds = np.cumsum([0, *(len(group.slots) for group in groups)])
+        self._slot_bounds = offsets_of([len(group.slots) for group in groups])
         slots = [slot for group in groups for slot in group.slots]
         self._slots = np.array(slots, np.int64).reshape(-1, 2)
         self.rows = int(self._whole_bounds[-1] + counts.sum())
