@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from itertools import pairwise
 from typing import TypeVar
@@ -18,17 +18,7 @@ from .cache import quota
 from .cache.mirror import BLOCK, Mirror, MirrorGroup, Sink, array_sink
 from .discovery import naming
 from .files import Location, Source, StorageOptions
-from .stores.base import (
-    FileChanged,
-    Info,
-    Range,
-    RangeIgnored,
-    Store,
-    UnknownVersion,
-    Version,
-    bare_tag,
-    without_user,
-)
+from .stores.base import Info, Range, RangeIgnored, Store, UnknownVersion, bare_tag, without_user
 from .stores.gcs import Gcs
 from .stores.http import Http
 from .stores.hub import Hub
@@ -196,38 +186,33 @@ class RemoteFile(Source):
         self, start: int, stop: int, sink: Sink, may_skip: bool = False, any_tag: bool = False
     ) -> None:
         tags = self._tags if self._tags and not any_tag else None
-        wanted = Range(start, stop, self.size, tags, sink, may_skip)
+        wanted = Range(self, start, stop, tags, sink, may_skip)
         store, url = self.location.store, self._info.address or self.location.url
 
         def request() -> None:
             if wanted.at < stop:  # A connection can break after its last byte.
                 store.read(url, wanted)
 
-        try:
+        with closing(wanted):
             while wanted.at < stop:
                 try:
                     store.call(self.name, request, lambda: wanted.at)
                 except UnknownVersion as unknown:
                     self._accept_version(*unknown.args)
-            if wanted.has_tag:
-                self._responses_have_tags, self._checked_at = True, time.time()
-        except FileChanged:
-            raise self.changed() from None
-        finally:
-            wanted.close()
+        if wanted.has_tag:
+            self._responses_have_tags, self._checked_at = True, time.time()
 
-    def _accept_version(self, version: Version) -> None:
+    def _accept_version(self, tag: str, endpoint: str) -> None:
         """Accept a response's unknown tag if the content is unchanged, and otherwise raise."""
-        tag = bare_tag(version.tag)
         if not self._is_http:
             self.location.store.invalidate()
             self._revalidate()
         elif tag not in self._tags and (
-            version.endpoint in self._endpoints or not self._has_same_fingerprint()
+            endpoint in self._endpoints or not self._has_same_fingerprint()
         ):
             raise self.changed() from None
         self._tags.add(tag)
-        self._endpoints.add(version.endpoint)
+        self._endpoints.add(endpoint)
 
     def _has_same_fingerprint(self) -> bool:
         """Compare the file's ends, which is all there is to go by when hosts tag it differently."""

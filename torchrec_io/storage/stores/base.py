@@ -12,9 +12,9 @@ from urllib.parse import unquote, unquote_plus
 import fsspec
 import fsspec.asyn
 
-from ...errors import printable
+from ...errors import CorruptRecordError, printable
 from ..cache.mirror import Sink
-from ..files import StorageOptions
+from ..files import Source, StorageOptions
 from . import failures
 
 _R = TypeVar("_R")
@@ -29,37 +29,21 @@ def bare_tag(tag: str) -> str:
     return tag.removeprefix("W/").strip('"')
 
 
-class Version(NamedTuple):
-    """The version of a file, according to a response. `tag` is an ETag or the like."""
-
-    tag: str
-    endpoint: str = ""
-    """The URL that redirects led to. Tags from different endpoints cannot be compared."""
-
-
-class UnusableResponse(Exception):
-    """A response is wrong in a way that retrying would not fix."""
-
-
-class RangeIgnored(UnusableResponse):
+class RangeIgnored(Exception):
     """The server answered a request for a part with the whole file."""
 
 
-class FileChanged(UnusableResponse):
-    """The file is not the one that was opened."""
-
-
-class UnknownVersion(UnusableResponse):
-    """A response has the new `Version` in `args[0]`. The content may still be the same."""
+class UnknownVersion(Exception):
+    """A response has the new tag and endpoint in `args`. The content may still be the same."""
 
 
 @dataclass
 class Range:
-    """A byte range being downloaded into a sink. After a failure, a retry resumes from `at`."""
+    """Part of a file, being downloaded into a sink. After a failure, a retry resumes from `at`."""
 
+    file: Source
     at: int
     stop: int
-    _size: int
     _tags: Container[str] | None
     _sink: Sink | None
     may_skip: bool
@@ -76,13 +60,16 @@ class Range:
         """The HTTP header that asks for the rest of the range."""
         return {"Range": f"bytes={self.at}-{self.stop - 1}"}
 
-    def validate(self, size: int | None, version: Version) -> None:
-        """Raise unless the file size and version in a response are those of the opened file."""
-        if size not in (None, self._size):
-            raise FileChanged
-        if version.tag and self._tags is not None and bare_tag(version.tag) not in self._tags:
-            raise UnknownVersion(version)
-        self.has_tag = bool(version.tag)
+    def validate(self, size: int | None, tag: str, endpoint: str = "") -> None:
+        """Raise unless a response's file size and tag, such as an ETag, are the opened file's.
+
+        `endpoint` is the URL that redirects led to. Tags from different ones cannot be compared.
+        """
+        if size not in (None, self.file.size):
+            raise self.file.changed()
+        if tag and self._tags is not None and bare_tag(tag) not in self._tags:
+            raise UnknownVersion(bare_tag(tag), endpoint)
+        self.has_tag = bool(tag)
 
     def receive(self, piece: bytes) -> None:
         with self._lock:
@@ -174,7 +161,7 @@ class Store:
             end = min(wanted.at + step, wanted.stop)
             piece = self.fs.cat_file(url, start=wanted.at, end=end)
             if len(piece) != end - wanted.at:
-                raise FileChanged
+                raise wanted.file.changed()
             wanted.receive(piece)
 
     def write(self, url: str, content: bytes) -> None:
@@ -229,7 +216,7 @@ class Store:
                 result = request()
                 self._has_answered = True
                 return result
-            except (UnusableResponse, MemoryError, ImportError):
+            except (RangeIgnored, UnknownVersion, CorruptRecordError, MemoryError, ImportError):
                 raise
             except Exception as error:
                 failure = self.classify(error)

@@ -6,7 +6,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from . import failures, http
-from .base import Info, Range, Store, Version
+from .base import Info, Range, Store
 
 
 class Gcs(Store):
@@ -67,5 +67,5 @@ class Gcs(Store):
         return http.request(self.fs._set_session, url, options)
 
 
-def _generation(response: Any) -> Version:
-    return Version(response.headers.get("X-Goog-Generation", ""))
+def _generation(response: Any) -> tuple[str, str]:
+    return response.headers.get("X-Goog-Generation", ""), ""

@@ -16,7 +16,7 @@ from urllib.request import getproxies
 
 from fsspec.asyn import sync
 
-from .base import FileChanged, Info, Range, Store, Version, mask, url_secrets
+from .base import Info, Range, Store, mask, url_secrets
 
 Response: TypeAlias = AbstractAsyncContextManager[Any]
 
@@ -122,24 +122,24 @@ async def _reason_in_body(content: Any) -> str:
     return text if len(text) <= _LONGEST_REASON else ""  # A cut could leave half of a secret.
 
 
-async def read(pending: Response, wanted: Range, version: Callable[[Any], Version]) -> None:
+async def read(pending: Response, wanted: Range, version: Callable[[Any], tuple[str, str]]) -> None:
     """Read a range from the response to a request that has its header."""
     async with pending as response:
         if response.status == 416:
-            raise FileChanged
+            raise wanted.file.changed()
         at, size = _extent(response)
-        wanted.validate(size, version(response))
+        wanted.validate(size, *version(response))
         await wanted.receive_body(response.content.readany, at)
 
 
-def version_of(response: Any) -> Version:
-    """Return the version of the file that a response is from."""
+def version_of(response: Any) -> tuple[str, str]:
+    """Return the tag of the file that a response is from, and the endpoint that gave it."""
     for redirect in response.history:  # The Hub says here which content it redirects to.
         if tag := redirect.headers.get("X-Linked-ETag"):
-            return Version(tag)
+            return tag, ""
     tag = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
     endpoint = str(response.url.with_query(None).with_user(None)) if response.history else ""
-    return Version(tag.removeprefix("W/"), endpoint)  # Proxies weaken tags as they please.
+    return tag.removeprefix("W/"), endpoint  # Proxies weaken tags as they please.
 
 
 def _quote_url(url: str) -> str:

@@ -14,7 +14,7 @@ from fsspec.asyn import sync
 
 from ..files import StorageOptions
 from . import http
-from .base import Info, Range, Store, Version
+from .base import Info, Range, Store
 
 _LISTING_SECONDS = 30
 _MAX_REDIRECTS = 10
@@ -122,7 +122,7 @@ class Hub(Store):
         return _Link(url, "")
 
     def _read_link(self, link: _Link, wanted: Range) -> None:
-        version_of = (lambda _: Version(link.tag)) if link.tag else http.version_of
+        version_of = (lambda _: (link.tag, "")) if link.tag else http.version_of
         pending = self._request(link.url, wanted.header)
         sync(self._http.fs.loop, http.read, pending, wanted, version_of)
 

@@ -5,7 +5,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from . import failures
-from .base import FileChanged, Info, Range, Store, Version, bare_tag
+from .base import Info, Range, Store, bare_tag
 
 _CHUNK = 1 << 20
 
@@ -50,12 +50,11 @@ class S3(Store):
                 response = await self.fs._call_s3("get_object", self.fs.kwargs, **options)
             except OSError as error:
                 if self.classify(error).status == 416:
-                    raise FileChanged from None
+                    raise wanted.file.changed() from None
                 raise
             try:
                 size = response.get("ContentRange", "").rpartition("/")[2]
-                version = Version(response.get("ETag", ""))
-                wanted.validate(int(size) if size.isdecimal() else None, version)
+                wanted.validate(int(size) if size.isdecimal() else None, response.get("ETag", ""))
                 start = wanted.at if size else 0
                 await wanted.receive_body(lambda: response["Body"].read(_CHUNK), start)
             finally:
