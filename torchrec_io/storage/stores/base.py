@@ -184,16 +184,12 @@ class Store:
                 # A listing that fsspec remembers would hide a file that has changed.
                 client = self.connect({"use_listings_cache": False, **self._options})
             except ImportError as error:
-                raise self._missing_backend(error) from None
+                protocol = self._url.partition("://")[0]
+                cure = f"Run `pip install {self.packages}`, or install torchrec_io[{self.extra}]."
+                advice = cure if self.extra else error
+                raise ImportError(f"Reading {protocol}:// needs a backend. {advice}") from None
             self._client = os.getpid(), _clients.setdefault(id(client), client)
         return self._client[1]
-
-    def _missing_backend(self, error: ImportError) -> ImportError:
-        advice = f"Run `pip install {self.packages}`, or install torchrec_io[{self.extra}]."
-        protocol = self._url.partition("://")[0]
-        return ImportError(
-            f"Reading {protocol}:// needs a backend. {advice if self.extra else error}"
-        )
 
     def call(
         self,

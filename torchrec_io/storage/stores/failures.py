@@ -4,7 +4,7 @@ import random
 import re
 import ssl
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
@@ -45,7 +45,9 @@ class Failure(NamedTuple):
 
 
 def classify(error: BaseException) -> Failure:
-    causes = list(_causes(error))  # Clients often wrap the error that says what happened.
+    causes = [error]  # Clients often wrap the error that says what happened.
+    while (cause := causes[-1].__cause__) is not None:
+        causes.append(cause)
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
         return Failure(OSError)
     if any(_is_named(cause, "HttpProcessingError") for cause in causes):
@@ -73,12 +75,6 @@ def describe(error: BaseException) -> str:
 
 def _is_named(error: BaseException, pattern: str) -> bool:
     return any(re.search(pattern, kind.__name__) for kind in type(error).__mro__)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
 
 
 def _response(error: BaseException) -> tuple[Any, Mapping[str, str]]:

@@ -6,7 +6,6 @@
 import os
 import threading
 import time
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -28,15 +27,10 @@ class _Link(NamedTuple):
     """The one version that it serves, or "" if each response must say."""
 
 
-@dataclass
-class _Listing:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    listed_at: float = float("-inf")
-    entries: dict[str, Info] = field(default_factory=dict)
-
-
 # A file's version is only in its folder's listing, which the files of one dataset share.
-_listings: dict[tuple[Any, ...], _Listing] = {}
+_listings: dict[tuple[Any, ...], tuple[float, dict[str, Info]]] = {}  # Each with its time.
+# So that one thread of a process asks the Hub for a listing or a link, and the others wait for it.
+_locks: dict[tuple[Any, ...], threading.Lock] = {}
 
 
 class Hub(Store):
@@ -48,10 +42,9 @@ class Hub(Store):
         self._http = http.Http("https://", None)
         self._not_before = time.monotonic()  # An older listing may be out of date.
         self._links: dict[str, _Link] = {}
-        self._locks: dict[tuple[int, str], threading.Lock] = {}  # By process and file.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_not_before": 0.0, "_links": {}, "_locks": {}}
+        return {**super().__getstate__(), "_not_before": 0.0, "_links": {}}
 
     def connect(self, options: dict[str, Any]) -> Any:
         _ = self._http.fs  # So that a missing aiohttp shows now.
@@ -75,12 +68,12 @@ class Hub(Store):
 
     def _entries(self, folder: str) -> dict[str, Info]:
         key = os.getpid(), self.fs.endpoint, self.fs.token, folder
-        listing = _listings.setdefault(key, _Listing())
-        with listing.lock:
+        with _locks.setdefault(key, threading.Lock()):
             now = time.monotonic()
-            if listing.listed_at < max(self._not_before, now - _LISTING_SECONDS):
-                listing.entries, listing.listed_at = self._list(folder), now
-            return listing.entries
+            oldest = max(self._not_before, now - _LISTING_SECONDS)
+            if key not in _listings or _listings[key][0] < oldest:
+                _listings[key] = now, self._list(folder)
+            return _listings[key][1]
 
     def _list(self, folder: str) -> dict[str, Info]:
         own, prefix, entries = self.fs.resolve_path(folder).unresolve().rstrip("/"), "", {}
@@ -103,7 +96,7 @@ class Hub(Store):
             except Exception as error:  # Short of an outage, the link has probably expired.
                 if self.classify(error).kind is ConnectionError:
                     raise
-        with self._locks.setdefault((os.getpid(), url), threading.Lock()):
+        with _locks.setdefault((os.getpid(), url), threading.Lock()):
             if self._links.get(url) is known:  # Otherwise another thread has just resolved it.
                 self._links[url] = sync(self._http.fs.loop, self._resolve, url)
         return self._read_link(self._links[url], wanted)
