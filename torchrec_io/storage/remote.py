@@ -15,7 +15,7 @@ from ..codec.interface import Array
 from ..errors import printable, warn
 from . import cache
 from .cache import quota
-from .cache.mirror import BLOCK, Mirror, MirrorGroup, Sink, array_sink
+from .cache.mirror import BLOCK, Mirror, Sink, array_sink
 from .discovery import naming
 from .files import Location, Source, StorageOptions
 from .stores.base import Info, Range, RangeIgnored, Store, UnknownVersion, bare_tag, without_user
@@ -233,7 +233,7 @@ class RemoteFile(Source):
             folder = cache.writable_entry(f"{self.location.url} download")
             # Where the server gives no version, an earlier download is not known to be current.
             version = f"{self.version:x}" if self._tags else f"once-{self._session}"
-            self.mirror = Mirror(folder, version, self.size, MirrorGroup([folder]))
+            self.mirror = Mirror(folder, version, self.size, quota.Tenant([folder]))
         self._ignores_range = True
         warn(
             f"The server of {self.name} ignores Range requests, so the whole file is downloaded "
@@ -251,9 +251,9 @@ def add_mirrors(shards: Sequence[Source]) -> None:
     except OSError as error:
         warn(f"Nothing is cached: {error}")
         return
-    group = MirrorGroup(folders)
+    tenant = quota.Tenant(folders)
     for file, folder in zip(files, folders, strict=True):
-        file.mirror = file.mirror or Mirror(folder, f"{file.version:x}", file.size, group)
+        file.mirror = file.mirror or Mirror(folder, f"{file.version:x}", file.size, tenant)
         cache.touch(folder)
     if unversioned := [file.name for file in files if not file._tags]:
         warn(

@@ -34,23 +34,14 @@ Download: TypeAlias = Callable[[int, int, Sink], None]
 """`download(start, stop, sink)` passes that range of the remote file to `sink`, in order."""
 
 
-class MirrorGroup(quota.Tenant):
-    """The back-off state that all mirrors of one dataset share."""
-
-    full_until = 0.0
-    """The quota was exhausted, so no space is reserved until this time."""
-    broken_until = 0.0
-    """A write failed, so nothing is written until this time."""
-
-
 class Mirror:
     """The cached pages of one remote file."""
 
-    def __init__(self, folder: Path, version: str, size: int, group: MirrorGroup) -> None:
+    def __init__(self, folder: Path, version: str, size: int, tenant: quota.Tenant) -> None:
         self.path = folder / f"bytes-1-{version}"
         self.shift = -(-_pages(size) * _CRC.itemsize // 4096) * 4096
         """The offset in the mirror of the remote file's first byte."""
-        self._size, self._group = size, group
+        self._size, self._tenant = size, tenant
         self._has_existed = self._is_lost = False
 
     def read_cached(self, out: Array, offset: int) -> bool:
@@ -86,20 +77,20 @@ class Mirror:
 
     def _open(self) -> io.FileIO | None:
         now = time.time()
-        if now < self._group.broken_until:
+        if now < self._tenant.broken_until:
             return None
         try:
             with suppress(FileNotFoundError):
                 return io.FileIO(self.path, "r+")
             if self._has_existed:
-                self._group.was_evicted()
+                self._tenant.was_evicted()
                 if not self._is_lost:  # Whatever deleted the file may have freed space.
-                    self._is_lost, self._group.full_until = True, 0
-            if now < self._group.full_until:
+                    self._is_lost, self._tenant.full_until = True, 0
+            if now < self._tenant.full_until:
                 return None
             return with_retries(self._create)
         except OSError:
-            self._group.broken_until = now + _BACKOFF_SECONDS
+            self._tenant.broken_until = now + _BACKOFF_SECONDS
             return None
 
     def _create(self) -> io.FileIO:
@@ -112,18 +103,18 @@ class Mirror:
 
     def _reserve(self, file: io.FileIO, stop: int) -> int:
         """Try to reserve space for the first `stop` remote bytes. Returns how many have space."""
-        folder, group, whole = self.path.parent, self._group, self.shift + self._size
+        folder, tenant, whole = self.path.parent, self._tenant, self.shift + self._size
         try:
             size = os.fstat(file.fileno()).st_size
-            if size < self.shift + stop and time.time() >= group.full_until:
+            if size < self.shift + stop and time.time() >= tenant.full_until:
                 least = min(self.shift + PAGE, whole)
-                size = quota.reserve(file, folder, whole, quota.Kind.BYTES, group, least)
+                size = quota.reserve(file, folder, whole, quota.Kind.BYTES, tenant, least)
                 if size < whole:
-                    group.full_until = time.time() + _BACKOFF_SECONDS
+                    tenant.full_until = time.time() + _BACKOFF_SECONDS
         except FileNotFoundError:  # The cache is being cleared.
             return 0
         except OSError:
-            group.broken_until = time.time() + _BACKOFF_SECONDS
+            tenant.broken_until = time.time() + _BACKOFF_SECONDS
             return 0
         self._has_existed, self._is_lost = True, False
         cache.touch(folder)
@@ -145,13 +136,11 @@ class Mirror:
 
     def _caching(self, file: io.FileIO, at: int, stop: int, sink: Sink) -> Sink:
         """Return a sink that writes pages to the mirror, and feeds `sink` even if that fails."""
-        pending, has_failed = bytearray(), False
+        pending = bytearray()
 
         def receive(piece: bytes) -> None:
-            nonlocal at, has_failed
+            nonlocal at
             sink(piece)
-            if has_failed:
-                return
             pending.extend(piece)
             size = len(pending)
             if at + size < stop:
@@ -164,7 +153,7 @@ class Mirror:
                     _write(file, data, self.shift + at)
                     _write(file, np.array(crcs, _CRC).view("u1").data, at // PAGE * _CRC.itemsize)
                 except OSError:
-                    has_failed, self._group.broken_until = True, time.time() + _BACKOFF_SECONDS
+                    self._tenant.broken_until = time.time() + _BACKOFF_SECONDS
                 at += size
 
         return receive

@@ -45,7 +45,7 @@ _NAMES = {
 
 
 class Tenant:
-    """The eviction policy of one dataset, among those that share the cache.
+    """One dataset among those that share the cache: what it may evict, and when it backs off.
 
     A dataset never evicts its own files for more of the same kind: an epoch reads everything once,
     so it would only ever evict what it is about to need.
@@ -53,6 +53,8 @@ class Tenant:
 
     def __init__(self, folders: Iterable[Path] = ()) -> None:
         self.entries = frozenset(folder.name for folder in folders)
+        self.full_until = 0.0  # The quota was exhausted, so its mirrors reserve no space.
+        self.broken_until = 0.0  # A write failed, so its mirrors write nothing.
         self._backoff_until = 0.0
 
     def was_evicted(self) -> None:
