@@ -173,9 +173,7 @@ class LocalPath(Location):
         return [self / name for name in sorted(os.listdir(self.path))]
 
     def write(self, content: bytes) -> None:
-        path = Path(self.path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with cache.replacing(path) as file:
+        with cache.replacing(Path(self.path)) as file:
             file.write(content)
 
 

@@ -235,7 +235,6 @@ def _store(path: Path, content: bytes, kind: type[Index]) -> Index:
     """Write an index into the cache, or else into the fallback cache, and open it."""
 
     def write(folder: Path) -> Index:
-        folder.mkdir(parents=True, exist_ok=True)
         with cache.replacing(folder / path.name) as file:
             quota.reserve(file, folder, len(content), quota.Kind.INDEX, quota.Tenant())
             file.write(content)

@@ -136,6 +136,7 @@ def partial_path(folder: Path) -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file atomically: it appears under its name whole, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path.parent)
     try:
         with open(partial, "xb") as file:

@@ -9,7 +9,7 @@ import re
 import shutil
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
@@ -21,6 +21,7 @@ _UNIT = 4096  # What a file is rounded up to on disk, and what a folder takes.
 # Only files with our names, in folders with our names, are touched: the folder may hold others.
 _ENTRY = re.compile("[0-9a-f]{32}")
 _PARTIAL = re.compile(r"\.[0-9a-f]{8}-[0-9a-f]{16}\.partial")
+_MAY_BE_EMPTY = ("lock", "bytes-1-")
 _LEDGER = struct.Struct("<qqd")  # Available bytes, the quota then, and the time of the scan.
 _LEDGER_NAME, _LOCK_NAME = ".torchrec_io-room", ".torchrec_io-lock"
 _LEDGER_SECONDS = 5
@@ -185,45 +186,36 @@ def _scan(root: Path) -> tuple[list[_File], int]:
         with suppress(OSError):
             if not _ENTRY.fullmatch(folder.name) or not folder.is_dir(follow_symlinks=False):
                 continue
-            used_at = folder.stat().st_mtime
-            held = list(_files_in(folder.path, used_at))
-            if not held and now - used_at > _DAY:
-                _remove_if_empty(folder.path)
-                continue
-            files += held
-            folders += 1
+            used_at, inside = folder.stat().st_mtime, _listing(folder.path)
+            held = [file for each in inside if (file := _describe(each, used_at))]
+            if held or now - used_at <= _DAY:
+                files += held
+                folders += 1
+            elif all(e.name.startswith(_MAY_BE_EMPTY) and not e.stat().st_size for e in inside):
+                for each in inside:
+                    os.unlink(each)
+                os.rmdir(folder)
     return files, folders
 
 
-def _remove_if_empty(folder: str) -> None:
-    entries = _listing(folder)
-    if all(e.name.startswith(("lock", "bytes-1-")) and not e.stat().st_size for e in entries):
-        for entry in entries:
-            os.unlink(entry)
-        os.rmdir(folder)
-
-
-def _files_in(folder: str, used_at: float) -> Iterator[_File]:
-    for entry in _listing(folder):
-        kind = next((kind for kind, name in _NAMES.items() if name.fullmatch(entry.name)), None)
-        if kind is None and not _PARTIAL.fullmatch(entry.name):
-            continue
-        try:
-            found = entry.stat(follow_symlinks=False)
-        except OSError:
-            continue
+def _describe(entry: os.DirEntry[str], used_at: float) -> _File | None:
+    """Return a file in an entry that was last used then. None if it is empty, gone or not ours."""
+    kind = next((kind for kind, name in _NAMES.items() if name.fullmatch(entry.name)), None)
+    if kind is None and not _PARTIAL.fullmatch(entry.name):
+        return None
+    with suppress(OSError):
+        found = entry.stat(follow_symlinks=False)
         if size := _rounded(found.st_size):
             unwritten = max(0, size - 512 * getattr(found, "st_blocks", size))
             at = found.st_mtime if kind is None else used_at
-            yield _File(at, Path(entry.path), kind, size, unwritten)
+            return _File(at, Path(entry.path), kind, size, unwritten)
+    return None
 
 
 def _listing(folder: str | Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(entries)
-    except OSError:
-        return []
+    with suppress(OSError), os.scandir(folder) as entries:
+        return list(entries)
+    return []
 
 
 def _read_ledger(root: Path, limit: int | None) -> tuple[int, float | None]:
