@@ -116,7 +116,7 @@ def _shards_among(
     folders = [folder for folder in folders if not naming.is_tool_folder(folder)]
     partitions = [folder for folder in folders if naming.is_partition(folder.basename)]
     if is_folder and partitions and not sources:
-        inside = list(_descendants(given, partitions, []))
+        inside = list(_tree(given, partitions, []))[1:]
         sources = [source for source in open_each(naming.without_copies(inside)) if source]
         folders = [folder for folder in folders if folder not in partitions]
     everything = f'"{(given / "**").name}"'
@@ -154,8 +154,7 @@ def _glob(pattern: Location) -> Iterator[Location]:
         if children is None:
             continue
         if name == "**":
-            yield folder
-            yield from _descendants(folder, children, [])
+            yield from _tree(folder, children, [])
         elif not name:
             yield from children
         else:
@@ -170,23 +169,13 @@ def _is_visible(location: Location) -> bool:
     return not location.basename.startswith(".") and not naming.is_tool_folder(location)
 
 
-def _descendants(
-    folder: Location, children: list[Location], ancestors: list[str]
-) -> Iterator[Location]:
-    """Yield all that is visible below a folder. `ancestors` has the real paths entered so far."""
-    if isinstance(folder, LocalPath):
-        ancestors = [*ancestors, os.path.realpath(folder.path)]
-    for child in filter(_is_visible, children):
-        if (below := child.children()) is None:
-            yield child
-        elif not _is_link_cycle(child, ancestors):
-            yield child
-            yield from _descendants(child, below, ancestors)
-
-
-def _is_link_cycle(folder: Location, ancestors: list[str]) -> bool:
-    """Whether a folder is a link to one that the walk is already inside."""
-    if not isinstance(folder, LocalPath) or not os.path.islink(folder.path):
-        return False
-    target = os.path.realpath(folder.path)
-    return any(Path(each).is_relative_to(target) for each in ancestors)
+def _tree(top: Location, children: list[Location] | None, entered: list[str]) -> Iterator[Location]:
+    """Yield `top`, and all that is visible below it. `entered` has the real paths on the way."""
+    if children is not None and isinstance(top, LocalPath):
+        real = os.path.realpath(top.path)
+        if os.path.islink(top.path) and any(Path(each).is_relative_to(real) for each in entered):
+            return  # A link to a folder that the walk is already inside.
+        entered = [*entered, real]
+    yield top
+    for child in filter(_is_visible, children or ()):
+        yield from _tree(child, child.children(), entered)
