@@ -84,15 +84,12 @@ class Reader:
 
     # A reader is a `RecordSource`: its `sources`, with a size limit and a cache that heals.
 
-    def admit(self, records: Records) -> None:
+    def admit(self, records: Records) -> tuple[Ranges, Check] | None:
         if self._may_exceed_limit and len(records):
             lengths = records.sizes - FRAMING
             if lengths[i := int(lengths.argmax())] > self._limit:
                 raise too_large(records.place(i), int(lengths[i]), self._limit)
-        self.sources.admit(records)
-
-    def in_files(self, records: Records) -> tuple[Ranges, Check] | None:
-        return self.sources.in_files(records)
+        return self.sources.admit(records)
 
     def read_into(self, records: Records) -> None:
         healing(lambda: self.sources.read_into(records), self._reopen)

@@ -25,11 +25,11 @@ _UNREAD = -1
 class RecordSource(Protocol):
     """Reads records that are still in their files."""
 
-    def in_files(self, records: "Records") -> tuple[Ranges, Check] | None:
-        """Return where an engine can read the records by itself, and what it must check."""
+    def admit(self, records: "Records") -> tuple[Ranges, Check] | None:
+        """Prepare to read the records, or raise if they must not be read.
 
-    def admit(self, records: "Records") -> None:
-        """Prepare to read the records, or raise if they must not be read."""
+        If an engine can read them by itself, returns where they are and what it must check.
+        """
 
     def read_into(self, records: "Records") -> None:
         """Fill `records.data`, and make the pending check."""
@@ -108,8 +108,7 @@ class Records:
         """Return the values of the query's keys. A sound record that misfits is a `ParseError`."""
         found: tuple[Ranges | Spans, Check] | None = None
         if self.source is not None and not self.buffers:
-            self.source.admit(self)
-            found = self.source.in_files(self)
+            found = self.source.admit(self)
         if found is None:
             self._bring_together()
             found = Spans(self.data, self.starts, self.ends), self.pending

@@ -58,7 +58,7 @@ class ShardFiles:
             )
         self._faithful: set[tuple[int, int]] = set()
 
-        stamps, shifts, self._entries = [], [], []
+        stamps, shifts, entries = [], [], []
         for number, file in enumerate(self._files):
             if isinstance(file, LocalFile):
                 stamps.append((file.location.path, file.size, file.version))
@@ -68,26 +68,26 @@ class ShardFiles:
                 continue
             shifts.append(file.mirror.shift if file.mirror else 0)
             if file.mirror or number in self.compressed:
-                self._entries.append(os.path.dirname(stamps[-1][0]))
+                entries.append(os.path.dirname(stamps[-1][0]))
         self.table: FileTable | None = None
         if len(stamps) == len(shards):
             # The cache must be able to free what it evicts, so its files are never kept open.
-            self.table = FileTable(stamps) if self._entries else OpenFiles(stamps)
+            self.table = FileTable(stamps) if entries else OpenFiles(stamps)
         self._shifts, self.has_mirrors = np.array(shifts, np.int64), any(shifts)
-        self._usage = cache.Usage(self._entries)
+        self._usage = cache.Usage(entries)
         self._usage.mark()
 
-    def admit(self, records: Records) -> None:
+    def admit(self, records: Records) -> tuple[Ranges, Check] | None:
         """Open and revalidate the records' shards, and mark them as used."""
         if isinstance(self.table, OpenFiles):
             self.table.prepare(records)
         if self.compressed:
             for number in self.compressed.intersection(records.files.tolist()):
                 self._shards[number].check_unchanged()
-        if self._entries:
-            self._usage.mark()
+        self._usage.mark()
+        return self._in_files(records)
 
-    def in_files(self, records: Records) -> tuple[Ranges, Check] | None:
+    def _in_files(self, records: Records) -> tuple[Ranges, Check] | None:
         if self.table is None:
             return None
         files, offsets, sizes = records.files, records.offsets, records.sizes
@@ -110,7 +110,7 @@ class ShardFiles:
 
     def _read_local(self, records: Records) -> list[int]:
         """Read the records that are sound in the local files. Returns the others' positions."""
-        found = self.in_files(records)
+        found = self._in_files(records)
         # Parts of records have no checksum by which to tell a hole.
         if found is None or (self.has_mirrors and not records.pending):
             return list(range(len(records)))
