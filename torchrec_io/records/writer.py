@@ -64,6 +64,10 @@ class ShardWriter:
         self._window_bits = WINDOW_BITS[compression.upper()] if compression else None
         self._shard_size = shard_size
         self._pid, self._lock = _process.pid, threading.RLock()
+        self._process_error = (
+            f"The writer for {self._path} works only in the process that made it. Return the "
+            "samples to that process, or give each process a writer with a path of its own."
+        )
         # Forked copies share this byte with their parent.
         self._was_used_in_fork = mmap.mmap(-1, 1)
         self._failure: BaseException | None = None
@@ -93,7 +97,7 @@ class ShardWriter:
                 if len(self._buffer) >= _BUFFER:
                     self._flush()
             except BaseException as error:
-                self._fail(error)  # Half a record may be written, so nothing can follow.
+                self.discard(error)  # Half a record may be written, so nothing can follow.
                 raise
 
     def close(self) -> None:
@@ -111,7 +115,7 @@ class ShardWriter:
                 self._end_shard()
                 _replace_all(self._partials, paths)
             except BaseException as error:
-                self._fail(error)
+                self.discard(error)
                 raise
             self.discard()
             self.paths += paths
@@ -121,11 +125,12 @@ class ShardWriter:
                 f"Another process's records were left out. {self._process_error}", stacklevel=3
             )
 
-    def discard(self) -> None:
+    def discard(self, failure: BaseException | None = None) -> None:
         """Close the writer, and delete the partial files that have not been renamed."""
         if _process.pid != self._pid:
             return
         with self._lock:
+            self._failure = self._failure or failure
             self._finalizer.detach()
             with suppress(OSError):  # On a full disk, closing fails too.
                 self._file.close()
@@ -135,20 +140,9 @@ class ShardWriter:
     def __reduce__(self) -> NoReturn:
         raise TypeError(self._process_error)
 
-    @property
-    def _process_error(self) -> str:
-        return (
-            f"The writer for {self._path} works only in the process that made it. Return the "
-            "samples to that process, or give each process a writer with a path of its own."
-        )
-
     def _refuse_other_process(self) -> NoReturn:
         self._was_used_in_fork[0] = 1  # `close` warns, since a pool may swallow the error.
         raise RuntimeError(self._process_error)
-
-    def _fail(self, error: BaseException) -> None:
-        self._failure = error
-        self.discard()
 
     def _raise_any_failure(self) -> None:
         if self._failure is not None:

@@ -100,14 +100,10 @@ class Indexer:
 
     def find(self, *, cached: bool = True) -> list[Index] | None:
         """Return every shard's index if all exist already. Never scans a shard."""
-        found: list[Index] = []
-        # The first shard alone usually shows that there are none.
-        for numbers in (range(1), range(1, len(self.shards))):
-            batch = each_file(lambda n: self._find(n, cached), numbers, self._remote)
-            if None in batch:
-                return None
-            found += filter(None, batch)
-        return found
+        if not (first := self._find(0, cached)):  # That alone usually shows that there are none.
+            return None
+        rest = each_file(lambda n: self._find(n, cached), range(1, len(self.shards)), self._remote)
+        return None if None in rest else [first, *filter(None, rest)]
 
     def ensure(self) -> list[Index]:
         """Return every shard's index, building those that are missing, stale or damaged."""
