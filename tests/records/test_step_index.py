@@ -156,7 +156,7 @@ def test_a_sample_reads_its_frames_and_little_else_in_few_calls(tmp_path, monkey
 
 def test_any_damage_to_the_index_is_healed(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(find, "_CHECKSUM_BUDGET", 0)  # As for indexes too large to check at once.
-    monkeypatch.setattr("torchrec_io.storage.cache.retry.pause", lambda seconds: None)
+    monkeypatch.setattr("torchrec_io.storage.cache.pause", lambda seconds: None)
     path = write(tmp_path / "part", [payload(0, 2)])
     steps = steps_of(path)
     expected, (index,) = plain(steps[:]), cache.glob("*/steps")

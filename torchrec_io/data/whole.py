@@ -27,7 +27,7 @@ from ..features.values import joined, rows_of
 from ..records.index.lengths import BYTES, STEPS, VALUES, LengthIndex, warn_if_absent
 from ..records.reader import Reader
 from ..records.records import Records
-from ..storage.cache.retry import with_retries
+from ..storage.cache import with_retries
 from ..storage.progress import Progress
 from ..storage.threads import cpu_count, in_threads
 from .bad_samples import split_at_bad

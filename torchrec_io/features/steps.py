@@ -12,7 +12,7 @@ from ..records.index.steps.format import StepIndex
 from ..records.index.steps.read import Chosen, Request, StepReader
 from ..records.reader import Reader
 from ..records.records import Records
-from ..storage.cache.retry import healing
+from ..storage.cache import healing
 from . import explain, origin
 from .blob import Blob
 from .fields import Field

@@ -11,7 +11,7 @@ from ..codec.framing import FRAMING, Check, FileTable, Ranges
 from ..codec.interface import Array
 from ..errors import CorruptRecordError
 from ..storage import compression
-from ..storage.cache.retry import CacheGone, healing
+from ..storage.cache import CacheGone, healing
 from ..storage.discovery.patterns import Selection
 from ..storage.files import LocalFile, Source
 from ..storage.progress import Progress

@@ -15,8 +15,7 @@ from ..codec.framing import READ_DAMAGED, Check, FileTable, Ranges
 from ..codec.interface import Array
 from ..errors import warn
 from ..storage import cache
-from ..storage.cache import inflated
-from ..storage.cache.retry import CacheGone
+from ..storage.cache import CacheGone, inflated
 from ..storage.files import LocalFile, Source
 from ..storage.threads import in_threads
 from .open_files import OpenFiles

@@ -11,8 +11,7 @@ from typing import TypeAlias
 
 from ...errors import CorruptRecordError, warn
 from ...storage import cache, compression
-from ...storage.cache import quota
-from ...storage.cache.retry import with_retries
+from ...storage.cache import quota, with_retries
 from ...storage.files import LocalPath, Location, Source, StorageOptions, StrPath, open_each
 from ...storage.locate import locate
 from ...storage.progress import Report, with_progress

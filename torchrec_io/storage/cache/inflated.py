@@ -12,9 +12,8 @@ from ...errors import CorruptRecordError
 from .. import cache, compression
 from ..files import LocalFile, LocalPath, Source
 from ..progress import Report, with_progress
-from . import quota
+from . import CacheGone, quota, with_retries
 from .mirror import array_sink
-from .retry import CacheGone, with_retries
 
 
 class _OverQuota(Exception):

@@ -21,7 +21,6 @@ from ... import codec
 from ...codec.interface import Array
 from .. import cache
 from . import locks, quota
-from .retry import with_retries
 
 PAGE = 1 << 14
 BLOCK = 1 << 18
@@ -88,7 +87,7 @@ class Mirror:
                     self._is_lost, self._tenant.full_until = True, 0
             if now < self._tenant.full_until:
                 return None
-            return with_retries(self._create)
+            return cache.with_retries(self._create)
         except OSError:
             self._tenant.broken_until = now + _BACKOFF_SECONDS
             return None

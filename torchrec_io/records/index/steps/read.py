@@ -13,7 +13,7 @@ from ....codec import memory
 from ....codec.framing import Spans
 from ....codec.interface import NO_DATA, Allocate, Array, Column, Key, Kind, ParseError
 from ....errors import CorruptRecordError, printable
-from ....storage.cache.retry import CacheGone
+from ....storage.cache import CacheGone
 from ...reader import IndexFiles, Reader
 from ...records import Records
 from ...spans import as_column, gathered, ramp
