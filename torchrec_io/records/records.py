@@ -130,7 +130,8 @@ class Records:
             self.source.admit(self)
             whole = self._in_new_buffer()
             self.source.read_into(whole)
-            return replace(whole, pending=Check.NOTHING)
+            whole.pending = Check.NOTHING
+            return whole
         if (is_unread := table[BUFFER] == _UNREAD).any():
             rest = replace(self[is_unread], buffers=[], pending=Check.NOTHING).compacted()
             table = table.copy()
