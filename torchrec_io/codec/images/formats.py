@@ -9,7 +9,6 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import PIL.Image
 import PIL.ImageFile
@@ -63,7 +62,7 @@ def opened(encoded: bytes) -> Iterator[PIL.Image.Image]:
         )
     try:
         if name == "JPEG":
-            encoded = _joined(list(_segments(encoded)))
+            encoded = b"".join(_segments(encoded))
         elif name == "PNG":
             encoded = _essential_chunks(encoded)
         yield PIL.Image.open(io.BytesIO(encoded), formats=[name])
@@ -93,16 +92,11 @@ def _essential_chunks(png: bytes) -> bytes:
     return b"".join([*kept, png[at:]])
 
 
-class _Segment(NamedTuple):
-    marker: int
-    content: bytes
-    """The marker, its parameters, and any coded data that follows."""
-
-
 def load_jpeg(jpeg: bytes, gray: bool, shrink: int) -> PIL.Image.Image:
     """Decode at `1 / shrink` of the size; if `gray`, only the brightness."""
 
-    def decoded(content: bytes) -> PIL.Image.Image:
+    def decoded(segments: list[bytes]) -> PIL.Image.Image:
+        content = b"".join(segments)
         image = PIL.Image.open(io.BytesIO(content), formats=["JPEG"])
         image.draft("L" if gray else None, (image.width // shrink, image.height // shrink))
         # libjpeg cannot pause within arithmetic-coded data, so it must get all of it at once.
@@ -111,45 +105,46 @@ def load_jpeg(jpeg: bytes, gray: bool, shrink: int) -> PIL.Image.Image:
         return image
 
     segments = list(_segments(jpeg))
-    markers = [segment.marker for segment in segments]
+    markers = [segment[1] for segment in segments]
     if (scans := markers.count(_START_OF_SCAN)) > _MAX_SCANS:
         raise ValueError(f"it has more than {_MAX_SCANS} scans")
     if PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
-        return decoded(_joined(segments))
+        return decoded(segments)
     if _END not in markers:
         raise ValueError("it is truncated")
     if _lacks_channel(segments):
         raise ValueError(INCOMPLETE)
     if {*_SEQUENTIAL, _PROGRESSIVE}.isdisjoint(markers):  # Arithmetic coding may end early.
-        return decoded(_joined(segments))
+        return decoded(segments)
     if scans == 1 and markers[-2] == _START_OF_SCAN and _PROGRESSIVE not in markers:
         # With no marker after its one run of data, a decoder that wants more reports that.
-        return decoded(_joined(segments[:-1]) + _READ_AHEAD)
-    image = decoded(_joined(segments))
+        return decoded([*segments[:-1], _READ_AHEAD])
+    image = decoded(segments)
     if decoded(_padded(segments)).tobytes() != image.tobytes():
         raise ValueError(INCOMPLETE)
     return image
 
 
-def _lacks_channel(segments: list[_Segment]) -> bool:
+def _lacks_channel(segments: list[bytes]) -> bool:
     """Whether the frame's header lists a channel that no scan holds."""
     listed, scanned = set[int](), set[int]()
-    for marker, content in segments:
-        if marker in _FRAMES:
-            listed.update(content[10::3])
-        elif marker == _START_OF_SCAN:
-            scanned.update(content[5 : 5 + 2 * int.from_bytes(content[4:5]) : 2])
+    for segment in segments:
+        if segment[1] in _FRAMES:
+            listed.update(segment[10::3])
+        elif segment[1] == _START_OF_SCAN:
+            scanned.update(segment[5 : 5 + 2 * int.from_bytes(segment[4:5]) : 2])
     return not listed <= scanned
 
 
-def _segments(jpeg: bytes) -> Iterator[_Segment]:
-    """Yield a JPEG's segments, without its metadata."""
+def _segments(jpeg: bytes) -> Iterator[bytes]:
+    """Yield a JPEG's segments, but not metadata: 0xFF, a marker, its parameters and coded data."""
+    yield jpeg[:2]
     found, in_scan = _MARKER.search(jpeg, 2), False
     while found:
         start, end = found.span()
         marker = jpeg[end - 1]
         if marker == _END:
-            yield _Segment(marker, found[0])
+            yield found[0]
             return
         if marker not in _RESTARTS:
             end += int.from_bytes(jpeg[end : end + 2])
@@ -157,17 +152,14 @@ def _segments(jpeg: bytes) -> Iterator[_Segment]:
         found = _MARKER.search(jpeg, end)
         coded = jpeg[end : found.start() if found else None].rstrip(b"\xff") if in_scan else b""
         if marker not in _METADATA:
-            yield _Segment(marker, jpeg[start:end] + coded)
+            yield jpeg[start:end] + coded
 
 
-def _joined(segments: list[_Segment]) -> bytes:
-    return b"".join([b"\xff\xd8", *(segment.content for segment in segments)])
-
-
-def _padded(segments: list[_Segment]) -> bytes:
+def _padded(segments: list[bytes]) -> list[bytes]:
     """Add filler after each run of coded data. That changes the pixels only if one was short."""
-    parts, restarts = [b"\xff\xd8"], None  # How many the current scan has had.
-    for marker, content in segments:
+    parts, restarts = [], None  # How many the current scan has had.
+    for segment in segments:
+        marker = segment[1]
         if restarts is not None:
             expected = _RESTARTS[restarts % 8]
             parts.append(_FILLER)
@@ -179,5 +171,5 @@ def _padded(segments: list[_Segment]) -> bytes:
             restarts += 1
         else:
             restarts = None
-        parts.append(content)
-    return b"".join(parts)
+        parts.append(segment)
+    return parts
