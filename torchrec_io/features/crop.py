@@ -86,10 +86,10 @@ class Crop(ABC):
             boxes[:2], boxes[2:4] = near, far - near
         return boxes
 
-    def _source(self, method: str, **defaults: object) -> str:
-        defaults |= {"flip": False, "group": None}
-        given = [f"{key}={value!r}" for key, value in vars(self).items() if value != defaults[key]]
-        return f"Crop.{method}({', '.join(given)})"
+    def __repr__(self) -> str:
+        kind = type(self)  # Its attributes are the fields' defaults.
+        given = [f"{k}={value!r}" for k, value in vars(self).items() if value != getattr(kind, k)]
+        return f"Crop.{kind.__name__.removesuffix('Crop').lower()}({', '.join(given)})"
 
     @abstractmethod
     def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
@@ -98,10 +98,10 @@ class Crop(ABC):
 
 @dataclass(frozen=True, repr=False)
 class RandomCrop(Crop):
-    scale: tuple[float, float]
-    ratio: tuple[float, float]
-    flip: bool
-    group: str | int | None
+    scale: tuple[float, float] = _SCALE
+    ratio: tuple[float, float] = _RATIO
+    flip: bool = False
+    group: str | int | None = None
 
     def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
         # A resumed run must see the same boxes, so these use no library's generator.
@@ -127,9 +127,6 @@ class RandomCrop(Crop):
             boxes[:4, failed] = _centred(widths, heights, nearest, 1.0)
         return boxes
 
-    def __repr__(self) -> str:
-        return self._source("random", scale=_SCALE, ratio=_RATIO)
-
 
 @dataclass(frozen=True, repr=False)
 class CenterCrop(Crop):
@@ -145,9 +142,9 @@ class CenterCrop(Crop):
 
 @dataclass(frozen=True, repr=False)
 class FitCrop(Crop):
-    scale: tuple[float, float]
-    flip: bool
-    group: str | int | None
+    scale: tuple[float, float] = (1, 1)
+    flip: bool = False
+    group: str | int | None = None
 
     def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
         least, most = self.scale
@@ -161,9 +158,6 @@ class FitCrop(Crop):
         cut = np.rint(corner * np.maximum(scaled - room, 0))
         flip = FLIP_FIRST * (self.flip & (coin < 0.5))
         return np.vstack([np.zeros_like(whole), whole, flip, scaled, cut])
-
-    def __repr__(self) -> str:
-        return self._source("fit", scale=(1, 1))
 
 
 @functools.lru_cache(64)
@@ -179,11 +173,9 @@ def _centred(widths: Array, heights: Array, ratio: Array | float, fraction: floa
 
 
 def _group(group: Any) -> str | int | None:
-    if isinstance(group, numbers.Integral):
-        return int(group)
-    if group is None or isinstance(group, str):
-        return group
-    raise TypeError(f"group must be a string or an integer, not {group!r}.")
+    if not isinstance(group, str | numbers.Integral | None):
+        raise TypeError(f"group must be a string or an integer, not {group!r}.")
+    return int(group) if isinstance(group, numbers.Integral) else group
 
 
 def _range(name: str, value: Any) -> tuple[float, float]:
