@@ -28,14 +28,11 @@ def stored_channels(image: PIL.Image.Image) -> int:
         return 3
     if image.mode == "P":
         return 4 if image.has_transparency_data else 3
-    if _layout(image) == "LA;16B":  # Pillow widens this to RGBA.
+    if image.mode == "LA" or _layout(image) == "LA;16B":  # Pillow widens the latter to RGBA.
         return 2
-    if _is_bmp32(image):
+    if image.mode == "RGBA" or _is_bmp32(image):
         return 4
-    bands = len(image.getbands())
-    if image.mode in ("RGBA", "LA"):
-        return bands
-    return 3 if bands > 2 else 1
+    return 3 if len(image.getbands()) > 2 else 1
 
 
 def decode(encoded: bytes, channels: int, shrink: int, style: Style) -> Array:
@@ -52,24 +49,20 @@ def decode(encoded: bytes, channels: int, shrink: int, style: Style) -> Array:
 
         has_16_bits = layout in _DEEP_PNGS or image.mode.startswith("I;16")
         needs_16_bits = style.is_deep or ("transparency" in image.info and channels % 2 == 0)
-        if style.ids:
-            pixels = np.asarray(image)
-        elif has_16_bits and needs_16_bits:
+        if has_16_bits and needs_16_bits:
             pixels = _deep_channels(_deep_pixels(image, layout, encoded), image, channels)
             return pixels if style.is_deep else (pixels >> 8).astype(np.uint8)
-        else:
-            pixels = np.asarray(_converted(image, mode, style.size is not None))
-    if style.ids:
-        return _ids(pixels, image.mode, layout)[..., None]
-    pixels = pixels.reshape(image.height, image.width, channels)
-    return pixels.astype(np.uint16) * np.uint16(257) if style.is_deep else pixels
+        if not style.ids:
+            pixels = np.atleast_3d(np.asarray(_converted(image, mode, style.size is not None)))
+            return pixels.astype(np.uint16) * np.uint16(257) if style.is_deep else pixels
+    # An image that has no ids is not damaged, so this is outside `opened`.
+    return _ids(np.asarray(image), image.mode, layout)[..., None]
 
 
 def premultiplied(pixels: Array, undo: bool = False) -> Array:
     """Weight the colours of `[H, W, 2 or 4]` pixels by their alpha, or undo that."""
     height, width, channels = pixels.shape
-    plain = MODES[channels]
-    weighted = plain.replace("A", "a")
+    plain, weighted = MODES[channels], _WEIGHTED_MODES[channels]
     source, target = (weighted, plain) if undo else (plain, weighted)
     image = PIL.Image.frombytes(source, (width, height), pixels.tobytes()).convert(target)
     return np.frombuffer(image.tobytes(), np.uint8).reshape(pixels.shape)
