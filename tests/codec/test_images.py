@@ -54,7 +54,8 @@ def decode(contents, size=None, boxes=None, resample="bilinear", channels=3, **o
     ends = np.cumsum([0, *map(len, contents)])
     data, spans = np.frombuffer(b"".join(contents), np.uint8), np.stack([ends[:-1], ends[1:]], 1)
     view = images.View(data, spans, np.arange(len(spans)), style)
-    view.place(boxes and np.array(boxes).T, np.empty)
+    rows = np.array(boxes).T
+    view.place([rows[:2], rows[2:4], rows[4]] if boxes else [], np.empty)
     images.decode([view])
     return [each.transpose(1, 2, 0) for each in view.pixels()]
 
@@ -143,6 +144,14 @@ def test_a_drafts_box_lies_where_the_full_ones_does(kernels):
     boxes = [(7, 15, 170, 165, 0), (90, 81, 163, 170, 1)]
     full, draft = (np.array(decode([content] * 2, (20, 20), boxes, draft=d)) for d in (False, True))
     assert 0 < abs(full.astype(int) - draft)[:, 1:-1, 1:-1].mean() < 0.6
+
+
+def test_sides_that_are_too_long_for_the_extension_are_resized_too(kernels):
+    wide, small = (encoded(noise(1, width, 3), "PNG") for width in (70_000, 9))
+    for contents, width in [([wide, small], 5), ([small, encoded(noise(1, 9, 3))], 70_000)]:
+        for content, found in zip(contents, decode(contents, (1, width)), strict=True):
+            expected = pillow(content).resize((width, 1), PIL.Image.Resampling.BILINEAR)
+            assert np.array_equal(found, expected)
 
 
 def test_our_huffman_decoder_is_for_large_images_and_only_if_it_agrees(monkeypatch):
@@ -271,7 +280,7 @@ def test_the_pixel_limit_is_checked_before_memory_is_taken(kernels):
     style = Style(3, False, False, None, "bilinear", False, False)
     data, spans = np.frombuffer(content, np.uint8), np.array([[0, len(content)]])
     view = images.View(data, spans, np.arange(1), style)
-    view.place(None, lambda *_: pytest.fail("It allocated."))
+    view.place([], lambda *_: pytest.fail("It allocated."))
     images.decode([view])
     with pytest.raises(Misfit, match="MAX_IMAGE_PIXELS"):
         view.pixels()

@@ -17,8 +17,8 @@ PLACES = encoded(np.dstack([X, Y, X]), "PNG")  # Each pixel tells where it was.
 
 
 def boxes(crop, width, height, count=20_000, size=(8, 8)):
-    widths, heights = np.full(count, width), np.full(count, height)
-    return crop._boxes(widths, heights, size, lambda: np.arange(count, dtype=np.uint64))
+    sizes = np.array([[width], [height]]).repeat(count, axis=1)
+    return np.vstack(crop._boxes(sizes, size, lambda: np.arange(count, dtype=np.uint64)))
 
 
 def one_box(width, height, scale, ratio):
@@ -78,7 +78,7 @@ def test_a_key_gives_the_same_box_in_every_release():
     ],
 )
 def test_a_centre_crop_has_the_proportions_of_the_size(image, size, fraction, expected):
-    assert boxes(tio.Crop.center(fraction), *image, 1, size)[:, 0].tolist() == [*expected, 0]
+    assert boxes(tio.Crop.center(fraction), *image, 1, size)[:, 0].tolist() == expected
 
 
 def test_an_image_and_its_mask_share_a_draw_unless_their_groups_differ(tmp_path, engine):

@@ -100,10 +100,11 @@ def with_bad_job(rng, view):
     """Whatever its table says, the extension must refuse a job or stay within its buffers."""
     jobs = view.jobs.copy()
     jobs["view"], jobs["own_huffman"] = 0, 1
-    name, row = rng.choice(jobs.dtype.names), rng.randrange(len(jobs))
-    odd = [np.nan, np.inf, 1e-9, 0.3] if jobs.dtype[name].kind == "f" else [2**63 - 1, -(2**63)]
-    near = jobs[name][row] + rng.choice([-1, 1, 2])
-    jobs[name][row] = rng.choice([*odd, -1, 0, 1, 65535, near, near, near])
+    columns = [column for name in jobs.dtype.names for column in np.atleast_2d(jobs[name].T)]
+    column, row = rng.choice(columns), rng.randrange(len(jobs))
+    odd = [np.nan, np.inf, 1e-9, 0.3] if column.dtype.kind == "f" else [2**63 - 1, -(2**63)]
+    near = column[row] + rng.choice([-1, 1, 2])
+    column[row] = rng.choice([*odd, -1, 0, 1, 65535, near, near, near])
     with contextlib.suppress(ValueError):
         _native.decode(view.data, jobs, (view.out,))
 

@@ -167,20 +167,15 @@ def _placements(context: Context, normalized: bool) -> Array:
     """Return `[rows, 3, 2]`: the scale, shift and shown size of each row's image, in x and y."""
     view = context.view
     assert view is not None
-
-    def pair(x: str, y: str) -> Array:
-        return np.array([view.jobs[x], view.jobs[y]], np.float64)
-
-    scaled = pair("scaled_width", "scaled_height")
-    scale = scaled / pair("box_width", "box_height")
-    shift = -pair("left", "top") * scale
-    is_flipped = view.jobs["flip"] != 0
-    scale[0, is_flipped] *= -1
-    shift[0, is_flipped] = (scaled - shift)[0, is_flipped]
-    shift -= pair("cut_left", "cut_top")
+    jobs = view.jobs
+    scale = jobs["scaled"] / jobs["box"]
+    shift = -jobs["corner"] * scale
+    is_flipped = jobs["flip"] != 0
+    scale[is_flipped, 0] *= -1
+    shift[is_flipped, 0] = (jobs["scaled"] - shift)[is_flipped, 0]
     if normalized:
-        scale *= pair("width", "height")
-    table = np.array([scale, shift, pair("shown_width", "shown_height")]).transpose(2, 0, 1)
+        scale *= jobs["size"]
+    table = np.stack([scale, shift - jobs["cut"], jobs["shown"]], axis=1)
     table = np.concatenate([table, [[(1, 1), (0, 0), (0, 0)]]])  # Last, for a missing image.
 
     firsts, ends = (view.owners.searchsorted(context.owners, side) for side in ("left", "right"))

@@ -76,15 +76,14 @@ class Crop(ABC):
             raise ValueError(f"scale holds factors up to {_MAX_FACTOR}, as (0.1, 2), not {scale}.")
         return FitCrop(scale, bool(flip), _group(group))
 
-    def _aligned(self, sizes: Array, leaders: Array, size: tuple[int, int], seeds: Seeds) -> Array:
+    def _aligned(self, sizes: Array, leaders: Array, size: Any, seeds: Seeds) -> list[Array]:
         """Return `_boxes` for images that show the regions of larger ones. Sizes are `[2, n]`."""
-        boxes = self._boxes(leaders[0], leaders[1], size, seeds)
+        corner, box, *rest = self._boxes(leaders, size, seeds)
         if (sizes != leaders).any():
-            corners = np.array([boxes[:2], boxes[:2] + boxes[2:4]])
-            fine = corners * sizes * _SUBPIXELS / leaders
-            near, far = np.floor(fine[0]) / _SUBPIXELS, np.ceil(fine[1]) / _SUBPIXELS
-            boxes[:2], boxes[2:4] = near, far - near
-        return boxes
+            near, far = np.array([corner, corner + box]) * sizes * _SUBPIXELS / leaders
+            corner = np.floor(near) / _SUBPIXELS
+            box = np.ceil(far) / _SUBPIXELS - corner
+        return [corner, box, *rest]
 
     def __repr__(self) -> str:
         kind = type(self)  # Its attributes are the fields' defaults.
@@ -92,8 +91,8 @@ class Crop(ABC):
         return f"Crop.{kind.__name__.removesuffix('Crop').lower()}({', '.join(given)})"
 
     @abstractmethod
-    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
-        """Return the first five rows of the table's `PLACEMENT`, or all, for each image."""
+    def _boxes(self, sizes: Array, size: tuple[int, int], seeds: Seeds) -> list[Array]:
+        """Return the first columns of the table's `PLACEMENT`, with a pair as `[2, n]`."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,38 +102,33 @@ class RandomCrop(Crop):
     flip: bool = False
     group: str | int | None = None
 
-    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
+    def _boxes(self, sizes: Array, size: tuple[int, int], seeds: Seeds) -> list[Array]:
         # A resumed run must see the same boxes, so these use no library's generator.
         draws = uniform(hashed(_salts(self.scale, self.ratio, self.group) ^ seeds(), 0))
         shares, slants = draws[:_ATTEMPTS], draws[_ATTEMPTS:-3]
-        corner, coin = draws[-3:-1], draws[-1]
+        offsets, coin = draws[-3:-1], draws[-1]
 
         (least, most), (narrowest, widest) = self.scale, self.ratio
-        whole = np.array([widths, heights], float)
-        areas = whole[0] * whole[1] * (least + shares * (most - least))  # [attempts, images]
+        areas = sizes[0] * sizes[1] * (least + shares * (most - least))  # [attempts, images]
         ratios = np.exp(slants * math.log(widest / narrowest) + math.log(narrowest))
         sides = np.rint(np.sqrt([areas * ratios, areas / ratios]))  # [2, attempts, images]
-        fits = ((sides > 0) & (sides <= whole[:, None])).all(0)
-        boxes = np.empty((5, len(widths)))
-        boxes[2:4] = sides[:, fits.argmax(0), np.arange(len(widths))]
-        boxes[:2] = np.floor(corner * (whole - boxes[2:4] + 1))
-        boxes[4] = FLIP_LAST * (self.flip & (coin < 0.5))
+        fits = ((sides > 0) & (sides <= sizes[:, None])).all(0)
+        box = sides[:, fits.argmax(0), np.arange(len(coin))]
+        corner = np.floor(offsets * (sizes - box + 1))
 
         # If no attempt fits, take the largest centred box of an allowed ratio.
         if len(failed := np.flatnonzero(~fits.any(0))):
-            widths, heights = widths[failed], heights[failed]
-            nearest = np.clip(widths / heights, narrowest, widest)
-            boxes[:4, failed] = _centred(widths, heights, nearest, 1.0)
-        return boxes
+            nearest = np.clip(sizes[0, failed] / sizes[1, failed], narrowest, widest)
+            corner[:, failed], box[:, failed] = _centred(sizes[:, failed], nearest, 1.0)
+        return [corner, box, FLIP_LAST * (self.flip & (coin < 0.5))]
 
 
 @dataclass(frozen=True, repr=False)
 class CenterCrop(Crop):
     fraction: float
 
-    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
-        boxes = _centred(widths, heights, size[1] / size[0], self.fraction)
-        return np.vstack([*boxes, np.zeros(len(widths))])
+    def _boxes(self, sizes: Array, size: tuple[int, int], seeds: Seeds) -> list[Array]:
+        return _centred(sizes, size[1] / size[0], self.fraction)
 
     def __repr__(self) -> str:
         return f"Crop.center({self.fraction})"
@@ -146,18 +140,18 @@ class FitCrop(Crop):
     flip: bool = False
     group: str | int | None = None
 
-    def _boxes(self, widths: Array, heights: Array, size: tuple[int, int], seeds: Seeds) -> Array:
+    def _boxes(self, sizes: Array, size: tuple[int, int], seeds: Seeds) -> list[Array]:
         least, most = self.scale
-        draws = np.zeros((4, len(widths)))
+        draws = np.zeros((4, sizes.shape[1]))
         if self.flip or least < most or most > 1:  # A letterbox leaves torch's generator alone.
             draws = uniform(hashed(_salts("fit", self.scale, self.group)[:4] ^ seeds(), 0))
         share, corner, coin = draws[0], draws[1:3], draws[3]
-        whole, room = np.array([widths, heights]), np.array([[size[1]], [size[0]]])
-        factor = (room / whole).min(0) * (least + share * (most - least))
-        scaled = np.maximum(np.rint(whole * factor), 1)
+        room = np.array([[size[1]], [size[0]]])
+        factor = (room / sizes).min(0) * (least + share * (most - least))
+        scaled = np.maximum(np.rint(sizes * factor), 1)
         cut = np.rint(corner * np.maximum(scaled - room, 0))
         flip = FLIP_FIRST * (self.flip & (coin < 0.5))
-        return np.vstack([np.zeros_like(whole), whole, flip, scaled, cut])
+        return [np.zeros_like(sizes), sizes, flip, scaled, cut]
 
 
 @functools.lru_cache(64)
@@ -166,10 +160,10 @@ def _salts(*crop: object) -> Array:
     return hashed(np.arange(2 * _ATTEMPTS + 3), hash64(*crop))[:, None]
 
 
-def _centred(widths: Array, heights: Array, ratio: Array | float, fraction: float) -> list[Array]:
-    w = np.maximum(np.rint(np.minimum(widths, heights * ratio) * fraction), 1)
-    h = np.maximum(np.rint(np.minimum(heights, widths / ratio) * fraction), 1)
-    return [(widths - w) // 2, (heights - h) // 2, w, h]
+def _centred(sizes: Array, ratio: Array | float, fraction: float) -> list[Array]:
+    largest = np.minimum(sizes, [sizes[1] * ratio, sizes[0] / ratio])
+    box = np.maximum(np.rint(largest * fraction), 1)
+    return [(sizes - box) // 2, box]
 
 
 def _group(group: Any) -> str | int | None:

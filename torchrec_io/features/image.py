@@ -167,11 +167,11 @@ def decode_together(
         if len(view.owners):
             by_crop.setdefault(spec.crop, []).append((spec, view))
     for crop, members in by_crop.items():
-        sizes = [np.array([view.jobs["width"], view.jobs["height"]]) for _, view in members]
+        sizes = [view.jobs["size"].T for _, view in members]
         leaders = _leaders(sizes, [view.owners for _, view in members]) if crop else sizes
         for (spec, view), own, leader in zip(members, sizes, leaders, strict=True):
             own_seeds = seeds_at(seeds, view.owners)
-            placement = crop._aligned(own, leader, spec.size, own_seeds) if crop else None
+            placement = crop._aligned(own, leader, spec.size, own_seeds) if crop else []
             # Images that will be padded are copied again, so they need not be the batch's memory.
             view.place(placement, allocate if spec.pad is None or spec.size else memory.empty)
     images.decode([view for members in by_crop.values() for _, view in members])

@@ -9,6 +9,7 @@
 import functools
 import io
 import itertools
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ class View:
         self.misfit: Misfit | None = None
         self.jobs = jobs = np.zeros(len(spans), JOB)
         jobs["row"], (jobs["start"], jobs["end"]) = np.arange(len(jobs)), spans.T
-        jobs["width"] = jobs["height"] = 1  # So that even a bad image can be placed.
+        jobs["size"] = 1  # So that even a bad image can be placed.
         choice = os.environ.get("TORCHREC_IO_ENGINE")
         self.is_native = not _MISSING and choice != "python" and not style.is_deep
         if self.is_native:
@@ -69,7 +70,7 @@ class View:
         _native.read_headers(self.data, jobs)
         # Pillow gives the warning or the error for images that are too large.
         if (limit := PIL.Image.MAX_IMAGE_PIXELS) is not None:
-            jobs["state"][jobs["width"] * jobs["height"] > limit] = FOR_PILLOW
+            jobs["state"][np.multiply(*jobs["size"].T) > limit] = FOR_PILLOW
         if self.style.ids:
             jobs["state"][jobs["channels"] > 1] = FOR_PILLOW
 
@@ -80,7 +81,7 @@ class View:
             job = self.jobs[row]
             try:
                 with opened(self.data[job["start"] : job["end"]].tobytes()) as image:
-                    job["width"], job["height"] = image.size
+                    job["size"] = image.size
                     job["channels"] = reference.stored_channels(image)
                     is_jpeg[row] = image.format == "JPEG"
             except ValueError as error:
@@ -88,25 +89,23 @@ class View:
                 break
         return is_jpeg
 
-    def place(self, placement: Array | None, allocate: Allocate) -> None:
-        """Complete the jobs, and allocate. `placement` has rows of `PLACEMENT`, or is None."""
+    def place(self, placement: Sequence[Array], allocate: Allocate) -> None:
+        """Complete the jobs, and allocate. `placement` is any first columns of `PLACEMENT`."""
         jobs, style = self.jobs, self.style
-        jobs["box_width"], jobs["box_height"] = jobs["width"], jobs["height"]
-        size = style.size or (jobs["height"], jobs["width"])
-        jobs["out_height"], jobs["out_width"] = jobs["scaled_height"], jobs["scaled_width"] = size
-        for name, values in zip(PLACEMENT, [] if placement is None else placement, strict=False):
-            jobs[name] = values
-        jobs["shown_width"] = np.minimum(jobs["scaled_width"], jobs["out_width"])
-        jobs["shown_height"] = np.minimum(jobs["scaled_height"], jobs["out_height"])
+        jobs["box"] = jobs["size"]
+        jobs["out"] = jobs["scaled"] = style.size[::-1] if style.size else jobs["size"]
+        for name, values in zip(PLACEMENT, placement, strict=False):
+            jobs[name] = values.T
+        jobs["shown"] = np.minimum(jobs["scaled"], jobs["out"])
         if style.channels:
             jobs["channels"] = style.channels
         self._choose_methods()
         if self.misfit is None:
-            sizes = jobs["channels"] * jobs["out_height"] * jobs["out_width"]
+            sizes = jobs["channels"] * np.multiply(*jobs["out"].T)
             jobs["offset"] = sizes.cumsum() - sizes
             dtype = np.dtype(np.uint16 if style.is_deep else np.uint8)
             self.out = allocate((int(sizes.sum()),), dtype)
-            if (jobs["channels"] * jobs["shown_height"] * jobs["shown_width"] < sizes).any():
+            if (jobs["shown"] < jobs["out"]).any():
                 _fill(self.out, style)
 
     def _choose_methods(self) -> None:
@@ -114,14 +113,11 @@ class View:
         jobs["filter"], jobs["channels_last"] = FILTERS.index(style.resample), style.channels_last
         jobs["shrink"] = 1
         if style.draft:
-            reduction = np.minimum(
-                jobs["box_width"] / jobs["scaled_width"], jobs["box_height"] / jobs["scaled_height"]
-            )
+            reduction = (jobs["box"] / jobs["scaled"]).min(1)
             for shrink in (2, 4, 8):
                 jobs["shrink"][self._is_jpeg & (reduction >= shrink)] = shrink
         # The order changes the rounding. This is Pillow 13's rule, whichever version is installed.
-        rows_lost = jobs["box_height"] // jobs["shrink"] - jobs["scaled_height"]
-        columns_lost = jobs["box_width"] // jobs["shrink"] - jobs["scaled_width"]
+        columns_lost, rows_lost = jobs["box"].T // jobs["shrink"] - jobs["scaled"].T
         jobs["down_first"] = rows_lost > np.maximum(2 * columns_lost, 0)
         jobs["state"][_longest_side(jobs) > _MAX_NATIVE_SIDE] = FOR_PILLOW
 
@@ -130,10 +126,18 @@ class View:
         if misfit := self.misfit:  # A copy, or its traceback would keep this view alive.
             raise Misfit(misfit.row, misfit.problem, undecodable=misfit.undecodable)
         jobs = self.jobs
-        shapes = np.array([jobs["channels"], jobs["out_height"], jobs["out_width"]])
+        shapes = np.array([jobs["channels"], *jobs["out"].T])
         if (shapes == shapes[:, :1]).all():
-            return self.style.shaped(self.out, jobs[0], len(jobs))
-        return [self.style.canvas(self.out, job) for job in jobs]
+            return self.canvas(jobs[0], len(jobs))
+        return [self.canvas(job) for job in jobs]
+
+    def canvas(self, job: np.void, *count: int) -> Array:
+        """Return a job's output as `[C, H, W]`; or `[count, C, H, W]`, with the jobs after it."""
+        channels, (width, height) = int(job["channels"]), job["out"].tolist()
+        pixels = self.out[job["offset"] :][: math.prod(count) * channels * height * width]
+        if self.style.channels_last:
+            return np.moveaxis(pixels.reshape(*count, height, width, channels), -1, -3)
+        return pixels.reshape(*count, channels, height, width)
 
 
 def decode(views: Sequence[View]) -> None:
@@ -145,11 +149,11 @@ def decode(views: Sequence[View]) -> None:
     for sharers in by_buffer.values():
         for number, view in enumerate(sharers):
             view.jobs["view"] = number
-        jobs = np.concatenate([view.jobs for view in sharers], dtype=JOB)
+        jobs = np.frombuffer(b"".join(view.jobs.tobytes() for view in sharers), JOB)
         order = np.lexsort([jobs[name] for name in ("state", "channels", "shrink", "end", "start")])
         jobs = jobs.take(order)
         if (jobs["state"] == FOR_LIBJPEG).any():
-            is_large = jobs["width"] * jobs["height"] > _MAX_SMALL_PIXELS
+            is_large = np.multiply(*jobs["size"].T) > _MAX_SMALL_PIXELS
             jobs["own_huffman"] = is_large & (is_large.any() and _own_huffman_agrees())
             _native.decode(sharers[0].data, jobs, tuple(view.out for view in sharers))
         _with_pillow(sharers, jobs[jobs["state"] != DONE])
@@ -166,7 +170,7 @@ def _own_huffman_agrees() -> bool:
     results = []
     for is_own in (False, True):
         view = View(data, np.array([[0, len(data)]]), np.arange(1), style)
-        view.place(np.array([[24], [24], [16], [16]]), np.zeros)  # So that some blocks are skipped.
+        view.place([np.array(24), np.array(16)], np.zeros)  # A box, so some blocks are skipped.
         view.jobs["own_huffman"] = is_own
         _native.decode(data, view.jobs, (view.out,))
         results.append((view.jobs["state"].item(), view.out.tobytes()))
@@ -174,8 +178,7 @@ def _own_huffman_agrees() -> bool:
 
 
 def _longest_side(jobs: Array | np.void) -> Array:
-    sides = ("width", "height", "scaled_width", "scaled_height", "out_width", "out_height")
-    return np.maximum.reduce([jobs[side] for side in sides])  # type: ignore[no-any-return]
+    return np.array([jobs["size"].T, jobs["scaled"].T, jobs["out"].T]).max((0, 1))  # type: ignore[no-any-return]
 
 
 def _fill(out: Array, style: Style) -> None:
@@ -210,28 +213,28 @@ def _with_pillow(views: list[View], jobs: Array) -> None:
 def _decoded(view: View, job: np.void) -> Array:
     if job["state"] == DAMAGED and not PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
         raise damaged("JPEG", INCOMPLETE)
-    shrink = int(job["shrink"])
+    shrink, (width, height) = int(job["shrink"]), job["size"].tolist()
     encoded = view.data[job["start"] : job["end"]].tobytes()
     pixels = reference.decode(encoded, int(job["channels"]), shrink, view.style)
-    if pixels.shape[:2] != (-(-job["height"] // shrink), -(-job["width"] // shrink)):
+    if pixels.shape[:2] != (-(-height // shrink), -(-width // shrink)):
         raise damaged(format_of(encoded), "its size is not the one in its header")
     return pixels
 
 
 def _resize(pixels: Array, view: View, job: np.void) -> None:
     style = view.style
-    target = style.target(view.out, job)
+    width, height = job["shown"].tolist()
+    target = view.canvas(job).transpose(1, 2, 0)[:height, :width]
     if not style.size:
         target[...] = pixels
         return
-    scales = (job["box_width"], job["box_height"]) != (job["scaled_width"], job["scaled_height"])
-    blends = scales and style.resample != "nearest"
+    blends = job["box"].tolist() != job["scaled"].tolist() and style.resample != "nearest"
     # As in Pillow, so that the colours of clear pixels do not bleed into others.
     if is_weighted := blends and job["channels"] in (2, 4) and not style.is_deep:
         pixels = reference.premultiplied(pixels)
     if view.is_native and _longest_side(job) <= _MAX_NATIVE_SIDE:
-        _native.resize(np.ascontiguousarray(pixels), np.array([job]), view.out)
+        _native.resize(np.ascontiguousarray(pixels), np.asarray(job), view.out)
     else:
-        reference.resize(pixels, job, style, view.out)
+        target[...] = reference.resize(pixels, job)
     if is_weighted:
         target[...] = reference.premultiplied(target, undo=True)

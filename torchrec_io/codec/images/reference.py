@@ -11,7 +11,7 @@ import PIL.Image
 
 from ..interface import Array
 from .formats import load_jpeg, opened
-from .table import BOX, FLIP_FIRST, FLIP_LAST, Style
+from .table import FILTERS, FLIP_FIRST, FLIP_LAST, Style
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 """The 8-bit mode for each number of channels."""
@@ -149,9 +149,10 @@ def _deep_channels(pixels: Array, image: PIL.Image.Image, channels: int) -> Arra
     return np.concatenate(planes, axis=2).astype(np.uint16)
 
 
-def resize(pixels: Array, job: np.void, style: Style, out: Array) -> None:
-    """Crop, resize, flip and cut decoded `[H, W, C]` pixels into a job's part of `out`."""
-    left, top, box_width, box_height = (float(job[name] / job["shrink"]) for name in BOX)
+def resize(pixels: Array, job: np.void) -> Array:
+    """Return the part of decoded `[H, W, C]` pixels that a job shows: cropped, resized and cut."""
+    left, top = (job["corner"] / job["shrink"]).tolist()
+    box_width, box_height = (job["box"] / job["shrink"]).tolist()
     # A box's edges may fall inside pixels.
     x, y = int(left), int(top)
     pixels = pixels[y : math.ceil(top + box_height), x : math.ceil(left + box_width)]
@@ -159,28 +160,25 @@ def resize(pixels: Array, job: np.void, style: Style, out: Array) -> None:
     height, width, channels = pixels.shape
     if job["flip"] == FLIP_FIRST:
         pixels, left = pixels[:, ::-1], width - left - box_width
-    new_width, new_height = int(job["scaled_width"]), int(job["scaled_height"])
-    method = PIL.Image.Resampling[style.resample.upper()]
+    right, bottom = left + box_width, top + box_height
+    new_width, new_height = new_size = tuple(job["scaled"].tolist())
+    method = PIL.Image.Resampling[FILTERS[job["filter"]].upper()]
 
-    def across(image: PIL.Image.Image) -> PIL.Image.Image:
-        box = left, 0, left + box_width, image.height
-        return image.resize((new_width, image.height), method, box)
+    def resized(image: PIL.Image.Image) -> PIL.Image.Image:
+        if job["down_first"]:
+            image = image.resize((width, new_height), method, (0, top, width, bottom))
+            return image.resize(new_size, method, (left, 0, right, new_height))
+        image = image.resize((new_width, height), method, (left, 0, right, height))
+        return image.resize(new_size, method, (0, top, new_width, bottom))
 
-    def down(image: PIL.Image.Image) -> PIL.Image.Image:
-        box = 0, top, image.width, top + box_height
-        return image.resize((image.width, new_height), method, box)
-
-    def both(image: PIL.Image.Image) -> PIL.Image.Image:
-        return across(down(image)) if job["down_first"] else down(across(image))
-
-    if style.is_deep:
+    if pixels.dtype == np.uint16:
         planes = [PIL.Image.fromarray(pixels[..., c].astype(np.int32)) for c in range(channels)]
-        pixels = np.stack([np.asarray(both(plane)) for plane in planes], 2).clip(0, 65535)
+        pixels = np.stack([np.asarray(resized(plane)) for plane in planes], 2).clip(0, 65535)
     else:
         mode = _WEIGHTED_MODES[channels]
-        image = both(PIL.Image.frombytes(mode, (width, height), pixels.tobytes()))
+        image = resized(PIL.Image.frombytes(mode, (width, height), pixels.tobytes()))
         pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(new_height, new_width, channels)
     if job["flip"] == FLIP_LAST:
         pixels = pixels[:, ::-1]
-    pixels = pixels[job["cut_top"] :, job["cut_left"] :]
-    style.target(out, job)[...] = pixels[: job["shown_height"], : job["shown_width"]]
+    (x, y), (width, height) = job["cut"].tolist(), job["shown"].tolist()
+    return pixels[y : y + height, x : x + width]

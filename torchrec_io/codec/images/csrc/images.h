@@ -13,7 +13,7 @@
 
 enum { MAX_SIDE = 65535 }; /* Of an image, before and after. No product of sizes can overflow. */
 
-/* These mirror table.py. */
+/* These mirror table.py, where each x and its y are one column. */
 enum { NEAREST, BILINEAR, BICUBIC, LANCZOS };
 enum { FOR_PILLOW, FOR_LIBJPEG, DONE, DAMAGED };
 enum { NO_FLIP, FLIP_LAST, FLIP_FIRST };
