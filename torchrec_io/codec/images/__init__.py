@@ -51,9 +51,7 @@ class View:
         jobs["size"] = 1  # So that even a bad image can be placed.
         choice = os.environ.get("TORCHREC_IO_ENGINE")
         self.is_native = not _MISSING and choice != "python" and not style.is_deep
-        if self.is_native:
-            self._read_jpeg_headers()
-        self._is_jpeg = self._read_other_headers()
+        self._is_jpeg = self._read_headers()
         if _MISSING and choice != "python" and self._is_jpeg.any() and next(_fallbacks) == 0:
             warnings.warn(
                 f"torchrec_io's JPEG extension is not available ({_MISSING}), so it decodes the "
@@ -64,21 +62,19 @@ class View:
                 stacklevel=1,
             )
 
-    def _read_jpeg_headers(self) -> None:
-        """Mark the jobs that libjpeg can do, and fill in their sizes and channels."""
+    def _read_headers(self) -> Array:
+        """Fill in sizes and channels, and mark libjpeg's jobs. Return which images are JPEGs."""
         jobs = self.jobs
-        _native.read_headers(self.data, jobs)
+        if self.is_native:
+            _native.read_headers(self.data, jobs)
         # Pillow gives the warning or the error for images that are too large.
         if (limit := PIL.Image.MAX_IMAGE_PIXELS) is not None:
             jobs["state"][np.multiply(*jobs["size"].T) > limit] = FOR_PILLOW
         if self.style.ids:
             jobs["state"][jobs["channels"] > 1] = FOR_PILLOW
-
-    def _read_other_headers(self) -> Array:
-        """Read with Pillow the headers that libjpeg has not. Return which images are JPEGs."""
-        is_jpeg: Array = self.jobs["state"] == FOR_LIBJPEG
+        is_jpeg: Array = jobs["state"] == FOR_LIBJPEG
         for row in (~is_jpeg).nonzero()[0].tolist():
-            job = self.jobs[row]
+            job = jobs[row]
             try:
                 with opened(self.data[job["start"] : job["end"]].tobytes()) as image:
                     job["size"] = image.size
