@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Callable
 from itertools import groupby, pairwise
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from crc32c import crc32c
@@ -62,7 +62,9 @@ class Engine:
                 with open(table.path(number), "rb") as file:
                     for i in own:
                         part = out[bounds[i] : bounds[i + 1]]
-                        if status := _read_range(file, offsets[i], part, level):
+                        file.seek(offsets[i])
+                        is_whole = file.readinto(part.data) == len(part)
+                        if not (is_sound := is_whole and _is_sound(part, level)):
                             break
                     now = os.fstat(file.fileno())
             except OSError as error:
@@ -70,8 +72,8 @@ class Engine:
             size, mtime_ns = table.stamps[number, 1:3].tolist()
             if size not in (-1, now.st_size) or mtime_ns not in (-1, now.st_mtime_ns):
                 return framing.READ_CHANGED, own[0]
-            if status:
-                return status, i
+            if not is_sound:
+                return (framing.READ_DAMAGED if is_whole else framing.READ_CHANGED), i
         return 0, len(files)
 
     def map_file(self, path: bytes, size: int, mtime_ns: int) -> tuple[int, int, object] | None:
@@ -243,13 +245,6 @@ def _is_sound(record: Array, level: Check) -> bool:
         return False
     stored = int.from_bytes(record[-FOOTER:].data, "little")
     return level < Check.PAYLOADS or framing.mask(crc32c(record[HEADER:-FOOTER].data)) == stored
-
-
-def _read_range(file: BinaryIO, offset: int, out: Array, level: Check) -> int:
-    file.seek(offset)
-    if file.readinto(out.data) < len(out):  # type: ignore[attr-defined]
-        return framing.READ_CHANGED
-    return 0 if _is_sound(out, level) else framing.READ_DAMAGED
 
 
 def _feistel(values: Array, bits: int, seeds: Array) -> Array:
