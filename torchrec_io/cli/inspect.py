@@ -16,8 +16,8 @@ from typing import Any
 from ..codec import memory
 from ..codec.interface import Kind
 from ..errors import FeatureError
-from ..features import media, stored_boxes
-from ..features.boxes import MAX_NORMALIZED, Boxes
+from ..features import media
+from ..features.boxes import MAX_NORMALIZED, Boxes, Recognise, object_detection_api
 from ..features.contents import Contents, Shapes
 from ..features.decoder import payloads
 from ..features.explain import Name
@@ -146,7 +146,7 @@ def _spec_around(item: str, summary: Summary, stored: Spec) -> str:
 
 def _fitting_boxes(census: Census, key: str, image: str) -> Boxes | None:
     """Return the Object Detection API's boxes as they are stored, if all four lists are floats."""
-    if (boxes := stored_boxes.object_detection_api(key, image)) is None:
+    if (boxes := object_detection_api(key, image)) is None:
         return None
     lists = [summary for (name, _), summary in census.summaries.items() if name in boxes._keys]
     if [summary.kind for summary in lists] != [Kind.FLOAT] * 4:
@@ -154,7 +154,7 @@ def _fitting_boxes(census: Census, key: str, image: str) -> Boxes | None:
     return replace(boxes, normalized=max(summary.largest for summary in lists) <= MAX_NORMALIZED)
 
 
-def _suggest_boxes(fields: list[Field], recognise: stored_boxes.Recognise) -> list[str]:
+def _suggest_boxes(fields: list[Field], recognise: Recognise) -> list[str]:
     """Return comments with the specs that would have stored boxes follow the image."""
     images = [field for field in fields if field.spec._is_image]
     if not images:

@@ -1,12 +1,15 @@
-"""`Boxes` and `Geometry`: labels that follow an image through its crop, resize and flip."""
+"""Labels that follow an image's crop, resize and flip, and the stored boxes that ought to."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ..codec.interface import Array, Column, Kind, Misfit
+from ..errors import printable, warn
+from .fields import Field
 from .sequences import VarLen, check_equally_long, count_items
 from .spec import Context, Spec, derived
 from .values import Flat, Values, offsets_of, owner
@@ -14,6 +17,8 @@ from .values import Flat, Values, offsets_of, owner
 # Where x0, y0, x1 and y1 are stored.
 _ORDERS = {"yxyx": [1, 0, 3, 2], "xyxy": [0, 1, 2, 3], "xywh": [0, 1, 2, 3]}
 MAX_NORMALIZED = 2  # Real boxes do reach a little beyond their image.
+_SIDES = ("ymin", "xmin", "ymax", "xmax")
+_SIDE = re.compile(rf"((?:.*/)?bbox/)(?:{'|'.join(_SIDES)})")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -188,3 +193,30 @@ def _placements(context: Context, normalized: bool) -> Array:
             "Image that is one picture.",
         )
     return table[np.where(firsts < ends, firsts, -1)]
+
+
+Recognise = Callable[[str, str], Boxes | None]
+"""Given a key and an image's name, returns the spec for the boxes that the key is part of."""
+
+
+def object_detection_api(key: str, image: str) -> Boxes | None:
+    """Recognise the Object Detection API's lists, such as "image/object/bbox/xmin"."""
+    found = _SIDE.fullmatch(key)
+    return found and Boxes(image, key=[found[1] + side for side in _SIDES])
+
+
+def warn_if_left_behind(fields: Collection[Field], recognise: Recognise) -> None:
+    """Warn, once, if boxes are read as plain numbers beside a crop, and nothing moves them."""
+    cropped = [each.name for each in fields if each.spec._is_image and each.spec._image.crop]
+    if not cropped or any(isinstance(each.spec, Geometry) for each in fields):
+        return
+    moved = {key.name for each in fields if each.spec._follows for key in each.keys}
+    for each in fields:
+        if each.key not in moved and (boxes := recognise(each.key, cropped[0])):
+            message = (
+                f'Feature "{each.name}" holds box coordinates, which as plain numbers do not '
+                f'follow the crop of "{cropped[0]}". Read them with {boxes!r}, or move them '
+                "yourself with Geometry."
+            )
+            warn(printable(message))
+            return

@@ -10,7 +10,7 @@ from ..codec.framing import FOOTER, HEADER, Spans
 from ..codec.interface import Allocate, Column, Key, Misfit, Parsed, ParseError, Query
 from ..records.records import Records
 from ..records.spans import as_column
-from . import explain, stored_boxes
+from . import boxes, explain
 from .columns import Columns
 from .explain import SpellingCheck
 from .fields import Field, Schema, flatten, is_optional
@@ -38,7 +38,7 @@ class SpecDecoder:
             self.schema = Schema([field for field in flatten(features) if only in ("", field.name)])
         self.fields = self.schema.fields
         self._scene = Scene(self.fields)
-        stored_boxes.warn_if_left_behind(self.fields, stored_boxes.object_detection_api)
+        boxes.warn_if_left_behind(self.fields, boxes.object_detection_api)
         keys: dict[tuple[str, bool], Key] = {}
         for key in (key for field in self.fields for key in field.keys + field.sibling_keys):
             if (other := keys.setdefault((key.name, key.is_list), key)) != key:

@@ -11,11 +11,11 @@ from ...storage.discovery.patterns import Selection
 from ...storage.files import StrPath
 from ...storage.locate import locate
 from ..audio import Audio
+from ..boxes import warn_if_left_behind
 from ..explain import near_match
 from ..fields import Field, flatten, nest
 from ..spec import Spec
 from ..stored import survey
-from ..stored_boxes import warn_if_left_behind
 from . import schema
 from .folder import Folder
 from .specs import MAX_INFLATED_BYTES, StoredAudio
