@@ -9,7 +9,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any
 
 from .interface import Array, Undecodable
@@ -39,6 +38,9 @@ class Sound:
     def __init__(self, file: Any, encoded: memoryview) -> None:
         self._file, self._encoded, self._format = file, encoded, file.format
         self.frames, self.rate, self.channels = file.frames, file.samplerate, file.channels
+        self._can_seek = file.seekable()
+        # Or it would seek after each read, which decodes a block of FLAC once more.
+        file.seekable = lambda: False
         if self._is_cut():
             raise Undecodable(_CUT_SHORT)
 
@@ -64,7 +66,7 @@ class Sound:
             return start - _WARM_UP if self.rate >= 32_000 else 0
         if self._format == "OGG":  # A seek into the last page lands in the wrong place.
             return min(start - _WARM_UP, int(self.frames) - _OGG_PAGE)
-        return start if self._file.can_seek() else 0
+        return start if self._can_seek else 0
 
 
 @contextmanager
@@ -72,7 +74,7 @@ def opened(encoded: memoryview) -> Iterator[Sound]:
     """Read a sound's header, and turn whatever goes wrong with it into an `Undecodable`."""
     soundfile = library("soundfile")
     try:
-        with _file_class()(_as_file(encoded)) as file:
+        with soundfile.SoundFile(_as_file(encoded)) as file:
             yield Sound(file, encoded)
     except soundfile.LibsndfileError as error:
         raise Undecodable(
@@ -103,17 +105,3 @@ def _as_file(encoded: memoryview) -> int | io.BytesIO:
         if os.pwrite(scratch.descriptor, encoded, 0) == len(encoded):
             return os.dup(scratch.descriptor)
     return io.BytesIO(encoded)
-
-
-@cache
-def _file_class() -> Any:
-    class File(library("soundfile").SoundFile):  # type: ignore[misc]
-        """A file that does not seek after each read, which decodes a block of FLAC once more."""
-
-        def seekable(self) -> bool:
-            return False
-
-        def can_seek(self) -> bool:
-            return bool(super().seekable())
-
-    return File
