@@ -145,6 +145,7 @@ def decode(views: Sequence[View]) -> None:
     for sharers in by_buffer.values():
         for number, view in enumerate(sharers):
             view.jobs["view"] = number
+        # NumPy is slow to concatenate records.
         jobs = np.frombuffer(b"".join(view.jobs.tobytes() for view in sharers), JOB)
         order = np.lexsort([jobs[name] for name in ("state", "channels", "shrink", "end", "start")])
         jobs = jobs.take(order)
@@ -178,15 +179,12 @@ def _longest_side(jobs: Array | np.void) -> Array:
 
 
 def _fill(out: Array, style: Style) -> None:
-    if isinstance(style.fill, int):
-        out.fill(style.fill)
-        return
-    assert style.size is not None
-    height, width = style.size
-    # NumPy is quick only at long runs, so the colour is first spread over a row or an image.
-    colour = np.array(style.fill, out.dtype)
-    run = np.tile(colour, width) if style.channels_last else colour.repeat(height * width)
-    out.reshape(-1, len(run))[...] = run
+    run = np.array(style.fill, out.dtype)
+    # NumPy is quick only at long runs, so a colour is first spread over a row or an image.
+    if run.ndim and style.size:
+        height, width = style.size
+        run = np.tile(run, width) if style.channels_last else run.repeat(height * width)
+    out.reshape(-1, run.size)[...] = run
 
 
 def _with_pillow(views: list[View], jobs: Array) -> None:
