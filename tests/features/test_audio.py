@@ -69,6 +69,12 @@ def test_any_crop_is_that_part_of_what_soundfile_and_soxr_give(
     assert not capfd.readouterr().err
 
 
+def test_a_sound_that_cannot_seek_is_cropped_too(tmp_path):
+    whole = samples(encoded := sound(9600, format="WAV", subtype="GSM610"))
+    found = dataset(tmp_path, [encoded], tio.Audio(max_length=600, crop="center"))[0]["a"]
+    assert found.tolist() == whole[4500:5100].tolist()
+
+
 def test_a_random_crop_reaches_both_ends_and_pairs_stay_aligned(tmp_path):
     crop = {"max_length": 8, "crop": "random", "key": "a"}
     path = stored(tmp_path, [encoded := sound(10)] * 60)
