@@ -31,7 +31,7 @@ from torchrec_io.codec.reference import Engine
 from torchrec_io.features import wire
 from torchrec_io.features.decoder import SpecDecoder
 from torchrec_io.features.values import rows_of
-from torchrec_io.features.writer import EncodeError, Encoder
+from torchrec_io.features.writer import Encoder
 from torchrec_io.records.index import find as index
 from torchrec_io.records.reader import Reader
 from torchrec_io.records.records import NUMBER, SIZE, START, Records
@@ -277,10 +277,7 @@ def encoding(folder):
     features, sample = rng.choice([None, specs]), {name: value() for name in names}
 
     def encode():
-        try:
-            payload = Encoder(features).encode(sample)
-        except EncodeError as error:
-            raise tio.FeatureError(str(error)) from None
+        payload = Encoder(features).encode(sample)
         assert NativeEngine().framed(payload) == Engine().framed(payload)
         found = messages.entries(payload, False)
         return {key: repr(messages.contents(feature)) for key, (feature,) in found.items()}

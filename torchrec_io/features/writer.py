@@ -79,14 +79,12 @@ class TFRecordWriter:
             elif type(sample) is dict or isinstance(sample, Mapping):
                 payload = self._encoder.encode(sample)
                 if len(payload) > _MAX_MESSAGE_BYTES:
-                    raise EncodeError(
-                        "the sample: no Example can hold 2 GiB. Split it into several"
-                    )
+                    raise FeatureError("the sample: no Example can hold 2 GiB. Split it up")
             elif isinstance(sample, bytes | bytearray | memoryview):
                 payload = bytes(sample)
             else:
                 raise TypeError(f"write() takes a dict or bytes, not {type(sample).__name__}.")
-        except EncodeError as error:
+        except FeatureError as error:
             where = f"{self._name}, record {self._shards.count}"
             raise FeatureError(f"{where}: cannot write {str(error).rstrip('.')}.") from None
         self._shards.write(payload)
@@ -114,21 +112,18 @@ def _encode_bare(spec: Blob, value: Any) -> bytes:
     try:
         return spec._encode(value, {})[0]  # type: ignore[no-any-return]
     except (ValueError, OverflowError) as error:
-        raise EncodeError(f"the value: {error}") from None
-
-
-class EncodeError(Exception):
-    """A sample cannot be written. The message is the part that is at fault, and the reason."""
+        raise FeatureError(f"the value: {error}") from None
 
 
 class Encoder:
     """Encodes samples by specs or, without them, by each value's type.
 
     The engine encodes a flat dict of independent features in one call. All else is done in Python.
+    A `FeatureError` gives the part that is at fault and the reason, but no place.
     """
 
     def __init__(self, features: Features | None) -> None:
-        self._try_encode = codec.active().try_encode
+        self._in_engine = codec.active().try_encode
         fields = {field.name: field for field in flatten(features or {})}
         self._unstored = {name for name in fields if not fields[name].spec._is_stored}
         stored = {name: fields[name] for name in fields if name not in self._unstored}
@@ -138,7 +133,8 @@ class Encoder:
                     f'Feature "{name}" is Boxes, which gives a sample\'s pixels and not what is '
                     'stored, so it cannot write. Write each of its keys with VarLen("float32").'
                 )
-        self._fields = None if features is None else stored
+        self._fields = stored
+        self._has_specs = features is not None
         # Given one name, itemgetter would return no tuple.
         only = next(iter(stored), "")
         self._pick = itemgetter(*stored) if len(stored) > 1 else lambda sample: (sample[only],)
@@ -150,19 +146,15 @@ class Encoder:
         self._is_simple = are_plain and len(set(self._keys)) == len(stored)
 
     def encode(self, sample: Mapping[str, Any]) -> bytes:
-        if self._fields is None:
-            keys, values = tuple(sample), tuple(sample.values())
-        elif self._is_simple and type(sample) is dict and len(sample) == len(self._keys):
-            try:
-                keys, values = self._keys, self._pick(sample)
-            except KeyError:
-                return self._encode_declined(sample)
-        else:
-            return self._encode_declined(sample)
+        payload = None
         try:
-            payload = self._try_encode(keys, values, self._rules, self._feature)
-        except (ValueError, OverflowError):
-            payload = None
+            if not self._has_specs:
+                payload = self._in_engine(tuple(sample), tuple(sample.values()), b"", self._feature)
+            elif self._is_simple and type(sample) is dict and len(sample) == len(self._keys):
+                values = self._pick(sample)
+                payload = self._in_engine(self._keys, values, self._rules, self._feature)
+        except (KeyError, ValueError, OverflowError):
+            pass  # The general way will say what is wrong, if anything is.
         return payload or self._encode_declined(sample)
 
     def _encode_declined(self, sample: Mapping[str, Any]) -> bytes:
@@ -170,7 +162,7 @@ class Encoder:
         leaves: dict[str, Any] = {}
         for path, value in unnest(sample):
             if leaves.setdefault(name := "/".join(path), value) is not value:
-                raise EncodeError(f'feature "{name}": the sample has it both nested and flat')
+                raise FeatureError(f'feature "{name}": the sample has it both nested and flat')
         for name in self._unstored:
             leaves.pop(name, None)
         is_unchanged = type(sample) is dict and leaves.keys() == sample.keys()
@@ -181,18 +173,12 @@ class Encoder:
         # An iterator could not be read again, should another value turn out to be unusual.
         if value is None or isinstance(value, Mapping | Iterator):
             raise ValueError
-        if self._fields is None:
-            return wire.feature(_by_type(value))
-        return wire.feature(self._specs[position]._encode(value, {}))
+        stored = self._specs[position]._encode(value, {}) if self._has_specs else _by_type(value)
+        return wire.feature(stored)
 
     def _encode_in_python(self, sample: dict[str, Any]) -> bytes:
         name = ""
         try:
-            if self._fields is None:
-                plain = {}
-                for name, value in sample.items():
-                    plain[name] = _by_type(value)
-                return wire.example(plain, {})
             features: dict[str, Any] = {}
             steps: dict[str, Any] = {}
             needed: dict[str, Stored] = {}
@@ -210,14 +196,16 @@ class Encoder:
                     _put(features, name, _by_type(sample[name]))
                 _put(features, name, stored)
             for name in sample:
-                if name not in self._fields and name not in needed:
+                if not self._has_specs:
+                    features[name] = _by_type(sample[name])
+                elif name not in self._fields and name not in needed:
                     raise ValueError(f"it is not among the features: {', '.join(self._fields)}")
             for name, field in self._fields.items():  # noqa: B007
                 if field.key not in features and field.key not in steps and not is_optional(field):
                     raise ValueError("the sample lacks it, and its spec has no default")
             return wire.example(features, steps)
         except (ValueError, OverflowError) as error:
-            raise EncodeError(f'feature "{name}": {error}') from None
+            raise FeatureError(f'feature "{name}": {error}') from None
 
 
 def _rule(spec: Spec) -> Rule:
