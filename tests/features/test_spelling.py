@@ -66,12 +66,13 @@ def test_looking_ends_soon(path, monkeypatch, name, looks):
     [
         {"steps/actoin": tio.VarLen("float32")},
         {"action": tio.VarLen("float32")},
+        {"STEPS/ACTION": tio.VarLen("float32")},
         {"mine": tio.VarLen("float32", key="steps/actions")},
         {"steps": {"actions": tio.Fixed("float32", default=0)}},
     ],
 )
 def test_a_misspelt_name_in_from_tfds_is_an_error(features, select):
-    with pytest.raises(ValueError, match="Did you mean 'steps/action'"):
+    with pytest.raises(ValueError, match='Did you mean "steps/action"'):
         tio.TFRecordDataset.from_tfds(RLDS, "train", select=select, features=features)
 
 
@@ -87,5 +88,5 @@ def test_from_tfds_still_takes_new_names_for_what_is_there_or_optional(tmp_path)
     }
     sample = tio.TFRecordDataset.from_tfds(folder, "test", features=features)[0]
     assert [sample[name] for name in features] == [7, 7, 3]
-    with pytest.raises(ValueError, match="'absent', which the data set lacks"):
+    with pytest.raises(ValueError, match='features= names no feature: "absent"'):
         tio.TFRecordDataset.from_tfds(folder, "test", features={"absent": INTS})

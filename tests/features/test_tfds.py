@@ -75,7 +75,7 @@ def test_select_leaves_the_rest_undecoded(monkeypatch):
     assert set(episode["steps"]) == {"action", "observation"}
     assert set(episode["steps"]["observation"]) == {"state"}
     assert isinstance(episode["episode_metadata"]["path"], str)
-    with pytest.raises(ValueError, match=r"steps/act'.*steps/action"):
+    with pytest.raises(ValueError, match=r'steps/act".*steps/action'):
         tio.TFRecordDataset.from_tfds(TFDS / "rlds", "train", select=["steps/act"])
 
 

@@ -120,7 +120,8 @@ def suggestion(name: object, names: Collection[str], cutoff: float = 0.6) -> str
     """Return a sentence that offers one of `names` in place of `name`, if any is like it."""
     close = [other for other in names if other.endswith(f"/{name}")]
     close = close or difflib.get_close_matches(str(name), names, 1, cutoff)
-    return f' Did you mean "{close[0]}"?' if close else ""
+    guess = close[0] if close else near_match(str(name), names)
+    return f' Did you mean "{guess}"?' if guess else ""
 
 
 def unknown_name_error(subject: str, name: object, names: Collection[str]) -> ValueError:

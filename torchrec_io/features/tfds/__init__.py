@@ -1,6 +1,5 @@
 """TFDS and RLDS folders, read without tensorflow_datasets."""
 
-import difflib
 import warnings
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -12,10 +11,9 @@ from ...storage.files import StrPath
 from ...storage.locate import locate
 from ..audio import Audio
 from ..boxes import warn_if_left_behind
-from ..explain import near_match
+from ..explain import entries, near_match, unknown_name_error
 from ..fields import Field, flatten, nest
 from ..spec import Spec
-from ..stored import survey
 from . import schema
 from .folder import Folder
 from .specs import MAX_INFLATED_BYTES, StoredAudio
@@ -97,20 +95,15 @@ def _check_name(
     if field.key not in keys:
         limit = options.get("max_record_bytes", MAX_RECORD_BYTES)
         for records in read_all(Selection.whole(selection.shards), _FIRST_RECORDS, limit):
-            keys.update(name for name, _ in survey(records, {}, after_examples=True))
+            for payload in map(records.payload, range(len(records))):
+                keys.update(name.decode(errors="replace") for name, _ in entries(payload))
     if field.key in keys:
         return
     # A default says that the feature may be absent, and inferred specs may lack a rare one.
     item = getattr(field.spec, "_item", field.spec)
     may_be_absent = getattr(item, "default", None) is not None or not found.stated
-    near = near_match(field.key, keys)
-    if near or not may_be_absent:
-        near = near or next(iter(difflib.get_close_matches(field.key, keys, 1)), None)
-        guess = f" Did you mean {near!r}?" if near else ""
-        raise ValueError(
-            f"features= names {field.key!r}, which the data set lacks.{guess} Its features are: "
-            f"{[each.key for each in found.fields]}."
-        )
+    if not may_be_absent or near_match(field.key, keys):
+        raise unknown_name_error("features= names no feature:", field.key, sorted(keys))
 
 
 def _selected(names: list[str], select: Sequence[str] | None) -> set[str]:
@@ -120,6 +113,6 @@ def _selected(names: list[str], select: Sequence[str] | None) -> set[str]:
     for group in [select] if isinstance(select, str) else select:
         members = [name for name in names if f"{name}/".startswith(f"{group.rstrip('/')}/")]
         if not members:
-            raise ValueError(f"select= names {group!r}, but the features are: {names}.")
+            raise unknown_name_error("select= names no feature:", group, names)
         chosen.update(members)
     return chosen
