@@ -22,9 +22,10 @@ from ..features.contents import Contents, Shapes
 from ..features.decoder import payloads
 from ..features.explain import Name
 from ..features.fields import Field, flatten
-from ..features.infer import Census, MixedKindsError, Summary
+from ..features.infer import Census, Summary
 from ..features.sequences import FeatureList, VarLen
 from ..features.spec import Spec
+from ..features.stored import MixedKindsError
 from ..features.tfds.schema import Stated
 from ..records.reader import read_all
 from ..records.records import Records

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..codec import memory
 from ..codec.interface import Column, Kind, ParseError
-from ..errors import FeatureError, printable
 from ..records.reader import read_all
 from ..records.records import Records
 from ..records.scanner import MAX_RECORD_BYTES
@@ -58,10 +57,6 @@ def infer_features(
         if lines := summary.contents.describe_bad(name):
             warnings.warn("\n".join(lines), stacklevel=2)
     return census.features()
-
-
-class MixedKindsError(FeatureError):
-    """A key has one kind in some records, and another in others."""
 
 
 @dataclass
@@ -152,25 +147,11 @@ class Census:
 
     def _learn(self, records: Records) -> Kinds:
         """Note the records' keys, and return those to parse."""
-        kinds = survey(records, self._kinds)
-        if any(len(seen) > 1 for seen in kinds.values()):
-            raise self._conflict(records)
+        kinds = survey(records, self._kinds, may_mix=False)
         self._kinds |= kinds
         for key, seen in kinds.items():
             self._summaries.setdefault(key, Summary()).kind = next(iter(seen), None)
         return self._kinds if len(self._kinds) <= _FEW_KEYS else kinds
-
-    def _conflict(self, records: Records) -> FeatureError:
-        kinds, row, mixed = dict(self._kinds), -1, None
-        while mixed is None:
-            row += 1
-            kinds |= (found := survey(records[row : row + 1], kinds))
-            mixed = next((key for key, seen in found.items() if len(seen) > 1), None)
-        return MixedKindsError(
-            f'{records.place(row)}: feature "{printable(mixed[0])}" is stored both as '
-            f"{' and as '.join(map(str, sorted(kinds[mixed])))}, so no one spec reads it. "
-            "Use features=None."
-        )
 
     def features(self) -> dict[str, Spec]:
         features = {}

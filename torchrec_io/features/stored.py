@@ -8,7 +8,7 @@ import numpy as np
 
 from ..codec import messages
 from ..codec.interface import Allocate, Kind, ParseError
-from ..errors import TFRecordError
+from ..errors import FeatureError, TFRecordError
 from ..records.records import Records
 from ..records.scanner import MAX_RECORD_BYTES, first_records
 from ..storage.files import Source
@@ -27,13 +27,14 @@ Kinds: TypeAlias = dict[tuple[str, bool], set[Kind]]
 _PROBE_RECORDS, _PROBE_BYTES, _PROBE_FILES = 1000, 1 << 23, 8
 
 
-def survey(records: Records, known: Kinds, after_examples: bool = False) -> Kinds:
-    """Return the keys of these records, each with its kinds in them and in `known`.
+class MixedKindsError(FeatureError):
+    """A key has one kind in some records, and another in others."""
 
-    `after_examples` says that other records were Examples, as any known kind does.
-    """
+
+def survey(records: Records, known: Kinds, may_mix: bool = True) -> Kinds:
+    """Return the keys of these records, each with its kinds in them and in `known`."""
     kinds: Kinds = {}
-    after_examples = after_examples or any(known.values())
+    after_examples = any(known.values())
     for row in range(len(records)):
         payload = records.payload(row)
         found = messages.entries(payload, True)
@@ -42,12 +43,21 @@ def survey(records: Records, known: Kinds, after_examples: bool = False) -> Kind
             raise explain.not_an_example(records, row)
         for (name, is_list), steps in found.items():
             try:
-                seen = kinds.setdefault((name.decode(), is_list), set())
+                key = name.decode(), is_list
             except UnicodeDecodeError:
                 raise explain.not_an_example(records, row) from None
-            seen.update(kind for kind, _ in map(messages.contents, steps) if kind)
-            after_examples = after_examples or bool(seen)
-    return {key: seen | known.get(key, seen) for key, seen in kinds.items()}
+            seen = kinds[key] = kinds.get(key) or set(known.get(key, ()))
+            for kind, _ in map(messages.contents, steps):
+                if kind:
+                    seen.add(kind)
+                    after_examples = True
+            if len(seen) > 1 and not may_mix:
+                both = " and as ".join(map(str, sorted(seen)))
+                raise MixedKindsError(
+                    f"{records.place(row)}: {explain.named(*key)} is stored both as {both}, so no "
+                    "one spec reads it. Use features=None."
+                )
+    return kinds
 
 
 def name_in_sample(name: str, is_list: bool, kinds: Kinds) -> str:
