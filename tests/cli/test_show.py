@@ -13,9 +13,9 @@ from tests.support import FIXTURES, example, floats, ints, strings, write
 SIDE, LEFT, STEP = 192, 6, 198
 
 
-def png(pixels):
+def png(pixels, dtype=np.uint8):
     out = io.BytesIO()
-    PIL.Image.fromarray(np.asarray(pixels, np.uint8)).save(out, "PNG")
+    PIL.Image.fromarray(np.asarray(pixels, dtype)).save(out, "PNG")
     return out.getvalue()
 
 
@@ -58,11 +58,13 @@ def test_boxes_that_make_no_sense_are_left_out(run, tmp_path):
     assert run("show", write(tmp_path / "a", [example(odd, image=BLACK)]), "--json")["boxes"] == 0
 
 
-@pytest.mark.parametrize("form", ["ids", "instances", "raw"])
+@pytest.mark.parametrize("form", ["ids", "instances", "raw", "deep", "colours"])
 def test_a_mask_gives_each_id_its_colour(run, tmp_path, form):
     ids = np.zeros((96, 96), np.uint8)
     ids[24:48, 12:48], ids[48:84, 12:48] = 1, 2
     values = {"ids": [png(ids)], "instances": [png(ids == 1), png(ids == 2)], "raw": [bytes(ids)]}
+    values["deep"] = [png(ids * np.uint16(256), np.uint16)]
+    values["colours"] = [png(np.dstack([ids == 1, ids == 2, 0 * ids]) * 255)]
     path = write(tmp_path / "a", [example(annotation=strings(*values[form]), photo=BLACK)])
     report = run("show", path, "--json", *["--mask", "annotation"] * (form == "raw"))
     assert (report["feature"], report["mask"]) == ("photo", "annotation")
@@ -109,6 +111,14 @@ def test_a_mask_that_does_not_fit_is_a_warning_and_a_missing_one_is_not(run):
     out = run("show", "data", "--mask", "m")
     assert out.count("warning") == 1 and "record 0 (byte 0): the mask 'm' is no image" in out
     assert 'Drew 2 images of "image" in' in out
+
+
+def test_a_mask_that_cannot_be_decoded_is_a_warning(run):
+    cut = png(np.random.default_rng(0).integers(0, 9, (96, 96)))[:-500]
+    write(Path("data"), [example(image=BLACK, mask=strings(cut))])
+    out = run("show", "data")
+    assert 'record 0 (byte 0): feature "mask" holds' in out and "cannot be decoded" in out
+    assert 'Drew 1 image of "image" in' in out
 
 
 def test_without_an_image_the_error_names_the_features(run):

@@ -60,10 +60,10 @@ def extract(record: Record, name: str, args: Namespace, is_encoded: bool) -> Arr
     return _as_picture(blob.view(dtypes.DTYPES[dtype]), list(guessed), name)
 
 
-def _decoded(value: bytes, name: str) -> Array:
+def _decoded(value: bytes, name: str, mode: str = "RGB") -> Array:
     header = image_header(value)
     # Depth maps would be black in 8 bits.
-    spec = Image("I;16" if header and header.mode.startswith("I;16") else "RGB")
+    spec = Image("I;16" if header and header.mode.startswith("I;16") else mode)
     try:
         return spec._decode_one(np.frombuffer(value, np.uint8)).transpose(1, 2, 0)
     except ValueError as error:
@@ -184,15 +184,10 @@ def mask(record: Record, name: str, size: tuple[int, ...]) -> Array | None:
 
 
 def _layer(value: bytes, size: tuple[int, ...], name: str) -> Array:
-    blob = np.frombuffer(value, np.uint8)
     if (header := image_header(value)) is None:
-        return _raw(blob, size, name)
-    mode = "P" if header.mode in ("1", "L", "P") else "I;16" if "16" in header.mode else "RGB"
-    try:
-        planes = Image(mode)._decode_one(blob)
-    except ValueError as error:
-        raise ValueError(f"the mask {name!r} {error}") from None
-    return planes[0] if (planes == planes[0]).all() else planes.transpose(1, 2, 0)
+        return _raw(np.frombuffer(value, np.uint8), size, name)
+    layer = _decoded(value, name, "P" if header.mode in ("1", "L", "P") else "RGB")
+    return layer[..., 0] if (layer == layer[..., :1]).all() else layer
 
 
 def _raw(values: Array, size: tuple[int, ...], name: str) -> Array:
