@@ -77,14 +77,9 @@ def parse_error(records: Records, error: ParseError) -> FeatureError:
     if error.found is Kind.BYTES:
         way_out += ", or with Raw, SerializedTensor or Image"
     return FeatureError(
-        f"{records.place(error.record)}: {named(error.key.name, error.key.is_list)} holds "
-        f"{_with_article(error.found)}, but its spec reads {_with_article(error.key.kind)}. "
-        f"{way_out}."
+        f"{records.place(error.record)}: {named(error.key.name, error.key.is_list)} is stored as "
+        f"{error.found!s}, but its spec reads {error.key.kind!s}. {way_out}."
     )
-
-
-def _with_article(kind: Kind) -> str:
-    return f"{'an' if kind is Kind.INT64 else 'a'} {kind!s}"
 
 
 def misfit_error(records: Records, field: Field, misfit: Misfit) -> FeatureError:

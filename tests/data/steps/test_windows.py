@@ -273,7 +273,7 @@ def test_bad_arguments_are_explained(tmp_path, options, message):
             r'record 1 .* 3 steps of "steps/number", but 6 of "steps/action"',
         ),
         ({"steps/action": tio.VarLen("float32", (4,))}, "record 1 .* needs a multiple of 4"),
-        ({"steps/action": tio.VarLen("int64", (2,))}, "record 0 .* holds a float_list"),
+        ({"steps/action": tio.VarLen("int64", (2,))}, "record 0 .* is stored as float_list"),
         (
             {"steps/imag": tio.VarLen(tio.Image())},
             'record 1 .* Did you mean "steps/image".*default',
