@@ -171,7 +171,8 @@ def _suggest_boxes(fields: list[Field], recognise: Recognise) -> list[str]:
 def _bad_images(name: Name, contents: Contents) -> list[dict[str, Any]]:
     if not (lines := contents.describe_bad(name)):
         return []
-    count, first = contents.bad_images, [bad._asdict() for bad in contents.first_bad]
+    count, keys = contents.bad_images, ("file", "record", "offset", "problem")
+    first = [dict(zip(keys, (*at, problem), strict=True)) for at, problem in contents.first_bad]
     return [{"feature": name and name[0], "count": count, "first": first, "lines": lines}]
 
 

@@ -4,7 +4,6 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -21,14 +20,6 @@ from .values import owner
 _MAX_LISTED = 10  # How many of a feature's bad images are listed.
 _MAX_DEFICIT = 100  # The search for files ends once other values outnumber them by this.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-
-
-class BadImage(NamedTuple):
-    file: str
-    record: int
-    offset: int
-    problem: str
-    """Completes the sentence 'feature "name" ...'."""
 
 
 def image_header(value: bytes) -> PIL.Image.Image | None:
@@ -100,7 +91,8 @@ class Contents:
     images: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many of those are images of each format and mode."""
     bad_images: int = 0
-    first_bad: list[BadImage] = field(default_factory=list)
+    first_bad: list[tuple[tuple[str, int, int], str]] = field(default_factory=list)
+    """Each one's `Records.origin`, and the problem that completes 'feature "name" ...'."""
 
     @property
     def are_images(self) -> bool:
@@ -121,10 +113,13 @@ class Contents:
             return
         values = read_strings(column, "bytes")
         for i, value in enumerate(takewhile(lambda _: self._deficit < _MAX_DEFICIT, values)):
-            if not self._add_file(value):
+            is_bad = not self._add_file(value)
+            self.bad_images += is_bad
+            if is_bad and len(self.first_bad) < _MAX_LISTED:
                 row = owner(column.counts, i)
                 row = row if column.steps is None else owner(column.steps, row)
-                self._add_bad(value, records, row)
+                problem = fault(image.Image(), value) or "holds an image whose header is damaged."
+                self.first_bad.append((records.origin(row), problem))
         for value in dict.fromkeys(values):
             self.is_text = self.is_text and is_readable(value)
             if self.tensors is not None and (header := tensor_header(value)):
@@ -145,12 +140,6 @@ class Contents:
         # Decoding all would be slow, so only those without their format's ending are decoded.
         return value.endswith(_ENDINGS.get(name, b"")) or not fault(image.Image(), value)
 
-    def _add_bad(self, value: bytes, records: Records, row: int) -> None:
-        self.bad_images += 1
-        if len(self.first_bad) < _MAX_LISTED:
-            problem = fault(image.Image(), value) or "holds an image whose header is damaged."
-            self.first_bad.append(BadImage(*records.origin(row), problem))
-
     def blob(self) -> Blob | None:
         """Return the spec of one value, if the values are images or tensors."""
         if self.are_images:
@@ -170,7 +159,7 @@ class Contents:
             return []
         some = f"These are the first {_MAX_LISTED} of {count:,}. " if count > _MAX_LISTED else ""
         return [
-            *(f"{place(*bad[:3])}: {explain.about(name, bad.problem)}" for bad in self.first_bad),
+            *(f"{place(*at)}: {explain.about(name, problem)}" for at, problem in self.first_bad),
             f'{some}on_error="skip" on a stream, or "replace" on a dataset, reads past bad images. '
             "`torchrec-io verify --decode` finds them all.",
         ]
