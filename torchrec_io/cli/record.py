@@ -55,8 +55,8 @@ class Record:
         return {name: f.values for name, f in self.features.items() if f.kind is Kind.INT64}
 
 
-def decode(records: Records, errors: str = "backslashreplace") -> Iterator[Record]:
-    """Decode records one at a time. `errors` is for feature names that are not UTF-8."""
+def decode(records: Records) -> Iterator[Record]:
+    """Decode records one at a time. In a name, bytes that are not UTF-8 are escaped."""
     for i in range(len(records)):
         payload = records.payload(i)
         features, lists = {}, {}
@@ -64,11 +64,12 @@ def decode(records: Records, errors: str = "backslashreplace") -> Iterator[Recor
             features[BARE] = Feature(Kind.BYTES, [payload])
         else:
             for (key, is_list), stored in sorted(explain.entries(payload).items()):
+                name = key.decode(errors="backslashreplace")
                 steps = [Feature(*messages.contents(message)) for message in stored]
                 if is_list:
-                    lists[key.decode(errors=errors)] = steps
+                    lists[name] = steps
                 else:
-                    features[key.decode(errors=errors)] = steps[0]
+                    features[name] = steps[0]
         yield Record(*records.origin(i), payload, is_bare, features, lists)
 
 

@@ -9,8 +9,8 @@ examples:
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from itertools import islice
+from functools import cache, partial
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -45,7 +45,7 @@ class DecodeChecker:
         votes: defaultdict[Name, Counter[str | None]] = defaultdict(Counter)
         for shard in shards[:: -(-len(shards) // _PROBE_FILES)]:
             first = islice(first_records([shard], _PROBE_BYTES, max_record_bytes), _PROBE_RECORDS)
-            for record in (record for one in first for record in decode(one, errors="replace")):
+            for record in chain.from_iterable(map(decode, first)):
                 for name, values in _bytes_values(record).items():
                     votes[name].update(map(_kind_of, filter(None, values[:_PROBE_RECORDS])))
         self._kinds = {name: _majority(counts) for name, counts in votes.items()}
@@ -101,11 +101,7 @@ def run(args: Namespace) -> tuple[Any, int]:
     opened, limit = data.open_data(args, is_quiet=True), args.max_record_bytes
     shards = opened.shards
     checker = DecodeChecker(shards, limit) if args.decode and shards else None
-
-    def verify(n: int, report: Report) -> dict[str, Any]:
-        return _verify(shards[n], opened.counts.get(shards[n].name), limit, checker, report)
-
-    files = with_progress("Verifying", shards, verify)
+    files = with_progress("Verifying", shards, partial(_verify, opened, limit, checker))
     gone = {name: f"{name} is missing, but dataset_info.json lists it." for name in opened.missing}
     for name, problem in (gone | opened.broken).items():
         damage = [{"record": 0, "offset": 0, "message": problem}]
@@ -118,8 +114,9 @@ def run(args: Namespace) -> tuple[Any, int]:
 
 
 def _verify(
-    shard: Source, expected: int | None, limit: int, checker: DecodeChecker | None, report: Report
+    opened: data.Data, limit: int, checker: DecodeChecker | None, index: int, report: Report
 ) -> dict[str, Any]:
+    shard = opened.shards[index]
     result: dict[str, Any] = {"file": shard.name, "records": 0, "damage": []}
     if checker:
         result["decoded"] = Counter(images=0, tensors=0)
@@ -134,7 +131,7 @@ def _verify(
             note(records.damage(i), int(records.numbers[i]), int(records.offsets[i]))
         result["records"] += len(good)
         if checker:
-            for record in decode(good, errors="replace"):
+            for record in decode(good):
                 problems = list(checker.check(record, result["decoded"]))
                 result["records"] -= bool(problems)
                 for problem in problems:
@@ -151,7 +148,7 @@ def _verify(
             report(scanner.offset - offset)
             number, offset = scanner.number, scanner.offset
         raise_if_truncated(shard)
-        if expected not in (None, number):
+        if (expected := opened.counts.get(shard.name, number)) != number:
             has = f"{shard.name} has {counted(number, 'record')}"
             note(f"{has}, but dataset_info.json says {expected:,}.", number, offset)
     except (TFRecordError, OSError) as error:  # This file ends here, but the others are checked.
