@@ -35,7 +35,7 @@ from ..storage.locate import locate
 from ..storage.threads import each_file
 from . import data
 from .command import OK, counted, positive, table
-from .raw import RawGuesses
+from .pixels import RawGuesses
 
 # A larger TFDS folder is only sampled, since its metadata says what it holds.
 _LARGE_BYTES, _SAMPLE = 1 << 28, 4

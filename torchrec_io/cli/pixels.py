@@ -1,4 +1,4 @@
-"""Finding an image, its bounding boxes and its mask in a record, without specs.
+"""Finding pixels in records without specs: images, raw arrays, and their boxes and masks.
 
 Pixels may be encoded, a serialized tensor, or raw. The shape and dtype of raw ones are guessed from
 their size and from other features.
@@ -14,10 +14,11 @@ import numpy as np
 
 from ..codec.interface import Array, Kind
 from ..features import dtypes, explain
-from ..features.contents import image_header
+from ..features.contents import Shapes, image_header
 from ..features.image import Image
 from ..features.tensor import SerializedTensor
-from .record import BARE, Record, label_text
+from ..records.records import Records
+from .record import BARE, Record, decode, label_text
 
 _DTYPE_OF_WIDTH = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
 
@@ -52,7 +53,7 @@ def extract(record: Record, name: str, args: Namespace, is_encoded: bool) -> Arr
             if isinstance(array := SerializedTensor()._decode_one(blob), np.ndarray):
                 return _as_picture(array, list(array.shape), name)
     shape = _shape(record, name, args)
-    dtype, guessed = raw_layout(len(blob), shape) or ("uint8", shape)
+    dtype, guessed = _raw_layout(len(blob), shape) or ("uint8", shape)
     if args.dtype:
         dtype, guessed = dtypes.name_of(args.dtype), [*shape, -1] if len(shape) == 2 else shape
     if len(blob) % dtypes.DTYPES[dtype].itemsize:
@@ -74,7 +75,7 @@ def _decoded(value: bytes, name: str, mode: str = "RGB") -> Array:
 def _shape(record: Record, name: str, args: Namespace) -> list[int]:
     integers = record.integers
     if not args.shape:
-        return guess_shape(name, integers)[0]
+        return _guess_shape(name, integers)[0]
     parts = re.split("x" if re.fullmatch(r"[\dx]+", args.shape) else ",", args.shape)
     try:
         return [dim for part in parts for dim in integers.get(part.strip()) or [int(part)]]
@@ -94,7 +95,7 @@ def _as_picture(array: Array, shape: list[int], name: str) -> Array:
     )
 
 
-def guess_shape(key: str, integers: Mapping[str, Sequence[int]]) -> tuple[list[int], list[str]]:
+def _guess_shape(key: str, integers: Mapping[str, Sequence[int]]) -> tuple[list[int], list[str]]:
     """Return the likely shape of the feature `key`, and the integer features that give it."""
     folder = key[: key.rfind("/") + 1]
     for prefix in (f"{key}/", f"{key}_", folder, ""):
@@ -106,7 +107,7 @@ def guess_shape(key: str, integers: Mapping[str, Sequence[int]]) -> tuple[list[i
     return [], []
 
 
-def raw_layout(size: int, shape: Sequence[int]) -> Layout | None:
+def _raw_layout(size: int, shape: Sequence[int]) -> Layout | None:
     """Return a dtype and shape that account for `size` bytes, adding colour channels if need be."""
     count = math.prod(shape)
     if not shape or min(shape) <= 0 or size % count:
@@ -116,6 +117,40 @@ def raw_layout(size: int, shape: Sequence[int]) -> Layout | None:
     if len(shape) == 2 and width % 3 == 0 and width // 3 in _DTYPE_OF_WIDTH:
         return _DTYPE_OF_WIDTH[width // 3], (*shape, 3)
     return None
+
+
+class RawGuesses:
+    """The layouts that the first record suggests, for as long as each other one agrees."""
+
+    def __init__(self) -> None:
+        self._is_first = True
+        self._guesses: dict[str, tuple[str, list[str], Shapes]] = {}
+        """By key: the dtype, the features that give the shape, and the shapes so far."""
+
+    def add(self, records: Records) -> None:
+        for record in decode(records):
+            if not (self._is_first or self._guesses):
+                return
+            integers = record.integers
+            for key in list(record.features if self._is_first else self._guesses):
+                dims, names = _guess_shape(key, integers)
+                layouts = {_raw_layout(len(value), dims) for value in record.get(key).blobs}
+                if not all(self._agrees(key, names, layout) for layout in layouts):
+                    self._guesses.pop(key, None)
+            self._is_first = False
+
+    def _agrees(self, key: str, names: list[str], layout: Layout | None) -> bool:
+        if layout is None:
+            return False
+        dtype, sources, shapes = self._guesses.setdefault(key, (layout[0], names, Shapes()))
+        shapes.add(layout[1])
+        return (dtype, sources) == (layout[0], names) and shapes.common is not None
+
+    def describe(self, key: str) -> str | None:
+        if key not in self._guesses:
+            return None
+        dtype, names, shapes = self._guesses[key]
+        return f"raw arrays, perhaps {dtype} {shapes.common}, by {', '.join(names)}"
 
 
 def boxes(record: Record, size: tuple[int, ...], class_names: dict[str, list[str]]) -> list[Box]:
