@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import place
-from ..features.contents import is_readable
-from ..features.media import kind_of
+from ..features.contents import is_readable, kind_of
 from . import data
 from .command import OK, counted, position, positive
 from .record import Feature, Record

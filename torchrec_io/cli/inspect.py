@@ -16,11 +16,10 @@ from typing import Any
 from ..codec import memory
 from ..codec.interface import Kind
 from ..errors import FeatureError
-from ..features import media
+from ..features import explain
 from ..features.boxes import MAX_NORMALIZED, Boxes, Recognise, object_detection_api
-from ..features.contents import Contents, Shapes
+from ..features.contents import Contents, Shapes, is_sound
 from ..features.decoder import payloads
-from ..features.explain import Name
 from ..features.fields import Field, flatten
 from ..features.infer import Census, Summary
 from ..features.sequences import FeatureList, VarLen
@@ -128,7 +127,7 @@ def _survey(shards: list[Source], blocks: Iterator[Records], limit: int | None) 
 
 
 def _are_sounds(contents: Contents) -> bool:
-    return any(map(media.is_sound, contents.media))
+    return any(map(is_sound, contents.media))
 
 
 def _plural(kinds: list[str]) -> str:
@@ -168,8 +167,8 @@ def _suggest_boxes(fields: list[Field], recognise: Recognise) -> list[str]:
     return comments and ["# For boxes that follow the image's crop, resize and flip:", *comments]
 
 
-def _bad_images(name: Name, contents: Contents) -> list[dict[str, Any]]:
-    if not (lines := contents.describe_bad(name)):
+def _bad_images(name: explain.Name, contents: Contents) -> list[dict[str, Any]]:
+    if not (lines := explain.bad_images(name, contents)):
         return []
     count, keys = contents.bad_images, ("file", "record", "offset", "problem")
     first = [dict(zip(keys, (*at, problem), strict=True)) for at, problem in contents.first_bad]

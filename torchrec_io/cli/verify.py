@@ -15,7 +15,7 @@ from operator import itemgetter
 from typing import Any
 
 from ..errors import CorruptRecordError, TFRecordError, warn
-from ..features import contents, explain, media
+from ..features import contents, explain
 from ..features.audio import Audio
 from ..features.blob import Blob
 from ..features.explain import Name
@@ -82,7 +82,7 @@ def _kind_of(value: bytes) -> str | None:
     """Return the key in `_SPECS` of what a value holds."""
     if contents.image_header(value):
         return "images"
-    if media.is_sound(media.kind_of(value)):
+    if contents.is_sound(contents.kind_of(value)):
         return "sounds"
     return "tensors" if contents.tensor_header(value) else None
 

@@ -1,5 +1,6 @@
 """Detects whether a feature's bytes values are images, other media, serialized tensors or text."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,11 +9,10 @@ from itertools import takewhile
 import numpy as np
 import PIL.Image
 
-from ..codec.images.formats import opened
+from ..codec.images.formats import format_of, opened
 from ..codec.interface import Array, Column
-from ..errors import place
 from ..records.records import Records
-from . import explain, image, media, tensor
+from . import image, tensor
 from .blob import Blob
 from .lists import read_strings
 from .values import owner
@@ -20,6 +20,34 @@ from .values import owner
 _MAX_LISTED = 10  # How many of a feature's bad images are listed.
 _MAX_DEFICIT = 100  # The search for files ends once other values outnumber them by this.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_BASE64 = rb"(data:image/[\w.+-]+;base64,)?%b[\w+/=\r\n-]{16}"
+_SIGNATURES = {
+    "WAV sound": rb"(RIFF|RF64)....WAVE",
+    "FLAC sound": rb"fLaC[\0\x80]",
+    "Ogg sound": rb"OggS\0\x02(?!.{23}theora)",
+    # A tag; or a frame's header, which is short enough to be chance, and the next frame's.
+    "MP3 sound": rb"ID3[\x02-\x04]\0|(\xff[\xe2\xe3\xf2\xf3\xfa\xfb])[\x10-\xeb].{21,1438}?\1",
+    "mp4 file": rb"\0\0..ftyp(?!avi[fs]|hei[cx]|mif1)",
+    "base64 JPEG image": _BASE64 % rb"[/_]9j[/_]",
+    "base64 PNG image": _BASE64 % rb"iVBORw0KGg",
+    "base64 GIF image": _BASE64 % rb"R0lGOD",
+    "base64 WEBP image": _BASE64 % rb"UklGR.{7}RUJQ",
+}
+_PATTERNS = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _SIGNATURES.items()}
+
+
+def kind_of(value: bytes) -> str | None:
+    """Return what a value holds, such as "FLAC sound" or "PNG image", if that is known."""
+    if (name := format_of(value)) in ("JPEG", "PNG"):
+        return f"{name} image"
+    if name:  # Other signatures are short or shared, so the header decides.
+        with suppress(ValueError), opened(value):
+            return f"{name} image"
+    return next((kind for kind, pattern in _PATTERNS.items() if pattern.match(value)), None)
+
+
+def is_sound(kind: str | None) -> bool:
+    return kind is not None and kind.endswith(" sound")
 
 
 def image_header(value: bytes) -> PIL.Image.Image | None:
@@ -29,9 +57,14 @@ def image_header(value: bytes) -> PIL.Image.Image | None:
     return None
 
 
+def resembles_tensor(value: bytes) -> bool:
+    """Whether a value begins with a dtype and a shape, as a TensorProto does."""
+    return value.startswith(b"\x08") and value[2:3] == b"\x12"
+
+
 def tensor_header(value: bytes) -> tuple[str, tuple[int, ...]] | None:
     """Return the dtype and shape of a sound serialized tensor, or else None."""
-    if not explain.resembles_tensor(value):
+    if not resembles_tensor(value):
         return None  # Short strings parse as all sorts of things.
     return None if fault(tensor.SerializedTensor(), value) else tensor.parse(value)[1:]
 
@@ -131,7 +164,7 @@ class Contents:
     def _add_file(self, value: bytes) -> bool:
         """Count a value's kind of file, and return whether it seems to be an undamaged image."""
         header = image_header(value)
-        self.files[f"{header.format} image" if header else media.kind_of(value)] += 1
+        self.files[f"{header.format} image" if header else kind_of(value)] += 1
         if header is None:
             return False
         name = str(header.format)
@@ -152,14 +185,3 @@ class Contents:
             stack = self.tensor_shapes.are_alike and dtype is not None
             return tensor.SerializedTensor(dtype, self.tensor_shapes.common, stack=stack)
         return None
-
-    def describe_bad(self, name: explain.Name) -> list[str]:
-        """Return a line for each of the first bad images, and what to do; or else nothing."""
-        if not (self.are_images and (count := self.bad_images)):
-            return []
-        some = f"These are the first {_MAX_LISTED} of {count:,}. " if count > _MAX_LISTED else ""
-        return [
-            *(f"{place(*at)}: {explain.about(name, problem)}" for at, problem in self.first_bad),
-            f'{some}on_error="skip" on a stream, or "replace" on a dataset, reads past bad images. '
-            "`torchrec-io verify --decode` finds them all.",
-        ]

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 from ..codec import messages
 from ..codec.images.formats import format_of
 from ..codec.interface import Column, Kind, Misfit, ParseError
-from ..errors import FeatureError, UndecodableError, printable, warn
+from ..errors import FeatureError, UndecodableError, place, printable, warn
 from ..records.records import Records
-from . import media
+from .contents import Contents, is_sound, kind_of, resembles_tensor
 from .fields import Field
 from .lists import STORED_DTYPES
 
@@ -56,18 +56,26 @@ def not_an_example(records: Records, row: int) -> FeatureError:
 
 
 def _how_to_read(payload: bytes) -> str:
-    if kind := media.kind_of(payload):
+    if kind := kind_of(payload):
         is_image = kind == f"{format_of(payload)} image"
-        spec = "Image()" if is_image else "Audio()" if media.is_sound(kind) else "Encoded(decode)"
+        spec = "Image()" if is_image else "Audio()" if is_sound(kind) else "Encoded(decode)"
         return f"For a bare {kind} pass features={spec}, or else features=bytes."
     if resembles_tensor(payload):
         return "For a bare tensor pass features=SerializedTensor(), or else features=bytes."
     return "Read its payloads with features=bytes, and parse them in a transform."
 
 
-def resembles_tensor(value: bytes) -> bool:
-    """Whether a value begins with a dtype and a shape, as a TensorProto does."""
-    return value.startswith(b"\x08") and value[2:3] == b"\x12"
+def bad_images(name: Name, found: Contents) -> list[str]:
+    """Return a line for each of the first bad images, and what to do; or else nothing."""
+    if not (found.are_images and (count := found.bad_images)):
+        return []
+    listed = len(found.first_bad)
+    some = f"These are the first {listed} of {count:,}. " if count > listed else ""
+    return [
+        *(f"{place(*at)}: {about(name, problem)}" for at, problem in found.first_bad),
+        f'{some}on_error="skip" on a stream, or "replace" on a dataset, reads past bad images. '
+        "`torchrec-io verify --decode` finds them all.",
+    ]
 
 
 def parse_error(records: Records, error: ParseError) -> FeatureError:

@@ -16,6 +16,7 @@ from ..storage.discovery.patterns import Files, Selection
 from ..storage.files import StorageOptions
 from .contents import Contents, extremes
 from .decoder import SpecDecoder
+from .explain import bad_images
 from .fixed import Fixed
 from .lists import STORED_DTYPES
 from .sequences import FeatureList, VarLen
@@ -54,7 +55,7 @@ def infer_features(
         raise ValueError(f"limit must be at least 1, not {limit}.")
     census = Census(read_all(Selection.of(files, storage_options), limit, max_record_bytes))
     for name, summary in census.summaries.items():
-        if lines := summary.contents.describe_bad(name):
+        if lines := bad_images(name, summary.contents):
             warnings.warn("\n".join(lines), stacklevel=2)
     return census.features()
 
