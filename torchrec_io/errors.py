@@ -88,8 +88,8 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def positive(name: str, count: Any) -> Any:
-    """Return an option as an int, or None as it is. Raises unless it is a positive integer."""
-    if count is not None and (not hasattr(count, "__index__") or count < 1):
+def positive(name: str, count: Any, required: bool = False) -> Any:
+    """Return an option as an int. Raises unless it is a positive integer, or an allowed None."""
+    if (required or count is not None) and (not hasattr(count, "__index__") or count < 1):
         raise ValueError(f"{name} must be a positive integer, not {count!r}.")
-    return count and operator.index(count)
+    return None if count is None else operator.index(count)

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import torchrec_io as tio
 from tests.support import ID, example, flip, id_batches, ids, ints, numbered, plain, strings, write
+from torchrec_io.data import indexed
 
 FEATURES = ID | {"tokens": tio.VarLen("int64")}
 ALL = list(range(30))
@@ -212,3 +213,10 @@ def test_a_transform_that_returns_none_is_told_so(paths):
                 list(loader)
     sifting = DataLoader(dataset, 4, collate_fn=lambda s: default_collate(list(filter(None, s))))
     assert ids([next(iter(sifting))]) == [0, 1, 3]
+
+
+def test_checked_indices_are_a_copy_since_samples_may_be_decoded_again(dataset):
+    indices = np.array([1, 2, 3])
+    numbers = indexed.in_range(indices, len(dataset))
+    indices[:] = 0
+    assert numbers.tolist() == [1, 2, 3]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 import torchrec_io as tio
 from tests.data.images import FEATURES, is_intact, write_images
 from tests.features.expected import SPECS, describe
-from tests.support import FIXTURES, ids, open_files
+from tests.support import FIXTURES, ids, open_files, write
 from torchrec_io.data.transfer import slabs
 from torchrec_io.data.transfer import workers as handoff
 
@@ -219,3 +219,11 @@ def test_ragged_values_keep_their_keys_among_tensors(size):
         (name, type(value)) for name, value in make().items()
     ]
     assert describe(batch) == describe(make())
+
+
+def test_kept_bare_samples_need_no_descriptor_each(tmp_path, few_files):
+    path = write(tmp_path / "bare", [bytes([i % 256] * 4) for i in range(600)])
+    dataset = tio.TFRecordDataset(path, tio.Raw("uint8", 4))
+    batches = list(tio.Loader(dataset, 100, num_workers=1, collate_fn=list))
+    firsts = [int(sample[0]) for batch in batches for sample in batch]
+    assert firsts == [i % 256 for i in range(600)]

@@ -9,6 +9,7 @@ import torchrec_io as tio
 from tests.data.test_randomness import draw, draws
 from tests.data.test_stream import by_workers
 from tests.support import ID, id_batches, ids, numbered, plain
+from torchrec_io.data.loading import map_feed
 
 ALL = list(range(101))
 STOPS = pytest.mark.parametrize("stop", ["longest", "shortest", "never"])
@@ -160,3 +161,16 @@ def test_a_batch_spans_the_stretches_in_which_a_long_members_order_is_worked_out
     seen = ids(tio.Loader(mixture, 3000, threads=0))
     assert sorted(seen) == list(range(20_000))
     assert seen == ids(tio.Loader(mixture, 4096, threads=0))
+
+
+def test_single_samples_are_read_16_at_a_time_however_the_order_is_cut(monkeypatch):
+    sizes = []
+
+    class Foreign(list):
+        def __getitems__(self, indices):
+            sizes.append(len(indices))
+            return indices
+
+    monkeypatch.setattr(map_feed, "_ORDER_AT_ONCE", 40)
+    list(tio.Loader(tio.Mixture([Foreign(range(96))], [1]), None, threads=0))
+    assert sizes == [16] * 6

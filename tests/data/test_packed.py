@@ -190,6 +190,8 @@ def test_lengths_that_are_out_of_date_give_no_wrong_row(tmp_path):
         ({"position_ids": tio.VarLen("int64", key="ids")}, {}, "adds"),
         (FEATURES, {"length": 0}, "length must be a positive integer"),
         (FEATURES, {"eos": {"ids": 1}}, 'Bad eos for "weights": it has none'),
+        (FEATURES, {"length": None}, "length must be a positive integer, not None"),
+        (FEATURES, {"pad": {"ids": [1, 2]}}, 'Bad pad for "ids"'),
         (FEATURES, {"pad": {"idz": 1}}, 'Did you mean "ids"'),
         ({"ids": tio.VarLen("uint8")}, {"eos": 300}, "300 does not fit uint8"),
     ],

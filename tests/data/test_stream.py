@@ -402,3 +402,9 @@ def test_a_thousand_streams_need_few_open_files_and_keep_their_own_epochs(paths,
         stream.set_epoch(number % 2)
     assert ids(streams[0]) == ids(streams[2]) != ids(streams[1])
     assert len(pickle.dumps(streams[0])) < 20_000
+
+
+@pytest.mark.parametrize("name", ["buffer_size", "buffer_bytes"])
+def test_a_buffer_must_have_a_size(tmp_path, name):
+    with pytest.raises(ValueError, match=f"{name} must be a positive integer, not None"):
+        tio.TFRecordStream(numbered(tmp_path, [1]), ID, **{name: None})

@@ -223,3 +223,14 @@ def test_both_engines_write_and_refuse_the_same(tmp_path, monkeypatch, spec):
                     writer.write(str(error).partition("cannot")[2].encode(errors="replace"))
         outcomes.append(list(tio.TFRecordStream(tmp_path / engine, bytes)))
     assert outcomes[0] == outcomes[1]
+
+
+def test_an_error_in_reading_a_lazy_sample_keeps_its_own_place(tmp_path):
+    class Unreadable(dict):
+        def items(self):
+            raise tio.FeatureError("source, record 7 (byte 0): it is bad.")
+
+    with tio.TFRecordWriter(tmp_path / "copy", {"n": tio.Fixed("int64")}) as writer:
+        with pytest.raises(tio.FeatureError) as caught:
+            writer.write(Unreadable(n=1))
+        assert (caught.value.file, caught.value.record) == ("source", 7)

@@ -31,7 +31,7 @@ from torchrec_io.codec.reference import Engine
 from torchrec_io.features import wire
 from torchrec_io.features.decoder import SpecDecoder
 from torchrec_io.features.values import rows_of
-from torchrec_io.features.writer import Encoder
+from torchrec_io.features.writer import EncodeError, Encoder
 from torchrec_io.records.index import find as index
 from torchrec_io.records.reader import Reader
 from torchrec_io.records.records import NUMBER, SIZE, START, Records
@@ -118,7 +118,7 @@ def on_both_engines(function):
         os.environ["TORCHREC_IO_ENGINE"] = engine
         try:
             outcomes.append(function())
-        except tio.TFRecordError as error:
+        except (tio.TFRecordError, EncodeError) as error:
             outcomes.append((type(error), str(error)))
     assert outcomes[0] == outcomes[1], outcomes
     return outcomes[0]

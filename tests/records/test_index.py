@@ -18,6 +18,7 @@ from torchrec_io.records import reader
 from torchrec_io.records.index import find as index
 from torchrec_io.records.scanner import Scanner
 from torchrec_io.storage import compression
+from torchrec_io.storage.cache import restore
 
 PAYLOADS = [b"a" * n for n in (3, 50, 0, 7, 900)]
 FORK = multiprocessing.get_context("fork")
@@ -290,3 +291,11 @@ def test_offsets_past_4_gib_work(tmp_path, engine):
         file.write(framed(b"far", b"away"))
     assert tio.TFRecordDataset(path, bytes)[[4, 3]] == [b"away", b"far"]
     assert list(tio.TFRecordStream(path, bytes, rank=4, world_size=5)) == [b"away"]
+
+
+@pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
+def test_a_cleared_fallback_cache_comes_back_private(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    restore(entry := tmp_path / f"torchrec_io-{os.getuid()}" / "entry")
+    assert entry.is_dir()
+    assert entry.parent.stat().st_mode & 0o777 == 0o700

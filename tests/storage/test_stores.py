@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import shutil
+import traceback
 from datetime import datetime
 
 import pytest
@@ -305,8 +306,9 @@ def test_a_change_is_noticed_in_a_file_that_the_hub_serves_itself(store, tmp_pat
     dataset = tio.TFRecordDataset(f"{store.root}/file", bytes, **store.options)
     assert dataset[0] == b"old"
     write(path, [b"new"])
-    with pytest.raises(tio.CorruptRecordError, match="has changed"):
+    with pytest.raises(tio.CorruptRecordError, match="has changed") as caught:
         dataset[0]
+    assert "UnknownVersion" not in "".join(traceback.format_exception(caught.value))
 
 
 @on("gs", "s3", "http")

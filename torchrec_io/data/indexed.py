@@ -91,7 +91,7 @@ def in_range(indices: Any, size: int) -> Array:
     if low < -size or high >= size:
         bad = high if high >= size else low
         raise IndexError(f"Index {bad} is out of range for {size:,} records.")
-    numbers = numbers.astype(np.int64, copy=False)
+    numbers = numbers.astype(np.int64)  # A copy: samples may be decoded again later.
     return numbers % size if low < 0 else numbers
 
 

@@ -65,7 +65,7 @@ class Packed(Indexed):
         pad: Any = 0,
         transform: Transform | None = None,
     ) -> None:
-        self._length: int = positive("length", length or 0)
+        self._length: int = positive("length", length, required=True)
         self.transform, self._has_eos = transform, eos is not None
         source, self._numbers = records_of(dataset, "Packed")
         self._reader, self._replaces = source._reader, source._replaces
@@ -184,8 +184,11 @@ def _by_feature(option: str, given: Any, fields: list[Field], default: Any = Non
     values = []
     for name, field in zip(names, fields, strict=True):
         item = field.spec._item  # type: ignore[attr-defined]
-        label = f'{option} for "{printable(name)}"'
-        if (value := by_name.get(name, default)) is None:
-            raise ValueError(f"Bad {label}: it has none. Give one for each feature.")
-        values.append(np.full((1, *item._shape), dtypes.argument(label, value, item._dtype)))
+        try:
+            if (value := by_name.get(name, default)) is None:
+                raise ValueError("it has none. Give one for each feature")
+            value = dtypes.exactly(value, dtypes.DTYPES[item._dtype])
+            values.append(np.full((1, *item._shape), value))
+        except ValueError as error:
+            raise ValueError(f'Bad {option} for "{printable(name)}": {error}.') from None
     return values

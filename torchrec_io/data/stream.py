@@ -94,8 +94,8 @@ class TFRecordStream(TFRecords, Stream):
         options = StreamOptions(
             shuffle=bool(shuffle),
             seed=operator.index(seed),
-            buffer_size=positive("buffer_size", buffer_size),
-            buffer_bytes=positive("buffer_bytes", buffer_bytes),
+            buffer_size=positive("buffer_size", buffer_size, required=True),
+            buffer_bytes=positive("buffer_bytes", buffer_bytes, required=True),
             interleave=positive("interleave", interleave) or (_INTERLEAVE if shuffle else 1),
             on_error=on_error,
         )

@@ -66,7 +66,7 @@ class Audio(Encoded):
     def __post_init__(self) -> None:
         self._set("max_length", positive("max_length", self.max_length))
         self._set("sample_rate", positive("sample_rate", self.sample_rate))
-        self._set("channels", positive("channels", self.channels or 0))
+        self._set("channels", positive("channels", self.channels, required=True))
         if self.crop not in ("start", "center", "random"):
             raise ValueError(f'crop must be "start", "center" or "random", not {self.crop!r}.')
         if self.crop != "start" and self.max_length is None:

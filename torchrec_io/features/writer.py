@@ -24,6 +24,10 @@ from .spec import Features, Spec, Stored
 _MAX_MESSAGE_BYTES = 2**31 - 1
 
 
+class EncodeError(Exception):
+    """The part of a sample that is at fault, and the reason. The writer adds the place."""
+
+
 class TFRecordWriter:
     """Writes records that this package and TensorFlow read.
 
@@ -79,12 +83,12 @@ class TFRecordWriter:
             elif type(sample) is dict or isinstance(sample, Mapping):
                 payload = self._encoder.encode(sample)
                 if len(payload) > _MAX_MESSAGE_BYTES:
-                    raise FeatureError("the sample: no Example can hold 2 GiB. Split it up")
+                    raise EncodeError("the sample: no Example can hold 2 GiB. Split it up")
             elif isinstance(sample, bytes | bytearray | memoryview):
                 payload = bytes(sample)
             else:
                 raise TypeError(f"write() takes a dict or bytes, not {type(sample).__name__}.")
-        except FeatureError as error:
+        except EncodeError as error:
             where = f"{self._name}, record {self._shards.count}"
             raise FeatureError(f"{where}: cannot write {str(error).rstrip('.')}.") from None
         self._shards.write(payload)
@@ -112,14 +116,13 @@ def _encode_bare(spec: Blob, value: Any) -> bytes:
     try:
         return spec._encode(value, {})[0]  # type: ignore[no-any-return]
     except (ValueError, OverflowError) as error:
-        raise FeatureError(f"the value: {error}") from None
+        raise EncodeError(f"the value: {error}") from None
 
 
 class Encoder:
     """Encodes samples by specs or, without them, by each value's type.
 
     The engine encodes a flat dict of independent features in one call. All else is done in Python.
-    A `FeatureError` gives the part that is at fault and the reason, but no place.
     """
 
     def __init__(self, features: Features | None) -> None:
@@ -162,7 +165,7 @@ class Encoder:
         leaves: dict[str, Any] = {}
         for path, value in unnest(sample):
             if leaves.setdefault(name := "/".join(path), value) is not value:
-                raise FeatureError(f'feature "{name}": the sample has it both nested and flat')
+                raise EncodeError(f'feature "{name}": the sample has it both nested and flat')
         for name in self._unstored:
             leaves.pop(name, None)
         is_unchanged = type(sample) is dict and leaves.keys() == sample.keys()
@@ -205,7 +208,7 @@ class Encoder:
                     raise ValueError("the sample lacks it, and its spec has no default")
             return wire.example(features, steps)
         except (ValueError, OverflowError) as error:
-            raise FeatureError(f'feature "{name}": {error}') from None
+            raise EncodeError(f'feature "{name}": {error}') from None
 
 
 def _rule(spec: Spec) -> Rule:

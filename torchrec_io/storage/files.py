@@ -173,6 +173,7 @@ class LocalPath(Location):
         return [self / name for name in sorted(os.listdir(self.path))]
 
     def write(self, content: bytes) -> None:
+        Path(self.path).parent.mkdir(parents=True, exist_ok=True)
         with cache.replacing(Path(self.path)) as file:
             file.write(content)
 

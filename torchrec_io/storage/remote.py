@@ -195,10 +195,13 @@ class RemoteFile(Source):
 
         with closing(wanted):
             while wanted.at < stop:
+                version = None
                 try:
                     store.call(self.name, request, lambda: wanted.at)
                 except UnknownVersion as unknown:
-                    self._accept_version(*unknown.args)
+                    version = unknown.args
+                if version:  # Outside the handler, or an error's traceback would show a signed URL.
+                    self._accept_version(*version)
         if wanted.has_tag:
             self._responses_have_tags, self._checked_at = True, time.time()
 
@@ -210,7 +213,7 @@ class RemoteFile(Source):
         elif tag not in self._tags and (
             endpoint in self._endpoints or not self._has_same_fingerprint()
         ):
-            raise self.changed() from None
+            raise self.changed()
         self._tags.add(tag)
         self._endpoints.add(endpoint)
 

@@ -145,7 +145,9 @@ class BlendFeed(DatasetFeed):
         return self._blend.total
 
     def _steps_at_once(self, share: Share, workers: int) -> int:
-        return max(1, _ORDER_AT_ONCE // share.stride)  # The others' positions are worked out too.
+        # The others' positions are worked out too. A job never reaches over two tables.
+        unit = 1 if self.batch_size else workers * self.singles_a_job
+        return unit * max(1, _ORDER_AT_ONCE // share.stride // unit)
 
     def _order(self, positions: Array, this: Pass) -> tuple[Array, Array]:
         first = int(positions.min())

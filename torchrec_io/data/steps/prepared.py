@@ -84,7 +84,7 @@ class WholeEpisodes:
             for episode, value in zip(whole, own, strict=True):
                 episode[feature.field.path] = value
         size = _size(list(whole[0].values())) / int(lengths[0])
-        self._steps_at_once = int(_BYTES_AT_ONCE / (size + 64))
+        self._steps_at_once = int(_BYTES_AT_ONCE / (size + 64 * max(1, len(self.features))))
         return dict(zip(numbers.tolist(), whole, strict=True))
 
     def call(self, function: Callable[[Any], Any], name: str, number: int, episode: Episode) -> Any:

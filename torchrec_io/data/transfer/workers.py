@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 
 from ...codec import memory
 from ...codec.interface import Allocate, Array
-from ..compat.torch import StandIn, current_error
+from ..compat.torch import StandIn, TensorStandIn, current_error
 from . import slabs
 from .buffers import Axes, Forms, layout_of, pack
 from .tensors import FlatBatch, plain_arrays, to_torch, with_tensors
@@ -144,6 +144,7 @@ class _Pickler(ForkingPickler):
         self.arrays: list[Array] = []
 
     def reducer_override(self, value: Any) -> Any:
+        value = value.plain() if isinstance(value, TensorStandIn) else value
         if type(value) is torch.Tensor and (arrays := plain_arrays([value])):
             self.arrays += arrays
             return to_torch, (_PLACEHOLDER,)

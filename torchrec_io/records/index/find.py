@@ -230,6 +230,7 @@ def _store(path: Path, content: bytes, kind: type[Index]) -> Index:
     """Write an index into the cache, or else into the fallback cache, and open it."""
 
     def write(folder: Path) -> Index:
+        cache.restore(folder)
         with cache.replacing(folder / path.name) as file:
             quota.reserve(file, folder, len(content), quota.Kind.INDEX, quota.Tenant())
             file.write(content)

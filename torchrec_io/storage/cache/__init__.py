@@ -97,6 +97,13 @@ def fallback_entry(folder: Path, error: OSError) -> Path:
     return fallback / folder.name
 
 
+def restore(folder: Path) -> None:
+    """Create an entry again if it was cleared. The fallback cache stays closed to other users."""
+    mode = 0o700 if folder.parent == _fallback_root() else 0o777
+    folder.parent.mkdir(mode, parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
+
+
 def touch(folder: str | Path) -> None:
     """Mark an entry as recently used. Its files' mtimes are their versions, so they must stay."""
     with suppress(OSError):
@@ -146,7 +153,6 @@ def partial_path(folder: Path) -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file atomically: it appears under its name whole, or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path.parent)
     try:
         with open(partial, "xb") as file:

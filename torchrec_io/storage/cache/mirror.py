@@ -93,7 +93,7 @@ class Mirror:
             return None
 
     def _create(self) -> io.FileIO:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        cache.restore(self.path.parent)
         if not self._has_existed:
             for other in self.path.parent.glob("bytes-*"):
                 if other != self.path:  # Of an earlier version.
