@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from ...errors import warn
-from .callers import caller, calls
+from .callers import caller
 
 _DISPATCHER = "accelerate.data_loader.DataLoaderDispatcher."
 _SHARD = "accelerate.data_loader.IterableDatasetShard."
@@ -16,7 +16,7 @@ _TRAINER = "transformers.trainer.Trainer."
 
 def accelerate_shards() -> bool:
     """Whether Accelerate is calling, and wants the whole stream, to shard among the ranks."""
-    return "accelerate" in sys.modules and any(calls(_DISPATCHER, _SHARD))
+    return "accelerate" in sys.modules and caller(_DISPATCHER, _SHARD) is not None
 
 
 def refuse_stateful_dispatch() -> None:
@@ -56,7 +56,7 @@ def ranks_per_replica() -> int:
 
 def transformers_counts_examples() -> bool:
     """Whether `transformers.Trainer` is calling, for the unsharded length that it logs."""
-    return "transformers" in sys.modules and any(calls(_TRAINER + "num_examples"))
+    return "transformers" in sys.modules and caller(_TRAINER + "num_examples") is not None
 
 
 def items_per_worker_turn() -> int | None:
@@ -70,6 +70,6 @@ def items_per_worker_turn() -> int | None:
     if (shard := caller(_SHARD)) is not None:
         return int(shard.batch_size * (1 if shard.split_batches else shard.num_processes))
     loader = caller(_DISPATCHER + "__iter__")
-    if loader is not None and (loader.state.num_processes > 1 or any(calls(_TRAINER))):
+    if loader is not None and (loader.state.num_processes > 1 or caller(_TRAINER) is not None):
         return int(loader.batch_size or 1)
     return None

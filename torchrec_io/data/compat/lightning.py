@@ -15,7 +15,7 @@ from typing import Any
 from ...errors import warn
 from ...plan.state import from_state
 from ..loading.progress import EpochTracker, Loop
-from .callers import caller, calls
+from .callers import caller
 
 Advance = Callable[[Loop, Any], None]
 _FETCHER = ".loops.fetchers._DataFetcher."  # In `lightning.pytorch` or `pytorch_lightning`.
@@ -103,8 +103,8 @@ class LightningTracker(EpochTracker):
         # With `training_step(dataloader_iter)`, Lightning prefetches nothing, and counts steps.
         prefetches = hasattr(fetcher, "prefetch_batches")
         batches = loop(self._advance_training if prefetches else self.advance)
-        if any(calls(_FETCHER + "__next__")):  # The shorter of several loaders starts again.
-            return batches
+        if caller(_FETCHER + "__next__") is not None:
+            return batches  # The shorter of several loaders starts again.
 
         if not hasattr(fit, "is_resuming") and trainer.ckpt_path:
             warn("For a Loader to resume exactly, upgrade Lightning to 2.6.")
