@@ -15,7 +15,7 @@ import torchrec_io as tio
 from tests.storage import imitations
 from tests.storage.servers import Handler, serve
 from tests.support import FIXTURES, ID, ids, numbered, plain, write
-from torchrec_io.storage.locate import locate
+from torchrec_io.storage.discovery.patterns import locate
 from torchrec_io.storage.stores.s3 import S3
 
 pytest.importorskip("aiohttp")

@@ -9,9 +9,8 @@ from ..features.tfds import read_class_names, schema
 from ..features.tfds.folder import Folder, is_version
 from ..features.tfds.specs import MAX_INFLATED_BYTES
 from ..records.reader import read_all
-from ..storage.discovery.patterns import Selection, resolve, shards_at
+from ..storage.discovery.patterns import Selection, locate, resolve, shards_at
 from ..storage.files import Location, Source, open_each
-from ..storage.locate import locate
 from ..storage.threads import each_file
 from .command import counted
 from .record import Record, decode

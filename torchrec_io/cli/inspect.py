@@ -29,8 +29,8 @@ from ..features.tfds.schema import Stated
 from ..records.reader import read_all
 from ..records.records import Records
 from ..storage import compression
+from ..storage.discovery.patterns import locate
 from ..storage.files import Source
-from ..storage.locate import locate
 from ..storage.threads import each_file
 from . import data
 from .command import OK, counted, positive, table

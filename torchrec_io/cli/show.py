@@ -22,7 +22,7 @@ from PIL import ImageDraw
 
 from ..codec.interface import Array, Kind
 from ..errors import FeatureError, warn
-from ..storage.locate import locate
+from ..storage.discovery.patterns import locate
 from . import data, pixels
 from .command import OK, counted, position, positive
 from .record import BARE, Feature, Record, label_text

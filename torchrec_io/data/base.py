@@ -11,7 +11,6 @@ from ..features.spec import Features, Spec
 from ..features.stored import StoredDecoder
 from ..storage.discovery.patterns import Selection
 from ..storage.files import StrPath
-from ..storage.locate import apply_cache_option
 from .batch.samples import Transform
 from .compat.torch import StandIn
 
@@ -25,7 +24,14 @@ class TFRecords:
         self, selection: Selection, features: Any, transform: Transform | None, cache: bool
     ) -> None:
         codec.active()  # Chosen here, so that threads do not race to warn of a missing extension.
-        apply_cache_option(selection.shards, cache)
+        if cache not in (True, False, None):
+            raise ValueError(
+                f"cache must be True or False, not {cache!r}. TORCHREC_IO_CACHE chooses the folder."
+            )
+        if cache and any(shard.location.is_remote for shard in selection.shards):
+            from ..storage.remote import add_mirrors  # fsspec is slow to import.
+
+            add_mirrors(selection.shards)
         self.transform, self._selection = transform, selection
         self.class_names: dict[str, list[str]] = {}
         self._decoder: SpecDecoder | StoredDecoder

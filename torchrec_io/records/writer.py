@@ -23,9 +23,9 @@ from ..errors import warn
 from ..storage.cache import locks, partial_path
 from ..storage.compression import WINDOW_BITS
 from ..storage.discovery.naming import NUMBERING, shard_name
+from ..storage.discovery.patterns import locate
 from ..storage.files import LocalPath, StrPath
 from ..storage.kinds import PLACEHOLDER
-from ..storage.locate import locate
 
 _BUFFER = 1 << 18
 

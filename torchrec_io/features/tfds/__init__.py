@@ -6,9 +6,8 @@ from typing import Any
 
 from ...records.reader import read_all
 from ...records.scanner import MAX_RECORD_BYTES
-from ...storage.discovery.patterns import Selection
+from ...storage.discovery.patterns import Selection, locate
 from ...storage.files import StrPath
-from ...storage.locate import locate
 from ..audio import Audio
 from ..boxes import warn_if_left_behind
 from ..explain import entries, near_match, unknown_name_error

@@ -7,9 +7,8 @@ from typing import Literal
 import numpy as np
 
 from ...storage import cache, compression
-from ...storage.discovery.patterns import Files, Selection
+from ...storage.discovery.patterns import Files, Selection, locate
 from ...storage.files import Location, Source, StorageOptions, StrPath
-from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
 from ..scanner import MAX_RECORD_BYTES
 from .find import Indexer

@@ -12,8 +12,8 @@ from typing import TypeAlias
 from ...errors import CorruptRecordError, warn
 from ...storage import cache, compression
 from ...storage.cache import quota, with_retries
+from ...storage.discovery.patterns import locate
 from ...storage.files import LocalPath, Location, Source, StorageOptions, StrPath, open_each
-from ...storage.locate import locate
 from ...storage.progress import Report, with_progress
 from ...storage.threads import each_file
 from .format import (

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeAlias
 from ...errors import CorruptRecordError, warn
 from .. import kinds
 from ..files import LocalPath, Location, Source, StorageOptions, StrPath, open_each
-from ..locate import locate
 from ..threads import each_file
 from . import naming
 from .naming import shard_name
@@ -21,6 +20,18 @@ Files: TypeAlias = StrPath | Iterable[StrPath]
 _MAX_FOLDERS = 20  # The most subfolders to search for shards, only to warn of them.
 
 _WILDCARD = re.compile(r"[*?[]")
+
+
+def locate(path: StrPath, storage_options: StorageOptions = None) -> Location:
+    """Return the location of a path or a URL."""
+    text = os.fsdecode(path)
+    if text.startswith("file://"):
+        return LocalPath(text.removeprefix("file://"))
+    if re.match(r"[A-Za-z][\w+.:-]+://", text):
+        from ..remote import RemotePath  # fsspec is slow to import.
+
+        return RemotePath.parse(text, storage_options)
+    return LocalPath(text)
 
 
 class Span(NamedTuple):
