@@ -23,6 +23,7 @@ import numpy as np
 from crc32c import crc32c
 
 import torchrec_io as tio
+from tests.support import varint
 from torchrec_io.codec import messages
 from torchrec_io.codec.framing import Check, FileTable
 from torchrec_io.codec.interface import Misfit
@@ -67,7 +68,7 @@ def field(number, body):
 
 def tensor():
     dtype, shape = rng.choice([1, 1, 1, *range(24)]), rng.choice([(2, 3), (2, 3), (), (0,), (4,)])
-    dims = b"".join(field(2, b"\x08" + wire.varint(size)) for size in shape)
+    dims = b"".join(field(2, b"\x08" + varint(size)) for size in shape)
     content = field(4, rng.randbytes(24)), field(rng.randint(5, 17), rng.randbytes(8)), b""
     return maybe(bytes([8, dtype]) + field(2, dims) + rng.choices(content, [4, 1, 1])[0], 0.2)
 
@@ -81,7 +82,7 @@ def feature(name):
     count = rng.choice([0, 1, 1, 1, 2, 9, 70, 300])
     if name == b"i":
         bits = rng.choice([7, 14, 28, 29, 64])
-        values = [wire.varint(rng.getrandbits(rng.randint(1, bits))) for _ in range(count)]
+        values = [varint(rng.getrandbits(rng.randint(1, bits))) for _ in range(count)]
         unpacked = b"".join(b"\x08" + value for value in values)
         return field(3, rng.choice([unpacked, *[field(1, b"".join(values))] * 3]))
     if name == b"f":

@@ -11,12 +11,8 @@ from .spec import Stored
 
 
 def varint(number: int) -> bytes:
-    out = bytearray()
-    while number > 127:
-        out.append(number & 127 | 128)
-        number >>= 7
-    out.append(number)
-    return bytes(out)
+    """Encode a number: as a packed list of one, without the list's own tag and size."""
+    return Int64List(value=[number]).SerializeToString()[2:]  # type: ignore[no-any-return]
 
 
 def field(number: int, body: bytes) -> bytes:
