@@ -147,7 +147,7 @@ def _decoded_lengths(decoder: SpecDecoder, skips: bool, records: Records) -> Arr
     def decode(rows: Array) -> Columns:
         return decoder.decode(records[rows], zero_seeds(len(rows)), memory.empty)
 
-    found, everything = np.zeros((3, len(records)), np.int64), np.arange(len(records))
+    found, everything = np.zeros((3, len(records)), np.int32), np.arange(len(records))
     for rows, outcome in split_at_bad(decode, everything, skips):
         if not isinstance(outcome, TFRecordError):
             samples = rows_of(outcome.values[0])

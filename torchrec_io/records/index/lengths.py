@@ -16,13 +16,13 @@ from ...storage.progress import Report
 from ..records import Records
 from ..scanner import Scanner
 from .format import BODY, Index, digest, encode
-from .scan import visit_records
+from .scan import measure_records
 
 VALUES, STEPS, BYTES = range(3)
 """The columns: a feature's count of values, a feature list's of steps, and the values' bytes."""
 
 Measure = Callable[[Records], Array]
-"""Returns the three columns for some records, as `[3, records]`."""
+"""Returns the three columns for some records, as int32 `[3, records]`."""
 
 _COUNT = np.dtype("<i4")
 
@@ -71,12 +71,7 @@ def _build(
     measure: Measure, shard: Source, limit: int, allow_damage: bool, report: Report
 ) -> bytes:
     """Return a shard's length index. A damaged record, if allowed, holds nothing."""
-    found: list[tuple[Array, Array]] = []
-
-    def visit(records: Records) -> None:
-        found.append((records.numbers.copy(), measure(records).astype(_COUNT)))
-
-    offsets = visit_records(Scanner(shard, limit), allow_damage, report, visit)
+    offsets, found = measure_records(Scanner(shard, limit), allow_damage, report, measure)
     columns, damaged = np.zeros((3, len(offsets) - 1), _COUNT), len(offsets) - 1
     for numbers, own in found:
         columns[:, numbers], damaged = own, damaged - len(numbers)
@@ -103,4 +98,4 @@ def _counts(name: str, last: list[Query | None], records: Records) -> Array:
     if query.keys[0].kind is Kind.BYTES:
         ends = np.concatenate([[0], np.diff(plain.values).ravel().cumsum()])
         sizes = np.diff(ends[plain.counts.cumsum()], prepend=0)
-    return np.array([plain.counts, listed.steps, sizes])
+    return np.array([plain.counts, listed.steps, sizes], _COUNT)

@@ -1,6 +1,7 @@
 """The pass over a shard from which an index is built: over its headers, or its whole records."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +27,11 @@ def scan(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes
     return encode(shard, np.concatenate(offsets), damaged)
 
 
-def visit_records(
-    scanner: Scanner, allow_damage: bool, report: Report, visit: Callable[[Records], object]
-) -> Array:
-    """Check every record, show the sound ones to `visit` in chunks, and return all the offsets."""
-    offsets = [np.zeros(1, np.int64)]
+def measure_records(
+    scanner: Scanner, allow_damage: bool, report: Report, measure: Callable[[Records], Any]
+) -> tuple[Array, list[tuple[Array, Any]]]:
+    """Check every record. Return all offsets, and each sound chunk's numbers and measure."""
+    offsets, measured = [np.zeros(1, np.int64)], []
     for records in scanner.walk(lambda _: scanner.take(_CHUNK_RECORDS, _CHUNK_BYTES), allow_damage):
         report(scanner.offset - int(offsets[-1][-1]))
         if isinstance(records, CorruptRecordError):
@@ -40,5 +41,5 @@ def visit_records(
         if not allow_damage:
             records.verify()
         if sound := (records.sift()[0] if allow_damage else records):
-            visit(sound)
-    return np.concatenate(offsets)
+            measured.append((sound.numbers.copy(), measure(sound)))
+    return np.concatenate(offsets), measured

@@ -20,7 +20,7 @@ from ...records import Records
 from ...scanner import Scanner
 from ...spans import gathered, ramp
 from ..format import encode
-from ..scan import visit_records
+from ..scan import measure_records
 from .format import ENTRY, PIECE, StepIndex, key_id
 
 _SMALL = 256
@@ -40,16 +40,16 @@ class RareEncoding(Exception):
 def build(shard: Source, limit: int, allow_damage: bool, report: Report) -> bytes:
     """Return a shard's step index. A damaged record, if allowed, has the footer 0 and no keys."""
     # The heap is the last section of the index: entries, tables of pieces, and small values.
-    scanner, heap, sound = Scanner(shard, limit), bytearray(), []
+    scanner, heap = Scanner(shard, limit), bytearray()
 
-    def visit(records: Records) -> None:
+    def add(records: Records) -> tuple[Array, Array]:
         crcs = gathered(records.data, records.ends - FOOTER, records.ends).view("<u4")
-        sound.append((records.numbers.copy(), crcs.copy(), _add_records(heap, records)))
+        return crcs.copy(), _add_records(heap, records)
 
-    offsets = visit_records(scanner, allow_damage, report, visit)
+    offsets, sound = measure_records(scanner, allow_damage, report, add)
     footers, episodes = np.zeros(scanner.number, "<u4"), np.zeros(scanner.number, PIECE)
     episodes["in_shard"] = True
-    for numbers, crcs, pieces in sound:
+    for numbers, (crcs, pieces) in sound:
         footers[numbers], episodes[numbers] = crcs, pieces
     rest, damaged = [footers.tobytes() + episodes.tobytes(), heap], episodes["in_shard"].sum()
     return encode(shard, offsets, int(damaged), StepIndex.magic, rest)
