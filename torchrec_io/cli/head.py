@@ -16,7 +16,7 @@ from ..errors import place
 from ..features.contents import is_readable, kind_of
 from . import data
 from .command import OK, counted, position, positive
-from .record import Feature, Record
+from .data import Feature, Record
 
 _VALUES, _STEPS, _CHARACTERS = 8, 3, 60
 

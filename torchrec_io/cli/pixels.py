@@ -18,7 +18,7 @@ from ..features.contents import Shapes, image_header
 from ..features.image import Image
 from ..features.tensor import SerializedTensor
 from ..records.records import Records
-from .record import BARE, Record, decode, label_text
+from .data import BARE, Record, decode, label_text
 
 _DTYPE_OF_WIDTH = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
 

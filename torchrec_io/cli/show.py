@@ -25,7 +25,7 @@ from ..errors import FeatureError, warn
 from ..storage.discovery.patterns import locate
 from . import data, pixels
 from .command import OK, counted, position, positive
-from .record import BARE, Feature, Record, label_text
+from .data import BARE, Feature, Record, label_text
 
 _SAMPLE_RECORDS = 16  # The number of records that decide which feature is the image.
 

@@ -28,7 +28,7 @@ from ..storage.files import Source
 from ..storage.progress import Report, with_progress
 from . import data
 from .command import BAD_DATA, OK, counted
-from .record import Record, decode
+from .data import Record, decode
 
 _SPECS: dict[str, Callable[[], Blob]] = {
     "images": Image,
