@@ -23,7 +23,6 @@ import numpy as np
 from crc32c import crc32c
 
 import torchrec_io as tio
-from tests.support import varint
 from torchrec_io.codec import messages
 from torchrec_io.codec.framing import Check, FileTable
 from torchrec_io.codec.interface import Misfit
@@ -43,6 +42,10 @@ BYTES = [0, 1, 2, 3, 4, 8, 0x0A, 0x0B, 0x0C, 0x0D, 0x12, 0x1A, 0x22, 0x7F, 0x80,
 # The extension fills large outputs in another way. This record makes them so.
 LARGE = wire.example({"i": np.ones(1 << 16, np.int64), "f": np.ones(1 << 17, np.float32)}, {})
 rng = random.Random()
+
+
+def varint(bits):
+    return wire.varint(int(np.uint64(bits).astype(np.int64)))
 
 
 def mutate(data):

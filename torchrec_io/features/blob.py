@@ -30,7 +30,7 @@ class Blob(Spec):
     def __post_init__(self) -> None:
         """Check the shared arguments. A subclass must have normalised its own by now."""
         super().__post_init__()
-        if self._dtype:  # Without one, a default of numbers must stay an array to tell its own.
+        if self._dtype:  # Without one, as in Encoded, a default array must keep its own dtype.
             self._set("default", frozen(self.default))
         self._set("pad", checked_pad(self.pad, self._dtype))
         if self.pad is not None and not self.stack:

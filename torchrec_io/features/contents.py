@@ -177,7 +177,8 @@ class Contents:
         """Return the spec of one value, if the values are images or tensors."""
         if self.are_images:
             modes = {mode for _, mode in self.images}
-            mode = "RGBA" if modes & {"RGBA", "LA"} else "L" if modes <= {"1", "L"} else "RGB"
+            mode = "L" if modes <= {"1", "L"} else "RGB"
+            mode = "RGBA" if modes & {"RGBA", "LA"} else mode
             mode = "I;16" if modes == {"I;16"} else mode
             return image.Image(mode, stack=self.image_shapes.are_alike)
         if self.tensors:

@@ -51,7 +51,8 @@ class Feature:
         check_equally_long(spec._keys, [counts[key] for key in self.keys], "values")
         # A sequence of sequences has as many steps as the outermost has lengths.
         if lengths := getattr(spec, "lengths", ()):
-            return np.max([counts[Key(k, Kind.INT64)] for k in self.field.siblings[lengths[0]]], 0)  # type: ignore[no-any-return]
+            outermost = [counts[Key(name, Kind.INT64)] for name in self.field.siblings[lengths[0]]]
+            return np.max(outermost, axis=0)  # type: ignore[no-any-return]
         return count_items(spec, counts[self.keys[0]], spec._step_width)
 
 

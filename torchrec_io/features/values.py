@@ -161,6 +161,7 @@ def _pad_flat(flat: Flat, pad: Any, allocate: Allocate) -> Array:
         return flat.values.reshape(len(flat), length, *item)
     out = allocate((len(flat), max(lengths.tolist(), default=0), *item), flat.values.dtype)
     if out.size:
+        # Each row is packed from one piece, so the value that would end a record is never used.
         pieces = np.array([np.arange(len(flat)), lengths, starts, ends])
         row = np.full(out.shape[1:], 0 if pad == 0 else _padding(pad, out), out.dtype)
         codec.active().pack_rows(pieces, np.ascontiguousarray(flat.values), row[:1], row, out)

@@ -77,7 +77,7 @@ class ShardFiles:
         self._usage.mark()
 
     def admit(self, records: Records) -> tuple[Ranges, Check] | None:
-        """Open and revalidate the records' shards, and mark them as used."""
+        """Open and revalidate the records' shards. If local, return where to read and check."""
         if isinstance(self.table, OpenFiles):
             self.table.prepare(records)
         if self.compressed:

@@ -126,7 +126,7 @@ class ShardWriter:
             )
 
     def discard(self, failure: BaseException | None = None) -> None:
-        """Close the writer, and delete the partial files that have not been renamed."""
+        """Delete the files that have not been renamed. Later calls raise any `failure`."""
         if _process.pid != self._pid:
             return
         with self._lock:

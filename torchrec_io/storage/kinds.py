@@ -6,11 +6,11 @@ PLACEHOLDER = b"A TFRecordWriter is replacing this set of shards, or was stopped
 
 _DECOMPRESS = "compressed with {}. Decompress it first"
 _REWRITE = "compressed with {}. Have the job that wrote it use GZIP or no compression"
-_TF_DATA_SAVE = (
+TF_DATA_SAVE = (
     "what tf.data.Dataset.save writes. Load that with tf.data.Dataset.load, and write its "
     "elements with TFRecordWriter"
 )
-_TF_DATA_SAVE_NAMES = {"snapshot.metadata", "dataset_spec.pb"}
+TF_DATA_SAVE_NAMES = {"snapshot.metadata", "dataset_spec.pb"}
 
 _SIGNATURES: list[tuple[int, bytes | tuple[bytes, ...], str]] = [
     (0, PLACEHOLDER, "a writer's placeholder. Wait for that writer, or write the shards again"),
@@ -44,7 +44,7 @@ _NAMES = {
     r".*\.lz4(\..*)?": _REWRITE.format("Hadoop's LZ4"),
     r".*\.lzo_deflate": _REWRITE.format("Hadoop's LZO"),
     r".*\.br": _DECOMPRESS.format("Brotli"),
-    r"\d+\.snapshot|snapshot\.metadata|dataset_spec\.pb": f"part of {_TF_DATA_SAVE}",
+    r"\d+\.snapshot|snapshot\.metadata|dataset_spec\.pb": f"part of {TF_DATA_SAVE}",
     r".*\.data-\d{5}-of-\d{5}": "part of a TensorFlow checkpoint, or of a tf.data cache",
     r".*\.(pkl|pickle)": "a Python pickle",
     r"(data|lock)\.mdb": "an LMDB database",
@@ -74,11 +74,6 @@ def recognise(head: bytes, name: str) -> str | None:
     if any(head[4:8]):  # In a TFRecord file, these are the top of a record's length.
         return next((kind for names, kind in _NAMES.items() if re.fullmatch(names, name)), None)
     return None
-
-
-def recognise_folder(names: list[str]) -> str | None:
-    """Describe a folder that has these entries, if it is of a format known to hold no shards."""
-    return _TF_DATA_SAVE if set(names) >= _TF_DATA_SAVE_NAMES else None
 
 
 def _is_snappy_block(head: bytes) -> bool:

@@ -171,9 +171,6 @@ class Row(StandIn, MutableMapping[str, Any], plain=dict):
         clone.names, clone.loaded = self.names, dict(self.loaded)
         return clone
 
-    def _leave_block(self) -> None:
-        self.loaded, self.block = dict(self), None
-
 
 class Sample(StandIn, dict[str, Any], plain=dict):
     """A dict that remembers the specs it was read by, so that it is batched by them."""
@@ -225,7 +222,7 @@ def release_block(rows: list[Any]) -> None:
     if 0 < 8 * (len(counts) - counts.count(unheld)) < len(rows):
         for row, count in zip(rows, counts, strict=False):
             if count > unheld:
-                row._leave_block()
+                row.loaded, row.block = dict(row), None
 
 
 class Rows(StandIn, UserList[Any], plain=list):

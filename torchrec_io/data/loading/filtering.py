@@ -69,11 +69,12 @@ class Filter:
 
         runs = bad_samples.split_at_bad(decode, np.arange(rows.start, rows.stop), self.skips)
         return [
-            (run, found if isinstance(found, TFRecordError) else self._kept(*found, positions, run))
+            (run, found if isinstance(found, TFRecordError) else self._pass(*found, positions, run))
             for run, found in runs
         ]
 
-    def _kept(self, block: Block, seeds: Seeds, positions: Positions, numbers: Array) -> Any:
+    def _pass(self, block: Block, seeds: Seeds, positions: Positions, numbers: Array) -> Any:
+        """Return the block of the decoded samples that pass the filter, or None if none does."""
         rows = []
         for row in range(len(block)):
             raise_if_stopped()
@@ -86,7 +87,7 @@ class Filter:
             columns = block.columns.take(np.array(rows))
             block = Block(len(rows), lambda _: columns, memory.empty, block.copies)
             seeds, rows = known_seeds(seeds()[rows]), list(range(len(rows)))
-        job = Job(lambda block, seeds, _: transformed(block, self.transform, seeds), block, seeds)
+        job = Job(lambda kept, own, _: transformed(kept, self.transform, own), block, seeds)
         return (job, np.array(rows)), positions, range(len(rows))
 
 

@@ -110,7 +110,7 @@ class Plan(ABC):
 Blocks: TypeAlias = Iterator[tuple[Any, Sequence[Any], range]]
 """For each block: a table of samples, the position after each row, and the block's rows in it.
 
-Blocks of one table follow each other without a gap. A generator of them may return its `tries`.
+Blocks of one table, which is one object, follow without a gap. A generator may return its `tries`.
 """
 Parts: TypeAlias = list[tuple[Any, Any]]
 """Tables, each with some of its rows."""
@@ -135,9 +135,9 @@ class BlockPlan(Plan):
         return self._positions[self._next - 1] if self._batching.is_item(wanted - left) else None
 
     def is_full(self) -> bool:
-        if self._batching.size or self._next - self._first >= len(self._block):
-            return True
-        return self._next == len(self._positions)
+        has_block = self._next - self._first >= len(self._block)
+        ends_table = self._next == len(self._positions)
+        return bool(self._batching.size) or has_block or ends_table
 
     def cut(self) -> Job:
         self._set_aside()
@@ -162,7 +162,7 @@ class BlockPlan(Plan):
         try:
             table, self._positions, self._block = next(self._blocks)
         except StopIteration as end:
-            self.tries += end.value or 0
+            self.tries += end.value or 0  # What the generator returned.
             return False
         if table is not self._table:
             self._set_aside()

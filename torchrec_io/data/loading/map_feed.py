@@ -139,7 +139,7 @@ class BlendFeed(DatasetFeed):
 
     def layout(self, workers: int) -> dict[str, Any]:
         own = {} if self._is_shared else {**self.share._asdict(), "workers": workers}
-        return {"data": self._digests(self.dataset), **own, **self._mixing.layout}
+        return {"data": self._digests(self._mixing.members), **own, **self._mixing.layout}
 
     def _total(self) -> int:
         return self._blend.total
@@ -164,7 +164,7 @@ class BlendFeed(DatasetFeed):
 
     def read(self, selection: Array, seeds: Seeds, allocate: Allocate) -> Samples:
         def read_member(member: int, places: Array, allocate: Allocate) -> Samples:
-            dataset, indices = self.dataset[member], selection[places, 1]
+            dataset, indices = self._mixing.members[member], selection[places, 1]
             return indexed.read(dataset, self.given, indices, seeds_at(seeds, places), allocate)
 
         return interleave(selection[:, 0], read_member, allocate)

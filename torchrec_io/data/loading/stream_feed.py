@@ -152,7 +152,7 @@ class StreamFeed(Feed):
         return min(most, max(self.batch_size or most, _MIN_BLOCK_RECORDS))
 
     def _stand_ins(self, own: Route) -> Records:
-        """Return the first of a worker's records, to repeat in place of ones that are bad."""
+        """Return a worker's first window of records, to repeat in place of ones that are bad."""
         first = Route(own.spares, 1, _STAND_INS, _STAND_IN_BYTES, None, None, [], repeats=False)
         window, _, _ = next(self._open(first, None, Executor()).blocks(_STAND_INS, is_batch=True))
         return window

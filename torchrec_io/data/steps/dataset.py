@@ -78,7 +78,8 @@ class Steps(Indexed):
         per_episode: int | None = None,
         transform: Transform | None = None,
     ) -> None:
-        self.transform, per_episode = transform, positive("per_episode", per_episode)
+        self.transform = transform
+        per_episode = positive("per_episode", per_episode)
         self._windows = StepWindows(windows, edge)
         dataset, numbers = records_of(episodes, "Steps")
         features = _features_of(dataset, group, self._windows.names)

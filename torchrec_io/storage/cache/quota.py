@@ -54,8 +54,8 @@ class Tenant:
 
     def __init__(self, folders: Iterable[Path] = ()) -> None:
         self.entries = frozenset(folder.name for folder in folders)
-        self.full_until = 0.0  # The quota was exhausted, so its mirrors reserve no space.
-        self.broken_until = 0.0  # A write failed, so its mirrors write nothing.
+        self.full_until = 0.0  # Until this time, its mirrors reserve no space: the quota is full.
+        self.broken_until = 0.0  # Until this time, its mirrors write nothing: a write failed.
         self._backoff_until = 0.0
 
     def was_evicted(self) -> None:

@@ -111,7 +111,8 @@ def shards_at(location: Location) -> list[Source]:
     if matches is None:
         by_name = {match.name: match for match in _glob(location)}
         return _shards_among([by_name[name] for name in sorted(by_name)], location)
-    if seems := kinds.recognise_folder([match.basename for match in matches]):
+    if {match.basename for match in matches} >= kinds.TF_DATA_SAVE_NAMES:
+        seems = kinds.TF_DATA_SAVE
         raise FileNotFoundError(f"{location.name} holds no TFRecord files; it seems to be {seems}.")
     return _shards_among(matches, location, is_folder=True)
 

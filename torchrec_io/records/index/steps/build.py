@@ -85,7 +85,7 @@ def _add(heap: bytearray, data: Array, starts: Array, ends: Array, offset: int |
     """Add the values, tables and entries of these payloads. With no `offset`, copy all values."""
     records, entries, steps, items = _outline(data, starts, ends)
     runs = items.compress(items["number"] != Kind.BYTES)
-    if 0 in np.diff(runs["owner"]):
+    if 0 in np.diff(runs["owner"]):  # A list's numbers come in several runs.
         raise RareEncoding
 
     def add_tables(parts: Array, is_large: Array) -> None:
@@ -194,13 +194,13 @@ def _outline(data: Array, starts: Array, ends: Array) -> tuple[Array, Array, Arr
         return lists
 
     steps = lists_in(items_of(bodies.compress(is_list)))
-    split(steps["start"], steps["end"], 1)  # Unpacked numbers are rare here too.
+    split(steps["start"], steps["end"], 1)  # Only to raise if numbers are not packed.
     return records[kept], entries, steps, items_of(lists_in(bodies.compress(~is_list)))
 
 
 def _one_each(fields: Array, count: int) -> Array:
     """Return the only field of each of `count` messages, or an empty one with the number 0."""
-    if 0 in np.diff(fields["owner"]):
+    if 0 in np.diff(fields["owner"]):  # A message has two.
         raise RareEncoding
     table = np.zeros(count, _FIELD)
     table.put(fields["owner"], fields)

@@ -78,7 +78,7 @@ class StepReader(IndexFiles):
         return entries, pieces["in_shard"][inverse] != 0
 
     def columns(self, records: Records, requests: Sequence[Request]) -> list[Column]:
-        """Return a column for each request."""
+        """Return a column for each request. Entries are not kept: a rebuilt index may differ."""
         self.usage.mark()
         entries, _ = self.entries(records, [request.key for request in requests])
         heaps = records.files << _POSITION_BITS | self._heap_at[records.files]
@@ -145,6 +145,7 @@ class StepReader(IndexFiles):
         raise self.gone(file)
 
     def gone(self, file: int) -> CacheGone:
+        """Return the error for a damaged index, which will be checked in full before its reuse."""
         self._indexer.suspects.add(self._indexes[file].file.name)
         return super().gone(file)
 
