@@ -198,13 +198,11 @@ class _MixtureFeed(Feed):
 
     def as_counts(self, position: Any) -> Any:
         drawn, places = position
-        return (
-            drawn,
-            [  # Of each `_Place`, only the position changes.
-                place and (place[0], place[1] and member.as_counts(place[1]), *place[2:])
-                for member, place in zip(self.members, places, strict=True)
-            ],
-        )
+        # Of each `_Place`, only the position changes.
+        return drawn, [
+            place and (place[0], place[1] and member.as_counts(place[1]), *place[2:])
+            for member, place in zip(self.members, places, strict=True)
+        ]
 
     def stays_in_step(self) -> bool:
         return all(member.stays_in_step() for member in self.members)

@@ -30,7 +30,7 @@ class Numbering:
             words = np.concatenate([mask, np.zeros(-len(mask) % 64, bool)]).reshape(-1, 64)
             self._words, self._kept = np.packbits(words, axis=1), np.cumsum(words.sum(axis=1))
             sizes = np.array([np.count_nonzero(own) for own in np.split(mask, self._ends[:-1])])
-        self.bounds = np.concatenate([[0], np.cumsum(sizes)])
+        self.bounds = offsets_of(sizes)
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
